@@ -1,0 +1,1 @@
+"""libos runs AI agents the way an operating system runs programs."""

@@ -1,0 +1,43 @@
+"""Every limit, in one place. docs/limits.md says what happens past each."""
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+
+# Images and policies
+DOCUMENT_BYTES = 32 * MIB
+DOCUMENT_DEPTH = 32
+DOCUMENT_NODES = 4_000_000  # with aliases expanded
+POLICY_RULES = 200_000
+PATTERN_CHARS = 4096  # a glob, a regular expression or a CEL expression
+
+# Calls
+VALUE_BYTES = 128 * MIB  # one call's arguments, or its result
+VALUE_DEPTH = 128
+CALL_DEPTH = 16  # calls made inside calls
+HOST_THREADS = 64  # blocking tools that run at once for async callers
+APPROVAL_SECONDS = 7 * 24 * 3600
+LATE_OUTCOME_SECONDS = 10  # how long closing waits for external calls that have started
+TICK_SECONDS = 0.02  # how often outcomes are synced and other writers' records are noticed
+
+# Workspaces
+WORKSPACE_FILES = 500_000
+WORKSPACE_BYTES = 8 * GIB
+FILE_BYTES = 100 * MIB  # a larger file stays out of the snapshot and can't be read
+PATH_BYTES = 4096
+LINK_HOPS = 40
+SEARCH_MATCHES = 1000
+
+# Sandboxed code
+CODE_SECONDS = 30
+CODE_MAX_SECONDS = 3600
+CODE_MEMORY_BYTES = 512 * MIB
+CODE_OUTPUT_BYTES = 1 * MIB
+CODE_SLOTS = 8  # guests that run at once
+
+# Models
+MODEL_RETRIES = 3
+MODEL_SECONDS = 600
+MODEL_CALLS = 200  # the `calls` budget of a model image that names none
+PARALLEL_TOOL_CALLS = 16
+TOOL_RESULT_CHARS = 50_000  # of one result, as the model sees it
