@@ -1,0 +1,161 @@
+"""The log: records appended under the key's seal, and heads signed over them.
+
+Every method runs inside a transaction of the store. Nothing is read without being checked.
+"""
+
+import os
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import Any
+
+import orjson
+
+from libos.audit.keys import Key
+from libos.audit.merkle import Frontier, peaks
+from libos.audit.notes import Head, Verifier
+from libos.audit.store import FORMAT, Store
+from libos.audit.values import thaw
+
+Leaf = dict[str, Any]
+SALT = 16
+NO_SEAL = bytes(16)
+PAGE = 1000  # records read at a time
+
+# A column can hold any type in SQLite. Casting keeps an altered row from raising a TypeError.
+_CHECKED = "CAST(r.leaf AS BLOB), CAST(r.mac AS BLOB)"
+_BEFORE = "(SELECT CAST(mac AS BLOB) FROM records WHERE position = r.position - 1)"
+_FROM = f"""SELECT position, {_CHECKED}, node FROM records r
+    WHERE position >= ? ORDER BY position LIMIT {PAGE}"""
+_CHAIN = f"""WITH RECURSIVE chain(position) AS (
+        SELECT ? UNION ALL SELECT previous FROM records JOIN chain USING (position)
+        WHERE previous < position)
+    SELECT r.position, {_CHECKED}, {_BEFORE} FROM chain JOIN records r USING (position)"""
+_PAYLOAD = f"SELECT {_CHECKED}, {_BEFORE}, CAST(payload AS BLOB) FROM records r WHERE position = ?"
+
+
+def stored_head(store: Store, verifier: Verifier) -> tuple[str, Head]:
+    rows = store.query("SELECT CAST(note AS BLOB) FROM head")
+    if not rows:
+        raise store.tampered("its signed head is gone")
+    try:
+        note = rows[0][0].decode()
+        return note, verifier.open_head(note)
+    except ValueError as error:
+        raise store.tampered(f"its head does not verify, as {error}") from None
+
+
+def open_payload(store: Store, position: int, leaf: Leaf, payload: bytes | None) -> bytes:
+    if leaf.get("payload") != (None if payload is None else sha256(payload).hexdigest()):
+        raise store.tampered(f"the payload of record {position} was changed or removed")
+    return (payload or b"")[SALT:]
+
+
+class Log:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._rows: list[tuple[Any, ...]] = []
+        self.tree, self._seal, self.signed = Frontier(), NO_SEAL, 0
+        if not store.query("SELECT 1 FROM records UNION ALL SELECT 1 FROM head LIMIT 1"):
+            self._create()
+        with store.transaction(write=False):
+            self._open()
+
+    def _create(self) -> None:
+        with self.store.transaction(write=True):
+            if not self.store.query("SELECT 1 FROM head"):  # else another writer came first
+                self.key = Key(self.store.home, create=True)
+                key = str(self.key.signer.verifier)
+                self.append({"kind": "store", "format": FORMAT, "key": key}, None, None)
+                self.flush(sign=True)
+
+    def _open(self) -> None:
+        """Check the last head and the tail after it, which costs the same for any size of log."""
+        self.key = Key(self.store.home)
+        _, head = stored_head(self.store, self.key.signer.verifier)
+        ends = peaks(head.size)
+        rows = self.store.query(
+            "SELECT CAST(node AS BLOB), CAST(mac AS BLOB) FROM records "
+            f"WHERE position IN ({','.join(map(str, ends))}) ORDER BY position"
+        )
+        self.tree = Frontier(head.size, (node for node, _ in rows))
+        if len(rows) != len(ends) or self.tree.root() != head.root:
+            raise self.store.tampered(f"its records are not the {head.size} that its head signs")
+        self._seal, self.signed = rows[-1][1], head.size
+        self.read(head.size - 1)
+        for _ in self.catch_up():
+            pass
+
+    def catch_up(self) -> Iterator[tuple[int, Leaf]]:
+        """Check and take in what other writers have appended."""
+        tree = self.tree
+        while True:
+            rows = self.store.query(_FROM, (tree.size - 1,))
+            if not rows or rows[0][0] != tree.size - 1 or rows[0][2] != self._seal:
+                raise self.store.tampered(f"record {tree.size - 1} was removed or replaced")
+            for position, leaf, seal, node in rows[1:]:
+                if position != tree.size or seal != self.key.seal(self._seal, leaf):
+                    raise self.store.tampered(f"record {tree.size} was not written with its key")
+                if node != tree.append(leaf):
+                    raise self.store.tampered(f"the tree hash of record {position} is wrong")
+                self._seal = seal
+                yield position, orjson.loads(leaf)
+            if len(rows) < PAGE:
+                return
+
+    def append(self, leaf: Leaf, payload: bytes | None, previous: int | None) -> int:
+        """Add a record. `previous` is the position of the last one of the same process."""
+        if payload is not None:
+            payload = os.urandom(SALT) + payload
+            leaf["payload"] = sha256(payload).hexdigest()
+        line = orjson.dumps(leaf, option=orjson.OPT_SORT_KEYS)
+        position = self.tree.size
+        self._seal = self.key.seal(self._seal, line)
+        self._rows.append((position, previous, line, self.tree.append(line), self._seal, payload))
+        return position
+
+    def flush(self, sign: bool = False) -> None:
+        """Hand the appended records to the store, with a head over them if asked."""
+        if self._rows:
+            self.store.write("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", self._rows)
+            self._rows = []
+        if sign and self.signed < self.tree.size:
+            note = self.key.signer.sign_head(self.tree.size, self.tree.root())
+            sql = "INSERT INTO head VALUES (1, ?) ON CONFLICT (one) DO UPDATE SET note = ?1"
+            self.store.write(sql, ((note,),))
+            self.signed = self.tree.size
+
+    def mark(self) -> tuple[int, list[bytes], bytes, int]:
+        return self.tree.size, self.tree.nodes.copy(), self._seal, self.signed
+
+    def rewind(self, mark: tuple[int, list[bytes], bytes, int]) -> None:
+        """Forget what a failed transaction appended."""
+        self.tree.size, self.tree.nodes, self._seal, self.signed = mark
+        self._rows = []
+
+    def chain(self, last: int) -> list[tuple[int, Leaf]]:
+        """The records of the process whose latest is at `last`, oldest first."""
+        self.flush()
+        rows = sorted(self.store.query(_CHAIN, (last,)))
+        records = [(row[0], self._unseal(*row)) for row in rows]
+        pid = records[0][1].get("pid") if records else None
+        if not pid or any(
+            leaf.get("seq") != seq or leaf["pid"] != pid for seq, (_, leaf) in enumerate(records)
+        ):
+            raise self.store.tampered(f"a record is missing before record {last}")
+        return records
+
+    def read(self, position: int) -> tuple[Leaf, Any]:
+        """A record's leaf and the value of its payload."""
+        self.flush()
+        rows = self.store.query(_PAYLOAD, (position,))
+        if not rows:
+            raise self.store.tampered(f"record {position} is missing")
+        leaf = self._unseal(position, *rows[0][:3])
+        data = open_payload(self.store, position, leaf, rows[0][3])
+        return leaf, thaw(data) if data else None
+
+    def _unseal(self, position: int, line: bytes, seal: bytes, before: bytes | None) -> Leaf:
+        if seal != self.key.seal(before or NO_SEAL, line):
+            raise self.store.tampered(f"record {position} was not written with its key")
+        leaf: Leaf = orjson.loads(line)
+        return leaf

@@ -1,0 +1,97 @@
+"""Checking a whole log, from its first byte, trusting nothing but a key."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from libos.audit.keys import KEY_FILE, Key
+from libos.audit.log import NO_SEAL, Leaf, open_payload, stored_head
+from libos.audit.merkle import Frontier
+from libos.audit.notes import Head, Verifier
+from libos.audit.store import Store
+from libos.errors import Tampered
+
+Visit = Callable[[int, int | None, Leaf, bytes], None]
+"""Gets each checked record: its position, its process's previous one, its leaf and payload."""
+
+
+@dataclass(frozen=True)
+class Verified:
+    """What a verification showed, and in `caveats` what it could not."""
+
+    records: int
+    signed: int
+    key: str
+    caveats: list[str]
+
+
+def verify_log(store: Store, verifier: Verifier | None, kept: str | None, visit: Visit) -> Verified:
+    """Raise Tampered at the first fault. `kept` is a head that was kept elsewhere."""
+    caveats = []
+    key = Key(store.home) if verifier is None or (store.home / KEY_FILE).exists() else None
+    if key and verifier is None:
+        verifier = key.signer.verifier
+        caveats.append(
+            "The key came from the store itself, so a store replaced whole would pass. "
+            "Keep `agentctl audit key` elsewhere and give it with --key."
+        )
+    if verifier is None or (key and str(key.signer.verifier) != str(verifier)):
+        raise Tampered(f"The store at {store.home} is signed by another key than {verifier}.")
+    heads = {"its own head": stored_head(store, verifier)[1]}
+    if kept is None:
+        caveats.append(
+            "Without a head kept elsewhere, truncation, a rollback or a rewrite by the key's "
+            "holder can't be ruled out. Keep `agentctl audit head` and give it with --head."
+        )
+    else:
+        try:
+            heads["the given head"] = verifier.open_head(kept)
+        except ValueError as error:
+            raise Tampered(f"The given head does not verify, as {error}.") from None
+    size = _check_records(store, key, heads, visit)
+    signed = heads["its own head"].size
+    if size > signed and key is None:
+        raise Tampered(
+            f"The last {size - signed} records have no signature yet, and only the store's secret "
+            "key can tell whether they are genuine. Run `agentctl audit head` where that key is."
+        )
+    if kept and (later := size - heads["the given head"].size):
+        caveats.append(f"The given head does not cover the last {later} records.")
+    for (digest,) in store.query("SELECT digest FROM blobs"):
+        store.blob(str(digest))
+    return Verified(size, signed, str(verifier), caveats)
+
+
+def _check_records(store: Store, key: Key | None, heads: dict[str, Head], visit: Visit) -> int:
+    tree, before = Frontier(), NO_SEAL
+    sizes = {head.size for head in heads.values()}
+    for position, previous, line, node, seal, payload in _rows(store):
+        if position != tree.size:
+            raise store.tampered(f"record {tree.size} is missing")
+        if node != tree.append(line) or (key and seal != key.seal(before, line)):
+            raise store.tampered(f"record {position} is not what was written there")
+        before = seal
+        if tree.size in sizes:
+            for name, head in heads.items():
+                if head.size == tree.size and head.root != tree.root():
+                    raise store.tampered(f"its first {head.size} records differ from {name}")
+        try:
+            leaf = orjson.loads(line)
+            visit(position, previous, leaf, open_payload(store, position, leaf, payload))
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise store.tampered(f"record {position} makes no sense where it is") from None
+    for name, head in heads.items():
+        if head.size > tree.size:
+            raise store.tampered(f"it has {tree.size} records, but {name} signs {head.size}")
+    return tree.size
+
+
+def _rows(store: Store) -> Iterator[Any]:
+    sql = """SELECT position, previous, CAST(leaf AS BLOB), node, mac, CAST(payload AS BLOB)
+        FROM records WHERE position > ? ORDER BY position LIMIT 16"""  # payloads can be large
+    after = -(2**63)
+    while rows := store.query(sql, (after,)):
+        yield from rows
+        after = rows[-1][0]
