@@ -1,0 +1,1 @@
+"""Model servers behind one call: a conversation goes in, and plain data comes out."""

@@ -1,0 +1,330 @@
+"""A scripted stand-in for a model server, on loopback. No model runs here.
+
+It speaks OpenAI's and Anthropic's streaming formats, refuses the malformed conversations that
+their APIs refuse, and otherwise plays the next step of its script:
+
+    with ScriptedModel([Say(calls=[("read_file", {"path": "a"})]), "Done."]) as model:
+        ...  # the SDKs' variables point here until the block ends, for subprocesses too
+        assert model.results() == ["the text of a"]
+
+A step is a string, a `Say`, a `Fail`, a `Raw`, or a function from the `Request` to one of these.
+"""
+
+import json
+import os
+import re
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
+
+from libos import limits
+
+FORMATS = ["openai", "anthropic"]
+NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+@dataclass
+class Say:
+    text: str = ""
+    calls: list = field(default_factory=list)  # (name, arguments as a dict or as raw text)
+    thinking: str = ""
+    stop: str = ""  # "length" or "refusal"; left out, it follows from `calls`
+    tokens: tuple | None = (10, 5)  # input and output; None for a server that doesn't count
+    broken: str = ""  # before the finish marker: "drop" the socket, "end" the body, send an "error"
+    hold: threading.Event | None = None  # waited for after the first piece of text
+
+
+@dataclass
+class Fail:
+    status: int
+    message: str = "scripted failure"
+    retry_after: float = 0.001
+
+
+@dataclass
+class Raw:
+    events: list  # sent as they are
+
+
+def outage(status=503):
+    """Enough failures to outlast the SDKs' own retries: `[..., *outage(), ...]`."""
+    return [Fail(status)] * (limits.MODEL_RETRIES + 1)
+
+
+@dataclass
+class Request:
+    format: str
+    headers: dict
+    body: dict
+
+    @property
+    def tools(self):
+        """The tools offered, by name."""
+        tools = [tool.get("function", tool) for tool in self.body.get("tools", [])]
+        return {tool["name"]: tool for tool in tools}
+
+    @property
+    def results(self):
+        """The text of every tool result in the conversation, oldest first."""
+        messages = self.body["messages"]
+        if self.format == "openai":
+            return [message["content"] for message in messages if message["role"] == "tool"]
+        return [
+            "".join(part["text"] for part in blocks(block.get("content", [])))
+            for message in messages
+            for block in blocks(message["content"])
+            if block["type"] == "tool_result"
+        ]
+
+
+class ScriptedModel:
+    def __init__(self, script=(), key=None):
+        self.script = list(script)  # steps may be added while it runs
+        self.key = key  # None takes any key
+        self.requests = []
+        self.refused = []  # why each malformed request got a 400
+        self.lock = threading.Lock()
+        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.server.model = self
+        self.url = f"http://127.0.0.1:{self.server.server_port}"
+        self.env = {"OPENAI_BASE_URL": f"{self.url}/v1", "ANTHROPIC_BASE_URL": self.url}
+        if key:
+            self.env |= {"OPENAI_API_KEY": key, "ANTHROPIC_API_KEY": key}
+
+    def __enter__(self):
+        self.patch = mock.patch.dict(os.environ, self.env)
+        self.patch.start()
+        threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, kind, *_):
+        self.server.shutdown()
+        self.server.server_close()
+        self.patch.stop()
+        if self.refused and kind is None:
+            raise AssertionError(f"the real API would have refused: {self.refused}")
+
+    def results(self):
+        """The tool results in the latest request."""
+        return self.requests[-1].results
+
+    def answer(self, request):
+        with self.lock:
+            self.requests.append(request)
+            sent = request.headers.get("x-api-key") or request.headers.get("authorization", "")
+            if self.key and sent.removeprefix("Bearer ") != self.key:
+                return Fail(401, f"Incorrect API key provided: {sent}")
+            check = check_openai if request.format == "openai" else check_anthropic
+            if problem := next(check(request.body), None):
+                self.refused.append(problem)
+                return Fail(400, problem)
+            step = self.script.pop(0) if self.script else Fail(400, "the script has run out")
+        step = step(request) if callable(step) else step
+        return Say(step) if isinstance(step, str) else step
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        try:
+            super().handle()
+        except ConnectionError:  # the client gave up, as some tests make it
+            self.close_connection = True
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        paths = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
+        if not (format := paths.get(self.path)):
+            return self.fail(Fail(404, "no such path"))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        step = self.server.model.answer(Request(format, headers, body))
+        if isinstance(step, Fail):
+            return self.fail(step)
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        play = openai_events if format == "openai" else anthropic_events
+        for event in step.events if isinstance(step, Raw) else play(step, body):
+            named = format == "anthropic" and isinstance(event, dict)
+            name = f"event: {event['type']}\n" if named else ""
+            self.chunk(f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
+        self.close_connection = isinstance(step, Say) and step.broken == "drop"
+        return None if self.close_connection else self.chunk("")
+
+    def chunk(self, text):
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(text.encode()), text.encode()))
+
+    def fail(self, step):
+        data = json.dumps(error(step.message)).encode()
+        self.send_response(step.status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("Retry-After", str(step.retry_after))
+        self.end_headers()
+        self.wfile.write(data)
+
+
+def error(message):
+    return {"type": "error", "error": {"type": "api_error", "message": message}}
+
+
+def halves(value, hold=None):
+    text = value if isinstance(value, str) else json.dumps(value)
+    middle = (len(text) + 1) // 2
+    if text:
+        yield text[:middle]
+    if hold:
+        hold.wait(30)
+    if text[middle:]:
+        yield text[middle:]
+
+
+def openai_events(say, body):
+    def chunk(finish=None, **delta):
+        return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+    yield chunk(role="assistant", content="")
+    yield from (chunk(reasoning_content=piece) for piece in halves(say.thinking))
+    yield from (chunk(content=piece) for piece in halves(say.text, say.hold))
+    for index, (name, arguments) in enumerate(say.calls):
+        id = f"call-{len(body['messages'])}-{index}"
+        function = {"name": name, "arguments": ""}
+        yield chunk(tool_calls=[{"index": index, "id": id, "function": function}])
+        for piece in halves(arguments):
+            yield chunk(tool_calls=[{"index": index, "function": {"arguments": piece}}])
+    if say.broken:
+        yield from [error("Overloaded")] if say.broken == "error" else []
+        return
+    stops = {"length": "length", "refusal": "content_filter"}
+    yield chunk(stops.get(say.stop, "tool_calls" if say.calls else "stop"))
+    if say.tokens and body.get("stream_options", {}).get("include_usage"):
+        read, wrote = say.tokens
+        yield {"choices": [], "usage": {"prompt_tokens": read, "completion_tokens": wrote}}
+    yield "[DONE]"
+
+
+def anthropic_events(say, body):
+    def block(index, start, deltas):
+        yield {"type": "content_block_start", "index": index, "content_block": start}
+        for delta in deltas:
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
+        yield {"type": "content_block_stop", "index": index}
+
+    parts = []
+    if say.thinking:
+        deltas = [{"type": "thinking_delta", "thinking": piece} for piece in halves(say.thinking)]
+        deltas.append({"type": "signature_delta", "signature": f"signed:{say.thinking}"})
+        parts.append(({"type": "thinking", "thinking": "", "signature": ""}, deltas))
+    if say.text:
+        deltas = ({"type": "text_delta", "text": piece} for piece in halves(say.text, say.hold))
+        parts.append(({"type": "text", "text": ""}, deltas))
+    for index, (name, arguments) in enumerate(say.calls):
+        id = f"toolu-{len(body['messages'])}-{index}"
+        deltas = [{"type": "input_json_delta", "partial_json": p} for p in halves(arguments)]
+        parts.append(({"type": "tool_use", "id": id, "name": name, "input": {}}, deltas))
+
+    usage = {"input_tokens": say.tokens[0], "output_tokens": 1} if say.tokens else {}
+    yield {"type": "message_start", "message": {"role": "assistant", "content": [], "usage": usage}}
+    yield {"type": "ping"}
+    for index, (start, deltas) in enumerate(parts):
+        yield from block(index, start, deltas)
+    if say.broken:
+        yield from [error("Overloaded")] if say.broken == "error" else []
+        return
+    stops = {"length": "max_tokens", "refusal": "refusal"}
+    reason = stops.get(say.stop, "tool_use" if say.calls else "end_turn")
+    usage = {"output_tokens": say.tokens[1]} if say.tokens else {}
+    yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": usage}
+    yield {"type": "message_stop"}
+
+
+def check_request(body, tools, schema_key):
+    if not body.get("model") or not body.get("messages") or body.get("stream") is not True:
+        yield "model, messages and stream are required"
+    if body.get("tools") == []:
+        yield "tools may not be empty"
+    if len({tool["name"] for tool in tools}) != len(tools):
+        yield "tool names must be unique"
+    for tool in tools:
+        if not NAME.fullmatch(tool["name"]):
+            yield f"tool name {tool['name']!r} does not match the pattern"
+        if tool.get(schema_key, {}).get("type") != "object":
+            yield f"the {schema_key} of {tool['name']} must be of type object"
+
+
+def check_openai(body):
+    yield from check_request(body, [t["function"] for t in body.get("tools", [])], "parameters")
+    fields = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
+    unanswered = []
+    for message in body["messages"]:
+        if unknown := set(message) - fields:
+            yield f"unknown fields {unknown}"
+        if message.get("content") is None and not message.get("tool_calls"):
+            yield "content is required without tool_calls"
+        if message["role"] == "tool":
+            if message["tool_call_id"] not in unanswered:
+                yield f"{message['tool_call_id']} answers no tool call"
+            unanswered.remove(message["tool_call_id"])
+        elif unanswered:
+            break
+        if message.get("tool_calls") == []:
+            yield "tool_calls may not be empty"
+        for call in message.get("tool_calls", []):
+            if not call["id"] or call["id"] in unanswered:
+                yield "each tool call needs an id of its own"
+            if not NAME.fullmatch(call["function"]["name"]):
+                yield f"function name {call['function']['name']!r} does not match the pattern"
+            try:  # local servers parse the arguments to fill their chat template
+                json.loads(call["function"]["arguments"])
+            except ValueError:
+                yield "tool call arguments must be JSON"
+            unanswered.append(call["id"])
+    if unanswered:
+        yield f"tool calls without a result: {unanswered}"
+
+
+def blocks(content):
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def check_anthropic(body):
+    yield from check_request(body, body.get("tools", []), "input_schema")
+    if "max_tokens" not in body:
+        yield "max_tokens is required"
+    if any(not block["text"].strip() for block in blocks(body.get("system", []))):
+        yield "system text may not be blank"
+    asked, used = [], set()
+    for message in body["messages"]:
+        content = blocks(message["content"])
+        if set(message) != {"role", "content"} or message["role"] not in ("user", "assistant"):
+            yield "a message is a user's or an assistant's role and content"
+        if not content:
+            yield "messages must have content"
+        answers = [block["tool_use_id"] for block in content if block["type"] == "tool_result"]
+        if sorted(answers) != sorted(asked):
+            yield f"tool_use ids {asked} must be answered in the next message, not {answers}"
+        if any(block["type"] != "tool_result" for block in content[: len(answers)]):
+            yield "tool results must come first"
+        asked = []
+        for block in content:
+            for part in blocks(block.get("content", [block])):
+                if part["type"] == "text" and not part["text"].strip():
+                    yield "text blocks may not be blank"
+            if block["type"] == "thinking" and block["signature"] != f"signed:{block['thinking']}":
+                yield "invalid signature in a thinking block"
+            if block["type"] == "tool_use":
+                if block["id"] in used or not NAME.fullmatch(block["id"]):
+                    yield f"tool_use id {block['id']!r} is repeated or malformed"
+                if not isinstance(block["input"], dict):
+                    yield "tool_use input must be an object"
+                asked.append(block["id"])
+                used.add(block["id"])
+    if asked:
+        yield f"tool calls without a result: {asked}"
