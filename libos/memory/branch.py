@@ -1,0 +1,164 @@
+"""A process's own copy of the workspace. A change gives a new branch; the folder is untouched."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from libos import limits
+from libos.audit.store import Store
+from libos.memory import paths
+from libos.memory.nodes import EMPTY, GONE, Entry, Root
+from libos.memory.resolve import resolve
+from libos.memory.view import View
+
+FILE_MODE = 0o644
+NEW_FOLDER = Entry("folder", 0o755)
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """Every method but `resolve` takes resolved paths, and follows no link."""
+
+    store: Store
+    folder: Path
+    tree: str
+
+    def resolve(self, path: str, follow: bool = True) -> str:
+        """The canonical form of `path`. Without `follow`, a link at its end is the path itself."""
+        view = self._view()
+
+        def target_of(step: str) -> str | None:
+            try:
+                entry = view.chain(step)[-1]
+                if entry and entry.kind == "link":
+                    return os.fsdecode(view.content(step, entry))
+            except OSError:
+                pass  # whatever is done with the path meets the same error, after the gate
+            return None
+
+        return resolve(self.folder, path, follow, target_of)
+
+    def kind(self, path: str) -> str | None:
+        """One of "file", "folder" and "link", or None. A socket or FIFO is an unreadable file."""
+        try:
+            return self._view().find(path).kind
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read(self, path: str) -> bytes:
+        view = self._view()
+        entry = view.find(path)
+        _require_file(path, entry)
+        return view.content(path, entry)
+
+    def list(self, path: str) -> list[tuple[str, str]]:
+        view = self._view()
+        entry = view.find(path)
+        if entry.kind != "folder":
+            raise paths.failure(errno.ENOTDIR, path)
+        children = view.children(path, entry)
+        return sorted((paths.name(child), found.kind) for child, found in children.items())
+
+    def walk(self, path: str, live: bool = False) -> Iterator[str]:
+        """Files and links, sorted. Live ones only with `live`, or if `path` is live itself."""
+        view = self._view()
+        entry = view.find(path)
+        beneath = view.descend(path, entry, live or entry.live)
+        return (step for step, found in beneath if found.kind != "folder")
+
+    def write(self, path: str, data: bytes) -> "Branch":
+        if len(data) > limits.FILE_BYTES:
+            raise paths.failure(errno.EFBIG, path)
+        view = self._view()
+        old = view.chain(path)[-1]
+        if old:
+            _require_file(path, old)
+        mode = old.mode if old else FILE_MODE
+        _put(view, path, Entry("file", mode, view.trees.add(data), len(data)))
+        return self._commit(view)
+
+    def delete(self, path: str) -> "Branch":
+        view = self._view()
+        _remove(view, path)
+        return self._commit(view)
+
+    def move(
+        self,
+        source: str,
+        destination: str,
+        hidden: Callable[[str, bool], bool] = lambda path, is_folder: True,
+    ) -> "Branch":
+        """Live files that move are copied into the store, so none of them may be `hidden`."""
+        view = self._view()
+        entry = view.find(source)
+        if view.chain(destination)[-1]:
+            raise paths.failure(errno.EEXIST, destination)
+        if source == "." or destination.startswith(f"{source}/"):
+            raise paths.failure(errno.EINVAL, destination, "A folder can't move into itself")
+        size = 0
+
+        def copy(path: str, entry: Entry, depth: int) -> Entry:
+            nonlocal size
+            if entry.live and hidden(path, entry.kind == "folder"):
+                raise paths.failure(errno.EACCES, path, "What can't be read can't be moved")
+            if depth > paths.FOLDER_DEPTH:
+                raise paths.failure(errno.ENAMETOOLONG, destination)
+            if entry.kind == "folder":
+                copies = {
+                    paths.name(child): copy(child, found, depth + 1)
+                    for child, found in view.children(path, entry).items()
+                }
+                return Entry("folder", entry.mode, view.trees.update(EMPTY, copies))
+            if not entry.live:
+                return entry
+            data = view.content(path, entry)
+            if (size := size + len(data)) > limits.WORKSPACE_BYTES:
+                raise paths.failure(errno.EFBIG, source)
+            return Entry(entry.kind, entry.mode, view.trees.add(data), len(data))
+
+        _put(view, destination, copy(source, entry, len(paths.split(destination))))
+        _remove(view, source)
+        return self._commit(view)
+
+    def _view(self) -> View:
+        return View(self.store, self.folder, self.tree)
+
+    def _commit(self, view: View) -> "Branch":
+        return Branch(self.store, self.folder, view.trees.commit(view.root))
+
+
+def _require_file(path: str, entry: Entry) -> None:
+    if entry.kind != "file":
+        raise paths.failure(errno.EISDIR if entry.kind == "folder" else errno.ELOOP, path)
+
+
+def _remove(view: View, path: str) -> None:
+    if path == ".":
+        raise paths.failure(errno.EBUSY, path, "The workspace itself can't be deleted")
+    _note(view, dict(view.descend(path, view.find(path), live=True)))
+    _put(view, path, None)
+
+
+def _put(view: View, path: str, entry: Entry | None) -> None:
+    """Sets or removes one entry, and makes the folders above it."""
+    steps, chain = paths.lineage(path), view.chain(path)
+    _note(view, dict(zip(steps, chain[1:], strict=True)))
+    table = EMPTY
+    for step, found in zip(reversed(steps), reversed(chain[:-1]), strict=True):
+        above = found or NEW_FOLDER
+        edit = entry or (GONE if above.live else None)
+        table = view.trees.update(above.digest, {paths.name(step): edit})
+        entry = above._replace(digest=table)
+    view.root = Root(table, view.root.seen)
+
+
+def _note(view: View, entries: dict[str, Entry | None]) -> None:
+    """Keeps the first sight of each live entry, for `apply` to tell if the user changed it."""
+    first = {
+        path: entry
+        for path, entry in entries.items()
+        if entry and entry.live and not view.trees.get(view.root.seen, path)
+    }
+    view.root = Root(view.root.files, view.trees.update(view.root.seen, first))

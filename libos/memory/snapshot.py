@@ -1,0 +1,167 @@
+"""Copies a folder into the store: first a survey that reads no file, then what has changed."""
+
+import errno
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+from typing import NamedTuple
+
+from libos import limits
+from libos.audit.store import Store
+from libos.errors import BadInput
+from libos.memory import disk, paths, statcache
+from libos.memory.ignores import EXCLUDE, Ignores
+from libos.memory.nodes import EMPTY, LIVE, Entry, Root
+from libos.memory.statcache import Remembered, Stamp
+from libos.memory.trees import Trees
+
+# Faults of one path, which stays live. Any other, such as EIO, fails the snapshot.
+_UNREADABLE = (*disk.ABSENT, errno.EACCES, errno.EPERM, errno.EINVAL, errno.EFBIG)
+_NOTHING = Remembered({}, set(), {}, EMPTY)
+
+
+def snapshot(store: Store, folder: Path, hidden: Callable[[str, bool], bool]) -> str:
+    """The tree of `folder` as it is now. Nothing is read where `hidden(path, is_folder)`."""
+    folder = Path(os.path.realpath(folder))
+    cache = statcache.location(store.home, folder)
+    taking = _Snapshot(store, folder, hidden, statcache.load(cache))
+    try:
+        with disk.opened(folder, ".") as handle:
+            survey = taking.survey(handle, ".", same_rules=True)
+        tree = taking.trees.commit(Root(taking.copy(survey), EMPTY))
+    except OSError as error:
+        raise BadInput(f"The workspace {folder} can't be read: {error}") from error
+    if taking.after != taking.before:
+        with suppress(OSError):  # the snapshot is whole without its cache
+            statcache.save(cache, taking.after)
+    return tree
+
+
+class _Survey(NamedTuple):
+    path: str
+    stamps: dict[str, Stamp]
+    ignored: set[str]
+    others: "dict[str, _Survey | None]"
+    """Each subfolder, and None for each live name. The rest are files and links to copy."""
+    unchanged: bool
+
+
+class _Snapshot:
+    def __init__(
+        self,
+        store: Store,
+        folder: Path,
+        hidden: Callable[[str, bool], bool],
+        before: dict[str, Remembered],
+    ) -> None:
+        self.store, self.folder, self.hidden = store, folder, hidden
+        self.before = before
+        self.after: dict[str, Remembered] = {}
+        self.trees = Trees(store)
+        self.ignores = Ignores(folder)
+        self.home = os.path.relpath(os.path.realpath(store.home), folder)
+        self.started = time.time_ns()
+        self.files = self.size = 0
+        if self.home == ".":
+            raise BadInput(f"{folder} is the store. Name another folder as the workspace.")
+
+    def survey(self, handle: int, path: str, same_rules: bool) -> _Survey:
+        prefix = "" if path == "." else f"{path}/"
+        stamps = {name: _stamp(found) for name, found in disk.statuses(handle)}
+        if ".git" in stamps:
+            # It is always live, and all that matters of it is its ignore rules.
+            with suppress(OSError):
+                stamps[".git"] = _stamp(os.lstat(EXCLUDE, dir_fd=handle))
+        before = self.before.get(path, _NOTHING)
+        same_rules = same_rules and all(
+            stamps.get(name, ()) == before.stamps.get(name, ()) for name in (".git", ".gitignore")
+        )
+        unchanged = same_rules and stamps == before.stamps
+        ignored = before.ignored
+        if not unchanged:
+            match = self.ignores.match
+            ignored = {name for name in stamps if match(prefix + name, S_ISDIR(stamps[name][0]))}
+        others: dict[str, _Survey | None] = {}
+        for name, (mode, size, _, _, _) in stamps.items():
+            if name in ignored or self.hidden(prefix + name, S_ISDIR(mode)):
+                others[name] = None
+            elif (S_ISREG(mode) and size <= limits.FILE_BYTES) or S_ISLNK(mode):
+                self.size += size
+            elif S_ISDIR(mode):
+                others[name] = self._descend(handle, prefix + name, same_rules)
+            else:
+                others[name] = None
+        self.files += len(stamps)
+        if self.files > limits.WORKSPACE_FILES or self.size > limits.WORKSPACE_BYTES:
+            raise BadInput(
+                f"{self.folder} is too large for a workspace: it has over "
+                f"{limits.WORKSPACE_FILES:,} files or {limits.WORKSPACE_BYTES:,} bytes. Name a "
+                "smaller folder with --workspace, or list its large folders in a .gitignore."
+            )
+        return _Survey(path, stamps, ignored, others, unchanged)
+
+    def _descend(self, outer: int, path: str, same_rules: bool) -> _Survey | None:
+        if path == self.home or path.count("/") + 1 >= paths.FOLDER_DEPTH:
+            return None
+        try:
+            handle = os.open(paths.name(path), disk.FOLDER_FLAGS, dir_fd=outer)
+            try:
+                return self.survey(handle, path, same_rules)
+            finally:
+                os.close(handle)
+        except OSError as error:
+            if error.errno in _UNREADABLE:
+                return None
+            raise
+
+    def copy(self, survey: _Survey) -> bytes:
+        others = {name: self.copy(sub) if sub else None for name, sub in survey.others.items()}
+        before = self.before.get(survey.path, _NOTHING)
+        if before.table and self.store.missing_blobs([before.table.hex()]):
+            before = _NOTHING
+        if survey.unchanged and before is not _NOTHING and others == before.others:
+            self.after[survey.path] = before
+            return before.table
+        stamps = {
+            name: stamp if statcache.settled(stamp, self.started) else None
+            for name, stamp in survey.stamps.items()
+        }
+        known = self.trees.entries(before.table)
+        entries, unread = {}, []
+        for name, stamp in survey.stamps.items():
+            if name in others:
+                table = others[name]
+                entries[name] = LIVE if table is None else Entry("folder", stamp[0] & 0o777, table)
+            elif stamp == before.stamps.get(name) and name not in before.others:
+                entries[name] = known[name]
+            else:
+                unread.append(name)
+        entries.update(self._read(survey, unread))
+        stamps.update({name: None for name in unread if entries[name] == LIVE})
+        table = self.trees.update(EMPTY, entries)
+        self.after[survey.path] = Remembered(stamps, survey.ignored, others, table)
+        return table
+
+    def _read(self, survey: _Survey, names: list[str]) -> dict[str, Entry]:
+        entries = dict.fromkeys(names, LIVE)
+        with suppress(FileNotFoundError), disk.opened(self.folder, survey.path) as handle:
+            for name in names:
+                mode = survey.stamps[name][0]
+                kind = "link" if S_ISLNK(mode) else "file"
+                try:
+                    data = disk.content_at(handle, name, kind)
+                except OSError as error:
+                    if error.errno in _UNREADABLE:
+                        continue
+                    raise
+                entries[name] = Entry(kind, mode & 0o777, self.trees.add(data), len(data))
+        return entries
+
+
+def _stamp(found: os.stat_result) -> Stamp:
+    if S_ISDIR(found.st_mode):
+        return (found.st_mode, 0, 0, 0, 0)
+    return (found.st_mode, found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns)

@@ -1,0 +1,155 @@
+"""Persistent tables of entries. A table is a hash trie, so a change stores only a few nodes."""
+
+import os
+from collections.abc import Iterator, Mapping
+from hashlib import sha256
+from weakref import WeakKeyDictionary
+
+from libos import limits
+from libos.audit.store import Store
+from libos.memory import nodes
+from libos.memory.nodes import EMPTY, FAN_SLOTS, LEAF_ENTRIES, Entry, Fan, Leaf, Node, Root
+
+CACHED_NODES = 8192
+BATCH_BYTES = 16 * limits.MIB
+
+# Saves decoding. It says nothing about what is stored: a transaction may have rolled back.
+_decoded: WeakKeyDictionary[Store, dict[bytes, Node]] = WeakKeyDictionary()
+
+
+class Trees:
+    """Reads tables and makes new ones, which are all stored once `commit` returns.
+
+    Blobs are stored in the order they were made, so a stored node implies all beneath it.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._cache = _decoded.setdefault(store, {})
+        self._pending: dict[str, bytes] = {}
+        self._pending_bytes = 0
+
+    def root(self, tree: str) -> Root:
+        node = self._load(bytes.fromhex(tree))
+        if not isinstance(node, Root):
+            raise nodes.malformed()
+        return node
+
+    def get(self, table: bytes, name: str) -> Entry | None:
+        key = os.fsencode(name)
+        node, depth = self._part(table), 0
+        while isinstance(node, Fan):
+            node, depth = self._part(node.slots[_slot(key, depth)]), depth + 1
+        return node.get(key)
+
+    def entries(self, table: bytes) -> dict[str, Entry]:
+        return {os.fsdecode(key): entry for key, entry in self._flatten(table, ()).items()}
+
+    def differences(
+        self, old: bytes, new: bytes, route: tuple[int, ...] = ()
+    ) -> Iterator[tuple[str, Entry | None, Entry | None]]:
+        """Each name whose entry differs, with both entries. Equal parts are never loaded."""
+        if old == new:
+            return
+        left, right = self._part(old), self._part(new)
+        if isinstance(left, Fan) and isinstance(right, Fan):
+            for slot in range(FAN_SLOTS):
+                yield from self.differences(left.slots[slot], right.slots[slot], (*route, slot))
+            return
+        before, after = self._flatten(old, route), self._flatten(new, route)
+        for key in before.keys() | after.keys():
+            if before.get(key) != after.get(key):
+                yield os.fsdecode(key), before.get(key), after.get(key)
+
+    def update(self, table: bytes, edits: Mapping[str, Entry | None]) -> bytes:
+        """The table with these names set, or removed if None. Equal tables get equal digests."""
+        if not edits:
+            return table
+        return self._update(table, {os.fsencode(name): edits[name] for name in edits}, ())[0]
+
+    def add(self, data: bytes) -> bytes:
+        digest = sha256(data).digest()
+        self._pending[digest.hex()] = data
+        self._pending_bytes += len(data)
+        if self._pending_bytes > BATCH_BYTES:
+            self._flush()
+        return digest
+
+    def commit(self, root: Root) -> str:
+        tree = self._save(root).hex()
+        self._flush()
+        return tree
+
+    def _update(
+        self, table: bytes, edits: Mapping[bytes, Entry | None], route: tuple[int, ...]
+    ) -> tuple[bytes, int]:
+        """The new digest, and by how many entries the table grew."""
+        node = self._part(table)
+        before = node.total if isinstance(node, Fan) else len(node)
+        if not isinstance(node, Fan):
+            leaf = {key: entry for key, entry in {**node, **edits}.items() if entry}
+            if len(leaf) <= LEAF_ENTRIES:
+                return self._save(leaf) if leaf else EMPTY, len(leaf) - before
+            node, edits = Fan(0, (EMPTY,) * FAN_SLOTS), leaf
+        groups: dict[int, dict[bytes, Entry | None]] = {}
+        for key, edit in edits.items():
+            groups.setdefault(_slot(key, len(route)), {})[key] = edit
+        total, slots = node.total, list(node.slots)
+        for slot, group in groups.items():
+            slots[slot], growth = self._update(slots[slot], group, (*route, slot))
+            total += growth
+        if total > LEAF_ENTRIES:
+            return self._save(Fan(total, tuple(slots))), total - before
+        leaf = self._gather(tuple(slots), route)
+        return self._save(leaf) if leaf else EMPTY, total - before
+
+    def _flatten(self, table: bytes, route: tuple[int, ...]) -> Leaf:
+        node = self._part(table)
+        if isinstance(node, Fan):
+            return self._gather(node.slots, route)
+        # A leaf fits in one place only. Otherwise a few forged nodes could unfold without end.
+        key = next(iter(node), None)
+        if key is not None and route != tuple(_slot(key, depth) for depth in range(len(route))):
+            raise nodes.malformed()
+        return node
+
+    def _gather(self, slots: tuple[bytes, ...], route: tuple[int, ...]) -> Leaf:
+        if len(route) >= 64:
+            raise nodes.malformed()
+        leaf: Leaf = {}
+        for slot, table in enumerate(slots):
+            leaf.update(self._flatten(table, (*route, slot)))
+        return leaf
+
+    def _part(self, table: bytes) -> Fan | Leaf:
+        node = self._load(table) if table else {}
+        if isinstance(node, Root):
+            raise nodes.malformed()
+        return node
+
+    def _load(self, digest: bytes) -> Node:
+        node = self._cache.get(digest)
+        if node is None:
+            node = nodes.decode(self._pending.get(digest.hex()) or self._store.blob(digest.hex()))
+            self._remember(digest, node)
+        return node
+
+    def _save(self, node: Node) -> bytes:
+        digest = self.add(nodes.encode(node))
+        self._remember(digest, node)
+        return digest
+
+    def _remember(self, digest: bytes, node: Node) -> None:
+        if len(self._cache) >= CACHED_NODES:
+            self._cache.clear()
+        self._cache[digest] = node
+
+    def _flush(self) -> None:
+        self._store.put_blobs(self._pending)
+        self._pending, self._pending_bytes = {}, 0
+
+
+def _slot(key: bytes, depth: int) -> int:
+    if depth >= 64:
+        raise nodes.malformed()
+    return int(sha256(key).hexdigest()[depth], 16)
