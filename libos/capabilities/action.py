@@ -11,3 +11,21 @@ class Action(NamedTuple):
     op: str
     target: str
     args: Mapping[str, Any] = MappingProxyType({})
+
+
+OPS = {
+    "fs.read": "path",
+    "fs.write": "path",
+    "code": "name",
+    "exec": "command",
+    "net": "url",
+    "tool": "tool",
+    "model": "name",
+    "memory.read": "name",
+    "memory.write": "name",
+    "spawn": "name",
+    "send": "name",
+    "register": "name",
+    "ask": "name",
+}
+"""Each op, and the kind of its target."""

@@ -1,0 +1,1 @@
+"""Actions, the patterns that match them, and grants. Nothing here does I/O."""

@@ -1,0 +1,117 @@
+"""Grants: what a process may do at all. The policy then has to consent."""
+
+from collections.abc import Container, Iterable, Mapping
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+from libos.capabilities.action import OPS, Action
+from libos.capabilities.durations import parse_duration
+from libos.capabilities.selectors import KEYS, Selector
+from libos.capabilities.targets import canonical, refusal
+from libos.documents import Problem, describe, unknown
+from libos.errors import BadInput
+
+_KEYS = (*KEYS, "uses", "expires")
+_CACHED_SPECS = 4096
+
+
+class _Compiled(NamedTuple):
+    spec: dict[str, Any]
+    selector: Selector
+    lifetime: int | None
+    problems: list[Problem]
+
+
+_compiled: dict[str, _Compiled] = {}
+
+
+class Grant(NamedTuple):
+    id: str
+    spec: dict[str, Any]
+    """Shared between grants that were written alike: don't change it."""
+    ops: tuple[str, ...]
+    uses: int | None
+    expires: int | None
+    """In milliseconds since the epoch; the grant is dead from this moment on."""
+    selector: Selector
+
+    @classmethod
+    def parse(cls, spec: Mapping[str, Any], id: str, now: int) -> "Grant":
+        if not isinstance(spec, Mapping):
+            raise BadInput(f"A grant is a mapping such as {{op: tool, target: pay}}, not {spec!r}")
+        plain, selector, lifetime, problems = _compile(spec)
+        if problems:
+            raise BadInput("\n".join(f"grant: {describe(*problem)}" for problem in problems))
+        expires = None if lifetime is None else now + lifetime
+        return cls(id, plain, selector.ops, plain.get("uses"), expires, selector)
+
+    @staticmethod
+    def problems(spec: Mapping[str, Any]) -> list[Problem]:
+        """All that `parse` would refuse, located within the spec, for reporting with lines."""
+        return list(_compile(spec).problems)
+
+    def matches(self, action: Action, folder: bool = False) -> bool:
+        """Whether the action is within this grant, leaving uses and expiry aside."""
+        target = canonical(OPS[action.op], action.target) if action.op in self.ops else None
+        return (
+            target is not None
+            and self.selector.selects(action.op, target, folder)
+            and self.selector.failing(action.args) is None
+        )
+
+
+def find(
+    grants: Iterable[Grant],
+    action: Action,
+    now: int,
+    used: Mapping[str, int],
+    revoked: Container[str],
+    folder: bool = False,
+) -> Grant | str:
+    """The grant that allows the action, an unlimited one if possible, or else why there is none."""
+    op, written, args = action
+    target = canonical(OPS[op], written) if op in OPS else None
+    if target is None:
+        return f"No grant can allow this: {refusal(action)}."
+    limited = None
+    misses = []
+    for grant in grants:
+        if op not in grant.ops or not grant.selector.selects(op, target, folder):
+            continue
+        if grant.selector.tests and (test := grant.selector.failing(args)):
+            wanted = f"{test.field} to be {test.name} {test.operand!r}"
+            absent = ", but it is missing or of the wrong type" if test.answer(args) is None else ""
+            misses.append(f"Grant {grant.id} needs the argument {wanted}{absent}.")
+        elif grant.id in revoked:
+            misses.append(f"Grant {grant.id} was revoked.")
+        elif grant.expires is not None and now >= grant.expires:
+            misses.append(f"Grant {grant.id} has expired.")
+        elif grant.uses is None:
+            return grant
+        elif used.get(grant.id, 0) >= grant.uses:
+            misses.append(f"Grant {grant.id} is used up (uses: {grant.uses}).")
+        elif limited is None:
+            limited = grant
+    # The target stays out of the reason: it is a payload, which must remain erasable.
+    return limited or " ".join([f"No grant allows this {op} action.", *misses[:3]])
+
+
+def _compile(spec: Mapping[str, Any]) -> _Compiled:
+    key = repr(dict(spec))  # unlike equality, this tells 1 from True
+    if cached := _compiled.get(key):
+        return cached
+    plain = deepcopy(dict(spec))
+    selector = Selector(plain, wide=False)
+    problems = list(selector.problems)
+    problems += [((str(k),), unknown("key", k, _KEYS)) for k in plain if k not in _KEYS]
+    if "uses" in plain and not (type(plain["uses"]) is int and plain["uses"] >= 0):
+        problems.append((("uses",), "must be a whole number; leave it out for no limit"))
+    lifetime = None
+    try:
+        lifetime = parse_duration(plain["expires"]) if "expires" in plain else None
+    except BadInput as error:
+        problems.append((("expires",), str(error)))
+    if len(_compiled) >= _CACHED_SPECS:
+        _compiled.clear()
+    _compiled[key] = compiled = _Compiled(plain, selector, lifetime, problems)
+    return compiled

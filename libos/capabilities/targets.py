@@ -1,0 +1,94 @@
+"""The typed matcher: a target is put in its one spelling, then met by a pattern of its kind."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from libos import limits
+from libos.capabilities.action import OPS, Action
+from libos.capabilities.globs import Clue, NameGlob, PathGlob, Pattern, ToolGlob, clean, fold
+from libos.capabilities.urls import UrlPattern, clean_url, outline_url
+from libos.errors import BadInput
+
+EVERYTHING = Pattern()
+
+
+def canonical(kind: str, target: str) -> str | None:
+    """None for what nothing may allow: a path outside the workspace, or a URL that isn't one."""
+    if not isinstance(target, str):
+        return None
+    if kind == "path":
+        path = clean(target)
+        outside = path[0] == "/" or path == ".." or path.startswith("../")
+        return None if outside or "\0" in path or len(path) > limits.PATH_BYTES else path
+    return clean_url(target) if kind == "url" else target
+
+
+def refusal(action: Action) -> str:
+    """Why an action has no canonical target."""
+    reasons = {
+        None: f"{action.op!r} is not an op",
+        "path": "the target is not a path inside the workspace",
+        "url": "the target is not an http or https URL",
+    }
+    return reasons.get(OPS.get(action.op), "the target is not text")
+
+
+def outline(kind: str, target: str) -> str:
+    """The text that clues are about, for a canonical target."""
+    if kind == "command":
+        return "/".join(target.split())
+    return outline_url(target) if kind == "url" else target
+
+
+class Command(Pattern):
+    """The leading words of a command."""
+
+    def __init__(self, pattern: str, wide: bool) -> None:
+        if "*" in pattern:
+            raise BadInput(f"{pattern!r}: give a command's leading words, or * alone")
+        self._wide = wide
+        self._words = (fold(pattern) if wide else pattern).split()
+
+    def matches(self, text: str) -> bool:
+        return (fold(text) if self._wide else text).split()[: len(self._words)] == self._words
+
+    def clues(self) -> list[Clue]:
+        return [("start", "/".join(self._words))]
+
+
+_KINDS: dict[str, Callable[[str, bool], Pattern]] = {
+    "path": PathGlob,
+    "url": UrlPattern,
+    "tool": ToolGlob,
+    "name": NameGlob,
+    "command": Command,
+}
+
+
+@lru_cache(maxsize=4096)
+def compile_pattern(kind: str, text: str, wide: bool) -> Pattern:
+    """Refuses patterns that would load and then match less than their author meant."""
+    if text != text.strip():
+        raise BadInput(f"{text!r} starts or ends with a space; remove it")
+    if ", " in text and kind != "command":
+        raise BadInput(f"{text!r} is one pattern; for several, write a list: [{text}]")
+    if text[0] == "!":
+        raise BadInput(f"! doesn't negate in {text!r}; use `except`")
+    if kind == "path" and text.startswith(("/", "~/")):
+        raise BadInput(f"{text!r} is outside the workspace; write a path relative to it")
+    if text == "**" or (text == "*" and kind != "path"):
+        return EVERYTHING
+    return _KINDS[kind](text, wide)
+
+
+def selects(
+    pattern: Pattern, exceptions: Sequence[Pattern], target: str, wide: bool, folder: bool
+) -> bool:
+    """A folder is let through if anything in it might be, as its entries are judged one by one."""
+    if not folder:
+        return pattern.matches(target) and not (
+            exceptions and any(each.matches(target) for each in exceptions)
+        )
+    if wide:
+        return pattern.matches(target) and not any(each.reaches(target) for each in exceptions)
+    return pattern.reaches(target) and not any(each.covers(target) for each in exceptions)

@@ -1,0 +1,84 @@
+"""URLs and their patterns, parsed as browsers parse them."""
+
+import re
+from urllib.parse import unquote
+
+from libos.capabilities.globs import Clue, PathGlob, Pattern, clean
+from libos.errors import BadInput
+
+_PORTS = {"http": "80", "https": "443", "ws": "80", "wss": "443"}
+_PATTERN = re.compile(
+    r"(?:(?P<scheme>https?|wss?|\*)://)?(?P<host>\*|(?:\*\.)?[^*/:@?#\[\\\s]+|\[[0-9a-f:.]+\])"
+    r"(?::(?P<port>\*|[0-9]{1,5}))?(?P<path>/[^?#]*)?",
+    re.IGNORECASE,
+)
+
+
+def clean_url(text: str) -> str | None:
+    """The one spelling of a web URL, without user or fragment. None if it isn't one."""
+    from ada_url import URL
+
+    try:
+        url = URL(text)
+    except ValueError:
+        return None
+    if url.protocol[:-1] not in _PORTS:
+        return None
+    port = f":{url.port}" if url.port else ""
+    return f"{url.protocol}//{url.hostname.rstrip('.')}{port}{url.pathname}{url.search}"
+
+
+def split_url(url: str) -> tuple[str, str, str, str]:
+    """The scheme, host, port and path of a clean URL. The path has no leading slash."""
+    scheme, _, authority, path = url.partition("?")[0].split("/", 3)
+    host, colon, port = authority.rpartition(":")
+    if not colon or authority.endswith("]"):
+        host, port = authority, _PORTS[scheme[:-1]]
+    return scheme[:-1], host, port, path
+
+
+def outline_url(url: str) -> str:
+    """The text that the clues of a URL pattern are about."""
+    _, host, _, path = split_url(url)
+    return host.replace(".", "/") + "/" + _decode(path)
+
+
+class UrlPattern(Pattern):
+    def __init__(self, pattern: str, wide: bool) -> None:
+        found = _PATTERN.fullmatch(pattern)
+        host = found["host"] if found else ""
+        stem = "any" if host == "*" else host.removeprefix("*.")
+        url = found and clean_url(f"http://{stem}{found['path'] or '/'}")
+        if not found or not url:
+            raise BadInput(
+                f"{pattern!r} is not a URL pattern; write it like https://example.com or "
+                "https://*.example.com/v1/**, with no user or query"
+            )
+        _, stem, _, path = split_url(url)
+        self._scheme = (found["scheme"] or "*").lower()
+        self._host = "*" if host == "*" else f"*.{stem}" if host[0] == "*" else stem
+        port = found["port"] or _PORTS.get(self._scheme, "*")
+        self._port = port if port == "*" else str(int(port))
+        self._wide = wide
+        self._encoded = "%" in path
+        self._raw = PathGlob(path or "**", wide)
+        self._decoded = PathGlob(_decode(path) or "**", wide)
+
+    def matches(self, text: str) -> bool:
+        scheme, host, port, path = split_url(text)
+        if self._scheme not in ("*", scheme) or self._port not in ("*", port):
+            return False
+        if not (host.endswith(self._host[1:]) if self._host[0] == "*" else host == self._host):
+            return False
+        # Servers disagree on whether %2F separates segments, so the safer reading wins.
+        raw = self._raw.matches(clean(f"/{path}")[1:])
+        decoded = self._decoded.matches(clean(f"/{_decode(path)}")[1:])
+        return raw or decoded if self._wide else raw and decoded
+
+    def clues(self) -> list[Clue]:
+        clues = [("part", label) for label in self._host.split(".") if label != "*"]
+        return clues + [c for c in self._raw.clues() if c[0] == "part" and not self._encoded]
+
+
+def _decode(path: str) -> str:
+    return unquote(path).replace("\\", "/")

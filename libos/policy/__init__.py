@@ -1,0 +1,1 @@
+"""Rules, their index and the decision. Only loading a file does I/O."""

@@ -1,0 +1,86 @@
+"""`when`: a CEL expression, bounded in cost, that answers True, False, or None for an error."""
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any
+
+from libos import limits
+from libos.errors import BadInput
+
+WHEN_GROWTH = 100_000  # how many times over an expression's loops may copy a value
+WHEN_WORK = 1_000_000_000  # turns of its loops, times the bytes that each turn might scan
+_TURNS = 10_000  # cel-cpp ends an evaluation with an error after this many turns in all
+
+_TEXT = re.compile(
+    r"""[rR](\"\"\"|'''|"|').*?\1|(\"\"\"|'''|"|')(?:\\.|[^\\])*?\2|//[^\n]*""", re.DOTALL
+)
+_LOOP = re.compile(r"\.\s*(?:all|exists|exists_one|map|filter)\s*\([\s(]*(\w+)")
+
+Facts = tuple[str, str, Mapping[str, Any], Mapping[str, Any], int]
+"""The op, the canonical target, the arguments, the context and the time in milliseconds."""
+
+
+class Condition:
+    def __init__(self, text: object) -> None:
+        if not isinstance(text, str) or not 0 < len(text.strip()) <= limits.PATTERN_CHARS:
+            raise BadInput(f"must be CEL in quotes, of 1 to {limits.PATTERN_CHARS} characters")
+        self.text = text.strip()
+        try:
+            self._program = _environment().compile(self.text)
+        except RuntimeError as error:
+            first = re.sub(r"^[A-Z_]+: (ERROR: <input>:)?", "", str(error).partition("\n")[0])
+            raise BadInput(f"{first} (CEL can use op, target, args, context and now)") from None
+        if self._program.return_type().name() not in ("BOOL", "DYN"):
+            raise BadInput("must be true or false; add a comparison")
+        code = _TEXT.sub(" ", self.text)
+        words = re.findall(r"\w+", code)
+        loops = _LOOP.findall(code)
+        # A chain such as .map(x, x + x).map(x, x + x) doubles a value in very few turns.
+        if math.prod(max(1, words.count(name) - 1) for name in loops) > WHEN_GROWTH:
+            raise BadInput("has too many loops; split it into several rules")
+        self._loops = len(loops)
+        self._reads = [name for name in ("args", "context") if name in words]
+        self._timed = "now" in words
+
+    def answer(self, facts: Facts) -> bool | None:
+        op, target, args, context, now = facts
+        data: dict[str, Any] = {"op": op, "target": target}
+        size = [0, len(target)]
+        try:
+            for name in self._reads:
+                data[name] = _plain(args if name == "args" else context, size)
+            if self._loops and min(size[0] ** self._loops, _TURNS) * sum(size) > WHEN_WORK:
+                return None
+            if self._timed:
+                data["now"] = datetime.fromtimestamp(now / 1000, UTC)
+            value = self._program.eval(data=data).value()
+        except (RuntimeError, ValueError):
+            return None
+        return value if type(value) is bool else None  # an error comes back as truthy text
+
+
+def _plain(value: Any, size: list[int]) -> Any:
+    """A value as CEL takes it. Adds its items to size[0] and its characters to size[1]."""
+    size[0] += 1
+    if isinstance(value, str | bytes):
+        size[1] += len(value)
+    elif isinstance(value, float):
+        if math.isnan(value):  # every comparison with it is false, which would dodge a deny
+            raise ValueError("not a number")
+    elif isinstance(value, list | tuple):
+        return [_plain(item, size) for item in value]
+    elif type(value) is dict or (type(value) is not int and isinstance(value, Mapping)):
+        return {_plain(key, size): _plain(item, size) for key, item in value.items()}
+    return value
+
+
+@cache
+def _environment() -> Any:
+    from cel_expr_python import cel
+
+    text, fields = cel.Type.STRING, cel.Type.Map(cel.Type.STRING, cel.Type.DYN)
+    variables = {"op": text, "target": text, "args": fields, "context": fields}
+    return cel.NewEnv(variables={**variables, "now": cel.Type.TIMESTAMP})

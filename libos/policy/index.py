@@ -1,0 +1,196 @@
+"""The index: rules are grouped by target, and each group is a tree over its argument tests."""
+
+from bisect import bisect_right, insort
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from libos.capabilities.action import OPS
+from libos.capabilities.arguments import MISSING, ArgumentTest, Glob, OneOf, Range, is_number
+from libos.capabilities.globs import Pattern
+from libos.capabilities.targets import outline, selects
+from libos.policy.clues import Clues
+from libos.policy.conditions import Condition, Facts
+from libos.policy.rules import EFFECTS, Rule
+
+DECIDING_RULES = 8  # ids in one decision, since they go into every record
+_FEW = 2  # so few rules are quicker to try than to look up
+_CACHED_TARGETS = 4096
+
+
+class _Entry(NamedTuple):
+    position: int
+    tests: tuple[ArgumentTest, ...]  # those that the path through the tree has not settled
+    when: Condition | None
+
+    def without(self, test: ArgumentTest) -> "_Entry":
+        return self._replace(tests=tuple(each for each in self.tests if each is not test))
+
+
+_Members = list[tuple[_Entry, Any]]
+_Branch = Callable[[Mapping[str, Any], Facts, list[int]], None]
+
+
+class Node:
+    """Rules of one effect. It sorts them into branches when first asked, so loading stays cheap."""
+
+    def __init__(self, entries: list[_Entry], wide: bool) -> None:
+        self._entries, self._wide = entries, wide
+        self._plan: tuple[list[int], list[_Branch], list[_Entry]] | None = None
+
+    def collect(self, args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
+        """Adds the positions of rules that fire: at least the first DECIDING_RULES of them."""
+        certain, branches, rest = self._plan or self._split()
+        hits += certain
+        for branch in branches:
+            branch(args, facts, hits)
+        room = DECIDING_RULES
+        for position, tests, when in rest:
+            for test in tests:
+                if not test.holds(args):
+                    break
+            else:
+                answer = True if when is None else when.answer(facts)
+                if answer or (answer is None and self._wide):
+                    hits.append(position)
+                    if not (room := room - 1):
+                        return
+
+    def _split(self) -> tuple[list[int], list[_Branch], list[_Entry]]:
+        certain = [entry.position for entry in self._entries if not (entry.tests or entry.when)]
+        rest = [entry for entry in self._entries if entry.tests or entry.when]
+        branches = []
+        while len(rest) > _FEW:
+            axes: dict[Hashable, dict[int, tuple[_Entry, Any]]] = defaultdict(dict)
+            for entry in rest:
+                for test in entry.tests:
+                    if axis := _axis(entry, test):
+                        axes[axis][entry.position] = entry, test
+            if not axes:
+                break
+            # Equality first: it settles a test, which may leave a range as the last one.
+            best = max(
+                axes.values(), key=lambda by: (type(next(iter(by.values()))[1]) is OneOf, len(by))
+            )
+            members = list(best.values())
+            branches.append(_BRANCHES[type(members[0][1])](members, self._wide))
+            rest = [entry for entry in rest if entry.position not in best]
+        self._plan = certain[:DECIDING_RULES], branches, rest
+        return self._plan
+
+
+def _axis(entry: _Entry, test: ArgumentTest) -> Hashable:
+    """Tests on the same axis can share a branch."""
+    if not test.single:
+        return None
+    if isinstance(test, OneOf):
+        return test.field, test.sorts
+    if isinstance(test, Range):
+        return (test.field, "range") if len(entry.tests) == 1 and not entry.when else None
+    return (test.field, "glob") if isinstance(test, Glob) else None
+
+
+def _by_value(members: _Members, wide: bool) -> _Branch:
+    probe = members[0][1]
+    lists: dict[Hashable, list[_Entry]] = defaultdict(list)
+    for entry, test in members:
+        settled = entry.without(test)
+        for key in (*test.keys, MISSING) if wide else test.keys:
+            lists[key].append(settled)
+    nodes = {key: Node(entries, wide) for key, entries in lists.items()}
+
+    def branch(args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
+        if node := nodes.get(probe.key(probe.read(args))):
+            node.collect(args, facts, hits)
+
+    return branch
+
+
+def _by_range(members: _Members, wide: bool) -> _Branch:
+    """Sweeps the number line once, noting after each bound the first rules that then fire."""
+    probe = members[0][1]
+    events = [(test.low, entry.position, True) for entry, test in members]
+    events += [((test.high[0], test.high[1] + 1), entry.position, False) for entry, test in members]
+    events.sort(key=lambda event: (event[0], not event[2]))
+    active: list[int] = []
+    firing: list[list[int]] = [[]]
+    for _, position, starts in events:
+        if starts:
+            insort(active, position)
+        else:
+            del active[bisect_right(active, position) - 1]
+        firing.append(active[:DECIDING_RULES])
+    bounds = [event[0] for event in events]
+    in_doubt = [entry.position for entry, _ in members[:DECIDING_RULES] if wide]
+
+    def branch(args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
+        value = probe.read(args)
+        hits += firing[bisect_right(bounds, (value, 0))] if is_number(value) else in_doubt
+
+    return branch
+
+
+def _by_glob(members: _Members, wide: bool) -> _Branch:
+    probe = members[0][1]
+    alike: dict[str, _Members] = defaultdict(list)
+    for entry, test in members:
+        alike[repr(test.operand)].append((entry.without(test), test))
+    choices = [(each[0][1], Node([entry for entry, _ in each], wide)) for each in alike.values()]
+    clues = Clues((pattern, (pattern, node)) for test, node in choices for pattern in test.patterns)
+    in_doubt = Node([entry.without(test) for entry, test in members if wide], wide)
+
+    def branch(args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
+        value = probe.read(args)
+        if type(value) is not str:
+            in_doubt.collect(args, facts, hits)
+            return
+        for pattern, node in clues.candidates(value):
+            if pattern.matches(value):
+                node.collect(args, facts, hits)
+
+    return branch
+
+
+_BRANCHES: dict[type, Callable[[_Members, bool], _Branch]] = {
+    OneOf: _by_value,
+    Range: _by_range,
+    Glob: _by_glob,
+}
+
+
+class _Group(NamedTuple):
+    effect: str
+    pattern: Pattern
+    exceptions: tuple[Pattern, ...]
+    node: Node
+
+
+class Index:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        alike: dict[tuple[str, str, Pattern, tuple[Pattern, ...]], list[_Entry]] = defaultdict(list)
+        for position, rule in enumerate(rules):
+            entry = _Entry(position, rule.selector.tests, rule.when)
+            for op, (patterns, exceptions) in rule.selector.patterns.items():
+                for pattern in set(patterns):
+                    alike[op, rule.effect, pattern, exceptions].append(entry)
+        self._groups: dict[str, list[_Group]] = {op: [] for op in OPS}
+        for (op, effect, pattern, exceptions), entries in alike.items():
+            node = Node(entries, effect != "permit")
+            self._groups[op].append(_Group(effect, pattern, exceptions, node))
+        self._clues = {
+            op: Clues((group.pattern, group) for group in groups)
+            for op, groups in self._groups.items()
+        }
+        self.cached = lru_cache(_CACHED_TARGETS)(self.select)
+
+    def select(self, op: str, target: str, folder: bool) -> list[tuple[str, list[Node]]]:
+        """The rules that are about a canonical target, by effect, the strongest first."""
+        groups = self._clues[op].candidates(outline(OPS[op], target))
+        if folder:  # a permit may match only further down, where the folder's name gives no clue
+            groups += [group for group in self._groups[op] if group.effect == "permit"]
+        found: dict[str, list[Node]] = {}
+        for effect, pattern, exceptions, node in groups:
+            if selects(pattern, exceptions, target, effect != "permit", folder):
+                found.setdefault(effect, []).append(node)
+        return [(effect, found[effect]) for effect in EFFECTS if effect in found]

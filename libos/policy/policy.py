@@ -1,0 +1,118 @@
+"""A policy: rules in, verdicts out."""
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from libos.capabilities.action import OPS, Action
+from libos.capabilities.targets import canonical, refusal
+from libos.documents import Document, read_text
+from libos.policy.baseline import PRIVATE_NET, is_private
+from libos.policy.index import DECIDING_RULES, Index
+from libos.policy.rules import Reader, Rule
+
+_CACHED_CHARS = 512  # a longer target is looked up afresh, so that the cache stays small
+_VERBS = {"deny": "denies this", "defer": "asks for approval"}
+_DEFAULTS = {
+    "permit": "",
+    "deny": "No rule of the policy permits this action.",
+    "defer": "No rule of the policy permits this action, and its default is to ask for approval.",
+}
+
+
+class Decision(NamedTuple):
+    verdict: str
+    rules: list[str]
+    """The first few rules that gave the verdict, in file order. Empty if the default did."""
+    reason: str
+
+
+class Policy:
+    """Make one with `load`, `parse` or `permissive`."""
+
+    def __init__(self, text: str, reader: Reader) -> None:
+        self.text = text
+        self.digest = sha256(text.encode()).hexdigest()
+        self.path: Path | None = None
+        self.default = reader.default
+        self.rules = reader.rules
+        self._all = [*reader.rules, *reader.baseline]
+        self._ids = [rule.id for rule in self._all]
+        self._by_id = dict(zip(self._ids, self._all, strict=True))
+        self._index = Index(self._all)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Policy":
+        policy = cls.parse(read_text(Path(path)), os.fspath(path))
+        policy.path = Path(path).absolute()
+        return policy
+
+    @classmethod
+    def parse(cls, text: str, name: str = "policy") -> "Policy":
+        """Raises one BadInput that lists every problem with its line."""
+        document = Document(text, name)
+        reader = Reader(document.data)
+        if reader.problems:
+            raise document.error(reader.problems)
+        return cls(text, reader)
+
+    @staticmethod
+    @cache
+    def permissive() -> "Policy":
+        """Only the baseline: the rest is left to the grants."""
+        return Policy("default: permit\n", Reader({"default": "permit"}))
+
+    def decide(
+        self,
+        action: Action,
+        context: Mapping[str, Any] = MappingProxyType({}),
+        *,
+        now: int = 0,
+        folder: bool = False,
+        named: bool = False,
+    ) -> Decision:
+        """Never raises: an error in deciding is a deny.
+
+        `now` is in milliseconds since the epoch. `folder` says that the target is a folder whose
+        entries will be judged one by one; `named`, that a grant names the URL's host outright.
+        """
+        try:
+            op, written, args = action
+            target = canonical(OPS[op], written) if op in OPS else None
+            if target is None:
+                return Decision("deny", [], f"No rule can permit this: {refusal(action)}.")
+            select = self._index.cached if len(target) <= _CACHED_CHARS else self._index.select
+            facts = op, target, args, context, now
+            for effect, nodes in select(op, target, folder):
+                hits: list[int] = []
+                for node in nodes:
+                    node.collect(args, facts, hits)
+                if op == "net" and effect == "deny" and (named or not is_private(target)):
+                    hits = [at for at in hits if self._ids[at] != PRIVATE_NET]
+                if not hits:
+                    continue
+                if len(hits) > 1:
+                    hits = sorted(set(hits))[:DECIDING_RULES]
+                reason = "" if effect == "permit" else _reason(self._all[hits[0]], args)
+                return Decision(effect, [self._ids[at] for at in hits], reason)
+            return Decision(self.default, [], _DEFAULTS[self.default])
+        except Exception as error:
+            return Decision("deny", [], f"The rules failed on this action: {type(error).__name__}.")
+
+    def fingerprint(self, rule_ids: Iterable[str]) -> str:
+        """Changes when one of these rules changes its meaning or goes; for none, the default."""
+        rules = [self._by_id.get(id) for id in sorted(set(rule_ids))]
+        meanings = [rule and rule.meaning() for rule in rules]
+        return sha256(ascii(meanings or self.default).encode()).hexdigest()
+
+
+def _reason(rule: Rule, args: Mapping[str, Any]) -> str:
+    reason = f"Rule {rule.id} {_VERBS[rule.effect]}{': ' if rule.reason else '.'}{rule.reason}"
+    for test in rule.selector.tests:
+        if test.answer(args) is None:
+            return f"{reason} The argument {test.field} is missing or of the wrong type."
+    return reason
