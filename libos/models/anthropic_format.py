@@ -39,9 +39,10 @@ class AnthropicDraft(Draft):
                 turns[-1]["content"] += blocks
             elif blocks:
                 turns.append({"role": role, "content": blocks})
+        turns = [{**turn, "content": _short(turn["content"])} for turn in turns]
         body = {"max_tokens": REPLY_TOKENS, **options, "model": name, "messages": turns}
         if system:
-            body["system"] = system
+            body["system"] = _short(system)
         if self.tools:
             body["tools"] = [_tool(tool) for tool in self.tools]
             if official:  # each turn of an agent resends all the turns before it
@@ -110,7 +111,7 @@ def _blocks(message: Json) -> list[Json]:
     content = message.get("content") or ""
     if message["role"] == "tool":
         result = {"type": "tool_result", "tool_use_id": legal_name(message["tool_call_id"])}
-        return [{**result, "content": parts} if (parts := _parts(content)) else result]
+        return [{**result, "content": _short(parts)} if (parts := _parts(content)) else result]
     calls = (
         {
             "type": "tool_use",
@@ -139,6 +140,11 @@ def _parts(content: str | list[Json]) -> list[Json]:
         for part in content
         if part["type"] != "text" or part["text"].strip()
     ]
+
+
+def _short(blocks: list[Json]) -> str | list[Json]:
+    """Lone text goes as a string: under some chat templates llama.cpp silently drops blocks."""
+    return blocks[0]["text"] if len(blocks) == 1 and set(blocks[0]) == {"type", "text"} else blocks
 
 
 def _image(url: str) -> Json:

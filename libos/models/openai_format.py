@@ -10,7 +10,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning")
 
 class OpenAIDraft(Draft):
     path = "/chat/completions"
-    stops: ClassVar = {"stop": "end", "function_call": "tool_calls", "content_filter": "refusal"}
+    stops: ClassVar = {"stop": "end", "eos": "end", "eos_token": "end", "content_filter": "refusal"}
 
     def __init__(self, messages: list[Json], tools: list[Json]) -> None:
         super().__init__(messages, tools)

@@ -73,6 +73,7 @@ async def test_a_reply_is_plain_data_and_needs_no_key_on_a_local_server(format, 
     message = {"role": "assistant", "content": "Hi there"}
     assert reply == Reply({"message": message, "stop": "end", "tokens": {"input": 10, "output": 5}})
     body = model.requests[0].body
+    assert body["messages"] == HELLO
     assert (body["model"], body["temperature"], body["max_tokens"]) == ("org/small:7b", 0, 7)
 
 
@@ -149,7 +150,7 @@ async def test_system_text_and_images_are_translated_for_anthropic(ask, model):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": [picture]}]
     await ask("anthropic", "A dot.", messages=messages)
     body = model.requests[0].body
-    assert body["system"] == [{"type": "text", "text": "Be brief."}]
+    assert body["system"] == "Be brief."
     source = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
     assert body["messages"] == [{"role": "user", "content": [{"type": "image", "source": source}]}]
 
