@@ -194,8 +194,11 @@ class Document:
             message += f" ({error.context} from line {error.context_mark.line + 1})"
         if "alias" in (error.context or ""):
             return f"{message}; put a pattern that starts with * in quotes"
-        if "\t" in "".join(text.split("\n")[line : line + 1]):
-            return f"{message}; use spaces, not tabs"
+        nearby = "".join(text.split("\n")[max(line - 1, 0) : line + 1])
+        if "\t" in nearby or "\xa0" in nearby:
+            return f"{message}; use plain spaces, not tabs or no-break spaces"
+        if "```" in nearby:
+            return f"{message}; remove the ``` lines"
         return message
 
 

@@ -12,7 +12,7 @@ from libos.capabilities.urls import clean_url
 from libos.errors import BadInput
 
 MISSING = object()
-BOUNDS = ("lt", "le", "gt", "ge")
+BOUNDS = ("gt", "ge", "lt", "le")
 _SORTS = {str: "text", int: "number", float: "number", bool: "bool", type(None): "null"}
 
 
@@ -67,6 +67,10 @@ class ArgumentTest(ABC):
         # One item is enough to trip a deny, and one is enough to spoil a permit.
         answers = {self.check(value) for value in values}
         return self.wide if self.wide in answers else None if None in answers else not self.wide
+
+    def __str__(self) -> str:
+        tests = self.operand if isinstance(self, Range) else {self.name: self.operand}
+        return "{" + ", ".join(f"{name}: {value!r:.200}" for name, value in tests.items()) + "}"
 
     def holds(self, args: Any) -> bool:
         answer = self.answer(args)

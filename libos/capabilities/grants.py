@@ -79,9 +79,10 @@ def find(
         if op not in grant.ops or not grant.selector.selects(op, target, folder):
             continue
         if grant.selector.tests and (test := grant.selector.failing(args)):
-            wanted = f"{test.field} to be {test.name} {test.operand!r}"
             absent = ", but it is missing or of the wrong type" if test.answer(args) is None else ""
-            misses.append(f"Grant {grant.id} needs the argument {wanted}{absent}.")
+            misses.append(
+                f"Grant {grant.id} needs the argument {test.field} to fit {test}{absent}."
+            )
         elif grant.id in revoked:
             misses.append(f"Grant {grant.id} was revoked.")
         elif grant.expires is not None and now >= grant.expires:

@@ -96,6 +96,6 @@ class Selector:
                 if name not in bounds:
                     yield TESTS[name](field, name, operand, self.wide)
                 elif name == next(iter(bounds)):
-                    yield TESTS[name](field, "within", bounds, self.wide)
+                    yield TESTS[name](field, "range", bounds, self.wide)
             except BadInput as error:
                 self.problems.append((("args", field, str(name)), str(error)))

@@ -54,6 +54,8 @@ class UrlPattern(Pattern):
                 f"{pattern!r} is not a URL pattern; write it like https://example.com or "
                 "https://*.example.com/v1/**, with no user or query"
             )
+        if re.fullmatch(r"[0-9.]+/[0-9]+", pattern):
+            raise BadInput(f"address ranges such as {pattern} aren't read; list the hosts")
         _, stem, _, path = split_url(url)
         self._scheme = (found["scheme"] or "*").lower()
         self._host = "*" if host == "*" else f"*.{stem}" if host[0] == "*" else stem

@@ -35,11 +35,10 @@ class Clues(Generic[T]):
         ]
 
     def candidates(self, text: str) -> list[T]:
-        """May list an item more than once."""
         text = _coarse(text)
         parts = text.split("/")
         found = self._always.copy()
-        for part in parts:
+        for part in set(parts):
             if part in self._parts:
                 found += self._parts[part]
         for of_name, cut, table in self._cuts:

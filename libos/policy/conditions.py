@@ -32,6 +32,7 @@ class Condition:
             self._program = _environment().compile(self.text)
         except RuntimeError as error:
             first = re.sub(r"^[A-Z_]+: (ERROR: <input>:)?", "", str(error).partition("\n")[0])
+            first = first.replace(" (in container '')", "")
             raise BadInput(f"{first} (CEL can use op, target, args, context and now)") from None
         if self._program.return_type().name() not in ("BOOL", "DYN"):
             raise BadInput("must be true or false; add a comparison")

@@ -1,7 +1,7 @@
 """The index: rules are grouped by target, and each group is a tree over its argument tests."""
 
 from bisect import bisect_right, insort
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -30,18 +30,19 @@ class _Entry(NamedTuple):
 
 _Members = list[tuple[_Entry, Any]]
 _Branch = Callable[[Mapping[str, Any], Facts, list[int]], None]
+_Plan = tuple[list[int], list[_Branch], list[_Entry]]  # sure to fire, looked up, tried in turn
 
 
 class Node:
-    """Rules of one effect. It sorts them into branches when first asked, so loading stays cheap."""
+    """Rules of one effect. Inner nodes split on first use: `in` lists make a whole tree huge."""
 
     def __init__(self, entries: list[_Entry], wide: bool) -> None:
         self._entries, self._wide = entries, wide
-        self._plan: tuple[list[int], list[_Branch], list[_Entry]] | None = None
+        self._plan: _Plan | None = None
 
     def collect(self, args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
         """Adds the positions of rules that fire: at least the first DECIDING_RULES of them."""
-        certain, branches, rest = self._plan or self._split()
+        certain, branches, rest = self._plan or self.split()
         hits += certain
         for branch in branches:
             branch(args, facts, hits)
@@ -57,25 +58,20 @@ class Node:
                     if not (room := room - 1):
                         return
 
-    def _split(self) -> tuple[list[int], list[_Branch], list[_Entry]]:
-        certain = [entry.position for entry in self._entries if not (entry.tests or entry.when)]
-        rest = [entry for entry in self._entries if entry.tests or entry.when]
-        branches = []
-        while len(rest) > _FEW:
-            axes: dict[Hashable, dict[int, tuple[_Entry, Any]]] = defaultdict(dict)
-            for entry in rest:
-                for test in entry.tests:
-                    if axis := _axis(entry, test):
-                        axes[axis][entry.position] = entry, test
-            if not axes:
-                break
-            # Equality first: it settles a test, which may leave a range as the last one.
-            best = max(
-                axes.values(), key=lambda by: (type(next(iter(by.values()))[1]) is OneOf, len(by))
-            )
-            members = list(best.values())
-            branches.append(_BRANCHES[type(members[0][1])](members, self._wide))
-            rest = [entry for entry in rest if entry.position not in best]
+    def split(self) -> _Plan:
+        certain, rest = [], []
+        offers = [(e, [(_axis(e, test), test) for test in e.tests]) for e in self._entries]
+        counts = Counter(axis for _, axes in offers for axis, _ in axes if axis)
+        members: dict[Hashable, _Members] = defaultdict(list)
+        for entry, axes in offers:
+            if shared := [(axis, test) for axis, test in axes if counts[axis] > _FEW]:
+                axis, test = max(shared, key=lambda offer: counts[offer[0]])
+                members[axis].append((entry, test))
+            elif entry.tests or entry.when:
+                rest.append(entry)
+            else:
+                certain.append(entry.position)
+        branches = [_BRANCHES[type(each[0][1])](each, self._wide) for each in members.values()]
         self._plan = certain[:DECIDING_RULES], branches, rest
         return self._plan
 
@@ -86,7 +82,7 @@ def _axis(entry: _Entry, test: ArgumentTest) -> Hashable:
         return None
     if isinstance(test, OneOf):
         return test.field, test.sorts
-    if isinstance(test, Range):
+    if isinstance(test, Range):  # only as the last test, when being in range is enough to fire
         return (test.field, "range") if len(entry.tests) == 1 and not entry.when else None
     return (test.field, "glob") if isinstance(test, Glob) else None
 
@@ -177,6 +173,7 @@ class Index:
         self._groups: dict[str, list[_Group]] = {op: [] for op in OPS}
         for (op, effect, pattern, exceptions), entries in alike.items():
             node = Node(entries, effect != "permit")
+            node.split()
             self._groups[op].append(_Group(effect, pattern, exceptions, node))
         self._clues = {
             op: Clues((group.pattern, group) for group in groups)

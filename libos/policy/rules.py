@@ -77,7 +77,7 @@ class Reader:
 
     def _rule(self, where: Location, spec: Mapping[str, Any]) -> Rule:
         self._keys(where, spec, _RULE_KEYS)
-        id, reason = spec.get("id"), spec.get("reason", "")
+        id, reason = spec.get("id"), spec.get("reason") or ""
         if not isinstance(id, str) or not id.strip() or not id.isprintable():
             self.problems.append(((*where, "id"), "every rule needs a name, such as no-keys"))
             id = ""
