@@ -17,6 +17,9 @@ from libos.memory.changes import Change
 from libos.memory.nodes import Entry
 from libos.memory.plan import Plan
 
+# A folder left behind loses nothing, whereas stopping would leave the changes half made.
+_FOLDER_STAYS = (errno.ENOTEMPTY, errno.EACCES, errno.EPERM, errno.EBUSY, *disk.ABSENT)
+
 
 def apply(store: Store, folder: Path, changes: Sequence[Change]) -> list[str]:
     """Makes the changes that the folder doesn't have yet, and returns their paths."""
@@ -94,7 +97,7 @@ def _commit(folder: Path, plan: Plan, tops: list[str]) -> set[str]:
                 os.rmdir(paths.name(path), dir_fd=handle)
             removed.add(path)
         except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, *disk.ABSENT):
+            if error.errno not in _FOLDER_STAYS:
                 raise
     for path in tops:
         with disk.opened(folder, paths.parent(path), path) as handle:

@@ -24,6 +24,8 @@ class Change:
     ignored: bool
     parents: tuple[int, ...]
     """The modes of the folders above `path`, from the top, as far as the new tree has them."""
+    brings: tuple[str, ...]
+    """The new folders above `path` that no change of their own adds."""
 
     @property
     def kind(self) -> str:
@@ -46,6 +48,11 @@ def diff(store: Store, folder: Path, base: str, tree: str) -> list[Change]:
     for path, earlier, seen in trees.differences(before.seen, after.seen):
         if earlier is None:
             pairs[path] = (seen, pairs.get(path, (None, None))[1])
+    new_folders = {
+        path: ignores.covers(path, True)
+        for path, (old, new) in pairs.items()
+        if _is_folder(new) and not _is_folder(old)
+    }
     changes: list[Change] = []
     implied: set[tuple[str, bool]] = set()
     for path in sorted(pairs, reverse=True):  # so that a folder comes after all that it holds
@@ -55,7 +62,10 @@ def diff(store: Store, folder: Path, base: str, tree: str) -> list[Change]:
             is_folder = _is_folder(old or new)
             ignored = ignores.covers(path, is_folder)
             if not (is_folder and (path, ignored) in implied) or (old and new):
-                changes.append(Change(path, old, new, ignored, _modes(trees, after.files, path)))
+                above = paths.lineage(path)[:-1]
+                brings = tuple(step for step in above if new_folders.get(step) == ignored)
+                modes = _modes(trees, after.files, path)
+                changes.append(Change(path, old, new, ignored, modes, brings))
             implied.add((paths.parent(path), ignored))
     return changes[::-1]
 
@@ -69,7 +79,7 @@ def without(store: Store, tree: str, changes: Iterable[Change]) -> str:
         old = change.old
         if old and old.live and old.kind != "folder":
             old, unseen[change.path] = LIVE, None
-        files = _replace(trees, files, paths.split(change.path), old)
+        files = _replace(trees, files, paths.lineage(change.path), old, change.brings)
     return trees.commit(Root(files, trees.update(seen, unseen)))
 
 
@@ -139,12 +149,17 @@ def _modes(trees: Trees, table: bytes, path: str) -> tuple[int, ...]:
     return tuple(modes)
 
 
-def _replace(trees: Trees, table: bytes, names: list[str], entry: Entry | None) -> bytes:
-    if len(names) > 1:
-        above = trees.get(table, names[0])
-        inner = _replace(trees, _table(above), names[1:], entry)
-        entry = Entry("folder", above.mode if above and _is_folder(above) else 0o755, inner)
-    return trees.update(table, {names[0]: entry})
+def _replace(
+    trees: Trees, table: bytes, steps: list[str], entry: Entry | None, unmade: tuple[str, ...]
+) -> bytes:
+    """Sets the last of `steps`, and drops the `unmade` folders that this leaves empty."""
+    name = paths.name(steps[0])
+    if len(steps) > 1:
+        above = trees.get(table, name)
+        inner = _replace(trees, _table(above), steps[1:], entry, unmade)
+        mode = above.mode if above and _is_folder(above) else 0o755
+        entry = Entry("folder", mode, inner) if inner or steps[0] not in unmade else None
+    return trees.update(table, {name: entry})
 
 
 def _held(entry: Entry | None) -> Entry | None:

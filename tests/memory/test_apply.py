@@ -1,0 +1,192 @@
+import errno
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from libos.errors import Conflict
+from libos.memory.apply import apply
+from libos.memory.changes import patch, without
+
+FILES = {".gitignore": "deps/\n*.log\n", "a": "a\n", "d/b": "b\n", "deps/c": "c\n", "f": "f\n"}
+
+
+def edited(work):
+    branch = work.start(FILES).write("a", b"A\n").write("new/deep/n", b"N\n")
+    branch = branch.delete("d").write("d", b"D\n").delete("f").write("f/g", b"G\n")
+    return branch.write("deps/c", b"C\n")
+
+
+def test_diff_lists_changes_and_marks_the_ignored(work):
+    branch = work.start({**FILES, "reports/old": ""}, hide={"reports"})
+    for path in ("a", "x.log", "deps/c", "reports/new", "reports/x.log", "sub/.git/HEAD"):
+        branch = branch.write(path, b"new")
+    branch = branch.delete("d").write(".gitignore", b"a\n").write("f", b"f\n")
+    assert [(c.path, c.kind, c.ignored) for c in work.diff(branch)] == [
+        (".gitignore", "modified", False),
+        ("a", "modified", False),
+        ("d/b", "deleted", False),
+        ("deps/c", "modified", True),
+        ("reports/new", "added", False),
+        ("reports/x.log", "added", True),
+        ("sub", "added", False),
+        ("sub/.git/HEAD", "added", True),
+        ("x.log", "added", True),
+    ]
+
+
+def test_patches_are_unified_diffs_that_git_applies(work):
+    branch = work.start({"a": "1\n2\x0c\n3", "b": "gone\n"})
+    branch = branch.write("a", b"1\n2\x0c\nthree\n").delete("b").write("c/d", b"new")
+    text = "".join(patch(work.store, change) for change in work.diff(branch))
+    subprocess.run(["git", "apply"], input=text.encode(), cwd=work.folder, check=True)
+    assert (work / "a").read_text() == "1\n2\x0c\nthree\n"
+    assert work.apply(branch) == []
+
+
+def test_a_patch_says_what_it_cannot_show(work):
+    branch = work.start(FILES).write("a", b"\0").write("deps/c", b"C\n").write("x\ny", b"")
+    binary, live, odd = (patch(work.store, change) for change in work.diff(branch))
+    assert "[binary files differ]" in binary
+    assert "not shown" in live and "+C" in live and "-c" not in live
+    assert odd == "--- /dev/null\n+++ b/'x\\ny'\n"
+
+
+@pytest.mark.parametrize(
+    ("meddle", "paths"),
+    [
+        (lambda work: work.fill({"a": "mine"}), ["a"]),
+        (lambda work: (work / "a").unlink(), ["a"]),
+        (lambda work: work.fill({"new/deep/n": "mine"}), ["new/deep/n"]),
+        (lambda work: work.fill({"new": "mine"}), ["new"]),
+        (lambda work: work.fill({"d/b": "mine"}), ["d", "d/b"]),
+        (lambda work: work.fill({"d/mine": ""}), ["d"]),
+        (lambda work: work.fill({"f": "mine"}), ["f"]),
+        (lambda work: work.fill({"deps/c": "mine"}), ["deps/c"]),
+        (lambda work: shutil.rmtree(work / "deps"), ["deps/c"]),
+    ],
+)
+def test_the_users_changes_are_conflicts_and_nothing_is_written(work, meddle, paths):
+    branch = edited(work)
+    meddle(work)
+    before = work.state()
+    with pytest.raises(Conflict) as caught:
+        work.apply(branch)
+    assert caught.value.paths == paths
+    assert work.state() == before
+
+
+def test_a_live_file_is_compared_with_its_state_at_the_first_write(work):
+    branch = work.start(FILES).write("deps/c", b"1")
+    work.fill({"deps/c": "mine"})
+    with pytest.raises(Conflict):
+        work.apply(branch.write("deps/c", b"2").delete("deps"))
+
+
+def test_a_file_saved_during_staging_is_a_conflict(work, monkeypatch):
+    branch = work.start(FILES).write("a", b"1")
+    monkeypatch.setattr(os, "fsync", lambda handle: work.fill({"a": "mine"}))
+    with pytest.raises(Conflict):
+        work.apply(branch)
+    assert (work / "a").read_text() == "mine"
+    assert not list(work.folder.glob(".libos*"))
+
+
+def test_the_users_other_changes_stand(work):
+    branch = work.start(FILES).delete("d").delete("deps").write("a", b"1")
+    work.fill({"d/mine": "", "deps/mine": "", "f": "mine"})
+    (work / "a").chmod(0o700)
+    assert work.apply(branch) == ["a", "d/b", "deps/c"]
+    state = work.state()
+    assert set(state) == {".gitignore", "a", "d", "d/mine", "deps", "deps/mine", "f"}
+    assert (state["a"], state["f"][1]) == (("-rwx------", b"1"), b"mine")
+
+
+def test_nothing_is_written_through_a_link(work, workspace):
+    other = workspace()
+    other.fill({"b": "b\n"})
+    before = other.state()
+    (work / "link").symlink_to(other.folder)
+    branch = work.start(FILES)
+    shutil.rmtree(work / "d")
+    (work / "d").symlink_to(other.folder)
+    for path in ("d/b", "d/new"):
+        with pytest.raises(Conflict):
+            work.apply(branch.write(path, b"1"))
+    assert work.apply(branch.delete("d/b")) == []
+    assert work.apply(branch.delete("link").write("link/b", b"1")) == ["link", "link/b"]
+    assert other.state() == before
+
+
+def test_ignored_changes_that_were_left_out_can_be_applied_later(work):
+    branch = edited(work).write("deps/new", b"1")
+    changes = work.diff(branch)
+    apply(work.store, work.folder, [change for change in changes if not change.ignored])
+    work.base = without(work.store, branch.tree, [c for c in changes if c.ignored])
+    assert (work / "deps/c").read_text() == "c\n"
+    branch = branch.write("a", b"again")
+    assert work.apply(branch) == ["a", "deps/c", "deps/new"]
+    work.base = branch.tree
+    assert work.apply(branch.write("deps/c", b"again").delete("deps/new")) == ["deps/c", "deps/new"]
+
+
+def test_a_folder_that_was_left_out_is_still_to_be_made(work):
+    branch = work.start(FILES).write("d/deps/x", b"")
+    work.base = without(work.store, branch.tree, work.diff(branch))
+    assert work.apply(branch.delete("d/deps/x")) == ["d/deps"]
+
+
+@pytest.mark.parametrize(("call", "good"), [("fsync", 0), ("fsync", 3), ("mkdir", 1)])
+def test_a_full_disk_harms_nothing(work, monkeypatch, call, good):
+    branch, real, calls = edited(work), getattr(os, call), itertools.count()
+    before = work.state()
+
+    def filling(*args, **keywords):
+        if next(calls) == good:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(*args, **keywords)
+
+    monkeypatch.setattr(os, call, filling)
+    with pytest.raises(OSError, match="No space"):
+        work.apply(branch)
+    assert work.state() == before
+
+
+DYING = """
+import itertools, os, sys
+from pathlib import Path
+from libos.audit.store import Store
+from libos.memory.apply import apply
+from libos.memory.changes import diff
+
+home, folder, base, tree, fatal = sys.argv[1:]
+store, calls = Store(Path(home)), itertools.count()
+changes = diff(store, Path(folder), base, tree)
+
+def hook(event, args):
+    if event in ("os.mkdir", "os.chmod", "os.remove", "os.rmdir", "os.rename"):
+        if next(calls) == int(fatal):
+            os.kill(os.getpid(), 9)
+
+sys.addaudithook(hook)
+apply(store, Path(folder), changes)
+"""
+
+
+@pytest.mark.slow
+def test_applying_again_finishes_an_apply_killed_at_any_point(workspace):
+    whole = workspace()
+    whole.apply(edited(whole))
+    for fatal in itertools.count():
+        work = workspace()
+        branch = edited(work)
+        arguments = [work.store.home, work.folder, work.base, branch.tree, str(fatal)]
+        status = subprocess.run([sys.executable, "-c", DYING, *arguments]).returncode
+        work.apply(branch)
+        assert work.state() == whole.state()
+        if status != -9:
+            break
+    assert (status, fatal > 15) == (0, True)
