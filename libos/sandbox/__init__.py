@@ -1,0 +1,1 @@
+"""Where untrusted code runs. It gets no authority here: its calls go back to the gate."""

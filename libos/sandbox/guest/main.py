@@ -1,0 +1,102 @@
+"""The guest's entry point. Its top level runs once, at build time; each run starts from there.
+
+Nothing here confines anything, since the code that it runs can undo it. The host does that.
+"""
+
+import gc
+import importlib
+import importlib.machinery
+import linecache
+import pkgutil
+import random
+import socket
+import sys
+import time
+import traceback
+import types
+import warnings
+from typing import Any, NoReturn
+
+import wit_world
+
+import libos
+
+FILENAME = "<code>"
+# Modules that act when they are imported, need a screen, or only add weight.
+SKIPPED = {"__main__", "antigravity", "this", "idlelib", "turtledemo", "ensurepip", "_pyrepl"}
+
+
+class WitWorld:
+    def run(self, source: str, seed: str) -> str:
+        random.seed = _seed
+        random.seed(int(seed, 16))
+        return _execute(source)
+
+
+def _execute(source: str) -> str:
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    linecache.cache[FILENAME] = (len(source), None, source.split("\n"), FILENAME)
+    try:
+        exec(compile(source, FILENAME, "exec"), vars(module))
+        sys.stdout.flush()
+    except BaseException as error:
+        if isinstance(error, SystemExit) and error.code in (None, 0):
+            return ""
+        if isinstance(error, MemoryError):  # describing it takes memory too
+            vars(module).clear()
+            traceback.clear_frames(error.__traceback__)
+        return _describe(error)
+    return ""
+
+
+def _describe(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    pending = [report]
+    while pending:
+        part = pending.pop()
+        part.stack[:] = [frame for frame in part.stack if frame.filename == FILENAME]
+        pending += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
+    return "".join(report.format()).rstrip().encode(errors="backslashreplace").decode()
+
+
+def _sleep(seconds: float, /) -> None:
+    if seconds < 0:
+        raise ValueError("sleep length must be non-negative")
+    wit_world.sleep(min(round(seconds * 1e9), 2**63))
+
+
+def _no_network(*args: Any, **kwargs: Any) -> NoReturn:
+    raise OSError("the sandbox has no network: call a tool with libos.call(name, ...)")
+
+
+def _preload(name: str) -> None:
+    """Import a module and all below it: at run time there are no files to import from."""
+    if name.rpartition(".")[2] in SKIPPED:
+        return
+    try:
+        module = importlib.import_module(name)
+    except Exception:  # it needs something that WASI lacks, and says so in its own way
+        return
+    for child in pkgutil.iter_modules(getattr(module, "__path__", ()), f"{name}."):
+        _preload(child.name)
+
+
+# Before the imports, so that `from time import sleep` in the library finds these too.
+vars(time).update(sleep=_sleep)
+vars(socket).update(getaddrinfo=_no_network)
+socket.socket.__init__ = _no_network  # type: ignore[method-assign]
+with warnings.catch_warnings(action="ignore"):
+    for _name in sorted(sys.stdlib_module_names):
+        _preload(_name)
+sys.modules["libos.fs"] = libos.fs  # type: ignore[attr-defined]
+sys.meta_path.remove(importlib.machinery.PathFinder)
+
+# componentize-py calls `random.seed()` as each instance starts, which would draw 2,496 bytes
+# from the host, one at a time. It keeps the function that it finds here; `run` seeds instead.
+_seed = random.seed
+random.seed = lambda *args, **kwargs: None
+
+# What is set up on first use is set up now, once; and the collector leaves the shared pages be.
+_execute("1 / 0")
+gc.collect()
+gc.freeze()
