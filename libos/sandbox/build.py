@@ -146,7 +146,7 @@ def _run(step: str, scratch: Path, lock: int) -> None:
     if done.returncode:
         raise SandboxError(
             f"Building the Python sandbox failed at its {step} step, with status "
-            f"{done.returncode}. It needs 2 GB of memory and 200 MB free in {cache_folder()}; if "
+            f"{done.returncode}. It needs 1 GB of memory and 200 MB free in {cache_folder()}; if "
             "it has them, reinstall wasmtime and componentize-py.\n"
             + done.stderr.decode(errors="replace")[-2000:]
         )

@@ -1,7 +1,7 @@
 """The two steps of a build, and the engine settings that compiled code is tied to.
 
 Each step runs as a script in a process of its own, in the build's scratch folder: the tools
-start thread pools, take a gigabyte and ignore Ctrl-C. So this file imports nothing of libos.
+start thread pools, take 500 MB and ignore Ctrl-C. This file imports nothing of libos.
 """
 
 import sys

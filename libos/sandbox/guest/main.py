@@ -3,9 +3,11 @@
 Nothing here confines anything, since the code that it runs can undo it. The host does that.
 """
 
+import contextlib
 import gc
 import importlib
 import importlib.machinery
+import io
 import linecache
 import pkgutil
 import random
@@ -35,10 +37,10 @@ class WitWorld:
 
 def _execute(source: str) -> str:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
-    linecache.cache[FILENAME] = (len(source), None, source.split("\n"), FILENAME)
+    lines = io.StringIO(source, newline=None).readlines()
+    linecache.cache[FILENAME] = (len(source), None, lines, FILENAME)
     try:
         exec(compile(source, FILENAME, "exec"), vars(module))
-        sys.stdout.flush()
     except BaseException as error:
         if isinstance(error, SystemExit) and error.code in (None, 0):
             return ""
@@ -46,6 +48,9 @@ def _execute(source: str) -> str:
             vars(module).clear()
             traceback.clear_frames(error.__traceback__)
         return _describe(error)
+    finally:
+        with contextlib.suppress(Exception):  # the code may have buffered it, or closed it
+            sys.stdout.flush()
     return ""
 
 
