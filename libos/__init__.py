@@ -1,1 +1,83 @@
-"""libos runs AI agents the way an operating system runs programs."""
+"""libos runs AI agents the way an operating system runs programs.
+
+Names are imported on first use, so that `import libos` costs next to nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from libos.errors import (
+    BadInput,
+    BudgetExceeded,
+    Conflict,
+    Deferred,
+    Denied,
+    Diverged,
+    InvalidCall,
+    LibosError,
+    ModelError,
+    SandboxError,
+    Stopped,
+    StoreError,
+    Tampered,
+    ToolError,
+    Unrecordable,
+)
+
+if TYPE_CHECKING:
+    from libos.capabilities.action import Action
+    from libos.kernel.approvals import Request
+    from libos.kernel.kernel import Kernel
+    from libos.kernel.process import Process
+    from libos.kernel.reports import Report, StepReport
+    from libos.kernel.run import Watch
+    from libos.kernel.tools import idempotency_key, tool
+    from libos.policy.policy import Policy
+
+_MODULES = {
+    "Action": "capabilities.action",
+    "Kernel": "kernel.kernel",
+    "Policy": "policy.policy",
+    "Process": "kernel.process",
+    "Report": "kernel.reports",
+    "Request": "kernel.approvals",
+    "StepReport": "kernel.reports",
+    "Watch": "kernel.run",
+    "idempotency_key": "kernel.tools",
+    "tool": "kernel.tools",
+}
+
+__all__ = [
+    "Action",
+    "BadInput",
+    "BudgetExceeded",
+    "Conflict",
+    "Deferred",
+    "Denied",
+    "Diverged",
+    "InvalidCall",
+    "Kernel",
+    "LibosError",
+    "ModelError",
+    "Policy",
+    "Process",
+    "Report",
+    "Request",
+    "SandboxError",
+    "StepReport",
+    "Stopped",
+    "StoreError",
+    "Tampered",
+    "ToolError",
+    "Unrecordable",
+    "Watch",
+    "idempotency_key",
+    "tool",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'libos' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"libos.{_MODULES[name]}"), name)
+    return value

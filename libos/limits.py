@@ -19,6 +19,12 @@ HOST_THREADS = 64  # blocking tools that run at once for async callers
 APPROVAL_SECONDS = 7 * 24 * 3600
 LATE_OUTCOME_SECONDS = 10  # how long closing waits for external calls that have started
 TICK_SECONDS = 0.02  # how often outcomes are synced and other writers' records are noticed
+SLOW_SYNC_SECONDS = 0.001  # past this, async callers commit on a thread
+
+# Replay
+SETTLE_TICKS = 8  # turns of the event loop between two results of overlapping calls
+STUCK_SECONDS = 0.5  # how much longer than before a program may take over its next call
+DIVERGENCE_SECONDS = 60  # and the most that is allowed for how long it took before
 
 # Workspaces
 WORKSPACE_FILES = 500_000

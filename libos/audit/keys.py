@@ -27,10 +27,10 @@ class Key:
             ) from error
         self._mac = blake2b(key=secret, person=b"libos record", digest_size=16)
 
-    def seal(self, previous: bytes, leaf: bytes) -> bytes:
-        """Each seal covers the one before, and so the record's place in the log."""
+    def seal(self, position: int, previous: bytes, leaf: bytes) -> bytes:
+        """A seal covers the record, its place, and the seal before it."""
         mac = self._mac.copy()
-        mac.update(previous + leaf)
+        mac.update(position.to_bytes(8) + previous + leaf)
         return mac.digest()
 
 

@@ -13,24 +13,12 @@ import orjson
 from libos.audit.keys import Key
 from libos.audit.merkle import Frontier, peaks
 from libos.audit.notes import Head, Verifier
+from libos.audit.records import NO_SEAL, SALT, Leaf, Records
 from libos.audit.store import FORMAT, Store
-from libos.audit.values import thaw
 
-Leaf = dict[str, Any]
-SALT = 16
-NO_SEAL = bytes(16)
 PAGE = 1000  # records read at a time
-
-# A column can hold any type in SQLite. Casting keeps an altered row from raising a TypeError.
-_CHECKED = "CAST(r.leaf AS BLOB), CAST(r.mac AS BLOB)"
-_BEFORE = "(SELECT CAST(mac AS BLOB) FROM records WHERE position = r.position - 1)"
-_FROM = f"""SELECT position, {_CHECKED}, node FROM records r
+_FROM = f"""SELECT position, CAST(leaf AS BLOB), mac, node FROM records
     WHERE position >= ? ORDER BY position LIMIT {PAGE}"""
-_CHAIN = f"""WITH RECURSIVE chain(position) AS (
-        SELECT ? UNION ALL SELECT previous FROM records JOIN chain USING (position)
-        WHERE previous < position)
-    SELECT r.position, {_CHECKED}, {_BEFORE} FROM chain JOIN records r USING (position)"""
-_PAYLOAD = f"SELECT {_CHECKED}, {_BEFORE}, CAST(payload AS BLOB) FROM records r WHERE position = ?"
 
 
 def stored_head(store: Store, verifier: Verifier) -> tuple[str, Head]:
@@ -44,13 +32,9 @@ def stored_head(store: Store, verifier: Verifier) -> tuple[str, Head]:
         raise store.tampered(f"its head does not verify, as {error}") from None
 
 
-def open_payload(store: Store, position: int, leaf: Leaf, payload: bytes | None) -> bytes:
-    if leaf.get("payload") != (None if payload is None else sha256(payload).hexdigest()):
-        raise store.tampered(f"the payload of record {position} was changed or removed")
-    return (payload or b"")[SALT:]
+class Log(Records):
+    key: Key
 
-
-class Log:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._rows: list[tuple[Any, ...]] = []
@@ -93,7 +77,7 @@ class Log:
             if not rows or rows[0][0] != tree.size - 1 or rows[0][2] != self._seal:
                 raise self.store.tampered(f"record {tree.size - 1} was removed or replaced")
             for position, leaf, seal, node in rows[1:]:
-                if position != tree.size or seal != self.key.seal(self._seal, leaf):
+                if position != tree.size or seal != self.key.seal(position, self._seal, leaf):
                     raise self.store.tampered(f"record {tree.size} was not written with its key")
                 if node != tree.append(leaf):
                     raise self.store.tampered(f"the tree hash of record {position} is wrong")
@@ -109,7 +93,7 @@ class Log:
             leaf["payload"] = sha256(payload).hexdigest()
         line = orjson.dumps(leaf, option=orjson.OPT_SORT_KEYS)
         position = self.tree.size
-        self._seal = self.key.seal(self._seal, line)
+        self._seal = self.key.seal(position, self._seal, line)
         self._rows.append((position, previous, line, self.tree.append(line), self._seal, payload))
         return position
 
@@ -132,30 +116,6 @@ class Log:
         self.tree.size, self.tree.nodes, self._seal, self.signed = mark
         self._rows = []
 
-    def chain(self, last: int) -> list[tuple[int, Leaf]]:
-        """The records of the process whose latest is at `last`, oldest first."""
+    def _query(self, sql: str, position: int) -> list[Any]:
         self.flush()
-        rows = sorted(self.store.query(_CHAIN, (last,)))
-        records = [(row[0], self._unseal(*row)) for row in rows]
-        pid = records[0][1].get("pid") if records else None
-        if not pid or any(
-            leaf.get("seq") != seq or leaf["pid"] != pid for seq, (_, leaf) in enumerate(records)
-        ):
-            raise self.store.tampered(f"a record is missing before record {last}")
-        return records
-
-    def read(self, position: int) -> tuple[Leaf, Any]:
-        """A record's leaf and the value of its payload."""
-        self.flush()
-        rows = self.store.query(_PAYLOAD, (position,))
-        if not rows:
-            raise self.store.tampered(f"record {position} is missing")
-        leaf = self._unseal(position, *rows[0][:3])
-        data = open_payload(self.store, position, leaf, rows[0][3])
-        return leaf, thaw(data) if data else None
-
-    def _unseal(self, position: int, line: bytes, seal: bytes, before: bytes | None) -> Leaf:
-        if seal != self.key.seal(before or NO_SEAL, line):
-            raise self.store.tampered(f"record {position} was not written with its key")
-        leaf: Leaf = orjson.loads(line)
-        return leaf
+        return self.store.query(sql, (position,))

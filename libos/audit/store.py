@@ -201,6 +201,8 @@ class Store:
                 self._db = None
                 self._files.close()
 
+    __del__ = close
+
 
 def _open(files: ExitStack, path: Path, flags: int) -> int:
     descriptor = os.open(path, flags, 0o600)

@@ -52,6 +52,11 @@ def freeze(value: Any, name: str = "value", simplify: Simplify | None = None) ->
     return data
 
 
+def pair(first: bytes, second: bytes) -> bytes:
+    """Two frozen values as one frozen list."""
+    return b"\x82" + first + second
+
+
 def thaw(data: bytes) -> Any:
     return cbor2.loads(data, semantic_decoders=_DECODERS)
 
@@ -103,9 +108,10 @@ def _wire_other(value: Any, depth: int, simplify: Simplify | None) -> Any:
         return cbor2.CBORTag(_TYPED, ("timedelta", value.days, value.seconds, value.microseconds))
     if isinstance(value, str):  # such as a StrEnum, which equals its plain value
         return str.__str__(value)
-    for plain, like in ((int, int), (float, float), (bytes, bytes | bytearray)):
-        if isinstance(value, like):
-            return plain(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
     advice = "Use plain data, or declare a pydantic type for it"
     unfit = _Unfit(f"it is a {kind.__module__}.{kind.__qualname__}. {advice}")
     if simplify is None:

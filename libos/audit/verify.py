@@ -7,9 +7,10 @@ from typing import Any
 import orjson
 
 from libos.audit.keys import KEY_FILE, Key
-from libos.audit.log import NO_SEAL, Leaf, open_payload, stored_head
+from libos.audit.log import stored_head
 from libos.audit.merkle import Frontier
 from libos.audit.notes import Head, Verifier
+from libos.audit.records import NO_SEAL, Leaf, open_payload
 from libos.audit.store import Store
 from libos.errors import Tampered
 
@@ -70,7 +71,7 @@ def _check_records(store: Store, key: Key | None, heads: dict[str, Head], visit:
     for position, previous, line, node, seal, payload in _rows(store):
         if position != tree.size:
             raise store.tampered(f"record {tree.size} is missing")
-        if node != tree.append(line) or (key and seal != key.seal(before, line)):
+        if node != tree.append(line) or (key and seal != key.seal(position, before, line)):
             raise store.tampered(f"record {position} is not what was written there")
         before = seal
         if tree.size in sizes:

@@ -1,0 +1,66 @@
+"""Reading records back. Each is checked against its seal, and a payload against its leaf."""
+
+from hashlib import sha256
+from typing import Any
+
+import orjson
+
+from libos.audit.keys import Key
+from libos.audit.store import Store
+from libos.audit.values import thaw
+
+Leaf = dict[str, Any]
+SALT = 16
+NO_SEAL = bytes(16)
+
+# A column can hold any type in SQLite. Casting keeps an altered row from raising a TypeError.
+_SEALED = """CAST(leaf AS BLOB), mac,
+    (SELECT CAST(mac AS BLOB) FROM records WHERE position = r.position - 1)"""
+_CHAIN = f"""WITH RECURSIVE chain(position) AS (
+        SELECT ? UNION ALL SELECT previous FROM records JOIN chain USING (position)
+        WHERE previous < position)
+    SELECT position, {_SEALED} FROM chain JOIN records r USING (position)"""
+_PAYLOAD = f"SELECT {_SEALED}, CAST(payload AS BLOB) FROM records r WHERE position = ?"
+
+
+def open_payload(store: Store, position: int, leaf: Leaf, payload: bytes | None) -> bytes:
+    if leaf.get("payload") != (None if payload is None else sha256(payload).hexdigest()):
+        raise store.tampered(f"the payload of record {position} was changed or removed")
+    return (payload or b"")[SALT:]
+
+
+class Records:
+    """`key` may be None only in a transaction that has already verified the whole log."""
+
+    def __init__(self, store: Store, key: Key | None) -> None:
+        self.store = store
+        self.key = key
+
+    def chain(self, last: int) -> list[tuple[int, Leaf]]:
+        """The records of the process whose latest is at `last`, oldest first."""
+        rows = sorted(self._query(_CHAIN, last))
+        records = [(row[0], self._unseal(*row)) for row in rows]
+        pid = records[0][1].get("pid") if records else None
+        if not pid or any(
+            leaf.get("seq") != seq or leaf["pid"] != pid for seq, (_, leaf) in enumerate(records)
+        ):
+            raise self.store.tampered(f"a record is missing before record {last}")
+        return records
+
+    def read(self, position: int) -> tuple[Leaf, Any]:
+        """A record's leaf and the value of its payload."""
+        rows = self._query(_PAYLOAD, position)
+        if not rows:
+            raise self.store.tampered(f"record {position} is missing")
+        leaf = self._unseal(position, *rows[0][:3])
+        data = open_payload(self.store, position, leaf, rows[0][3])
+        return leaf, thaw(data) if data else None
+
+    def _unseal(self, position: int, line: bytes, seal: bytes, before: bytes | None) -> Leaf:
+        if self.key and seal != self.key.seal(position, before or NO_SEAL, line):
+            raise self.store.tampered(f"record {position} was not written with its key")
+        leaf: Leaf = orjson.loads(line)
+        return leaf
+
+    def _query(self, sql: str, position: int) -> list[Any]:
+        return self.store.query(sql, (position,))

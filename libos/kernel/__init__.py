@@ -1,0 +1,1 @@
+"""The gate, processes, approvals and replay."""

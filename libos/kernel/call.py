@@ -1,0 +1,136 @@
+"""One call on its way through the gate. Each primitive is a subclass."""
+
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from libos.audit.records import Leaf
+from libos.audit.values import Simplify, freeze, pair, thaw
+from libos.capabilities.action import Action
+from libos.errors import Deferred, Diverged, LibosError, Stopped, StoreError
+from libos.kernel import failures, recorded
+from libos.kernel.history import READ, Step
+from libos.kernel.state import State
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from libos.kernel.run import Run, Scope
+
+current: ContextVar["Call | None"] = ContextVar("libos.call", default=None)
+"""The call whose host tool or guest is running, and so the parent of any call made here."""
+
+UNWINDING = (Deferred, Diverged, Stopped, StoreError)
+"""From a call made inside another, these interrupt the outer one. They are not its outcome."""
+
+_NO_NOTES = freeze(None)
+
+
+class Call:
+    # What a primitive declares
+    op: str
+    effect = READ
+    judged = True  # needs a grant and the policy's consent
+    leaves = False  # runs host code or leaves the machine, so its intent is synced first
+    is_async = False  # `perform` gives an awaitable at once; otherwise it needs a thread
+    folder = False  # its target is a folder whose entries are judged one by one
+
+    # What the gate fills in
+    key: str | None = None
+    parent: "Call | None" = None
+    around: "Call | None" = None  # like `parent`, but of any process
+    depth = 0
+    scope: "Scope | None" = None  # of the calls made inside it
+    loop: "AbstractEventLoop | None" = None
+    number = 0  # of its step
+    intent = 0  # the position of the record under which it may run
+    step: Step
+    holds = False  # it has been that step's caller
+    parked: "Future[None] | None" = None
+    request_id: str | None = None  # what it waits for, if that is a person
+    announced: str | None = None
+    cancelled = False
+    outcome: tuple[str | None, Any, Any] | None = None  # error kind, value, notes
+
+    # What an attempt came to: an ending to record, or else an interruption
+    ending: bytes | None = None
+    started = False
+    cause: BaseException | None = None
+    escapes = False  # `cause` is raised to the caller
+
+    def __init__(self, run: "Run", target: str, args: Any, simplify: Simplify | None = None):
+        """Takes a frozen copy, so that nothing the caller does later changes what runs."""
+        self.run = run
+        self.target = str.__str__(target) if isinstance(target, str) else repr(target)
+        self.frozen = freeze(args, "args", simplify)
+        self.args: dict[str, Any] = thaw(self.frozen)
+        self.extras: Leaf = {}  # for the outcome's leaf
+
+    # For a primitive to define
+
+    def actions(self, state: State) -> list[Action]:
+        """The canonical actions to judge, all of which must pass. Raises Denied if it has none."""
+        return [Action(self.op, self.target, self.args)]
+
+    def binding(self, state: State) -> str | None:
+        """What an approval depends on, besides the action."""
+        return None
+
+    def pack(self, state: State, leaf: Leaf, notes: dict[str, Any]) -> bytes:
+        """The arguments, as they go into the request's record."""
+        return self.frozen
+
+    def perform(self) -> Any:
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        """Stop `perform` early, from any thread."""
+
+    def waiting(self) -> AbstractContextManager[Any]:
+        """Entered while a call made inside this one waits for a person."""
+        return self.parent.waiting() if self.parent else nullcontext()
+
+    def succeed(self, value: Any) -> None:
+        self.end(None, freeze(value, "The result"))
+
+    def fail(self, error: BaseException) -> None:
+        self.cause = error
+        if isinstance(error, UNWINDING) or not isinstance(error, Exception):
+            self.escapes = True
+        else:
+            self.end_with(error)
+
+    def present(self, value: Any, notes: Any) -> Any:
+        return value
+
+    # For the gate
+
+    def end(self, kind: str | None, value: bytes, notes: Any = None) -> None:
+        if kind:
+            self.extras["error"] = kind
+        self.ending = pair(value, _NO_NOTES if notes is None else freeze(notes))
+
+    def end_with(self, error: Exception) -> None:
+        kind, arguments = failures.encode(error)
+        self.end(kind, freeze(arguments))
+
+    def again(self) -> None:
+        """Forget an attempt that left no outcome on record."""
+        self.ending = self.cause = None
+        self.intent, self.extras = 0, {}
+
+    def identity(self) -> bytes:
+        return recorded.identity(self.op, self.target, self.args, self.key)
+
+    def result(self) -> Any:
+        """Made from the recorded bytes alone, so that it is what a replay gives."""
+        if self.outcome is None:
+            raise LibosError("The call has no outcome.")
+        kind, value, notes = self.outcome
+        if kind is None:
+            return self.present(value, notes)
+        error = failures.decode(kind, value)
+        if isinstance(error, LibosError):
+            error.step = self.number
+        raise error from self.cause

@@ -1,0 +1,202 @@
+"""The two ways to wait: on a thread, or on an event loop. All else about a call is shared."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import threading
+import weakref
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from inspect import isawaitable
+from typing import Any, TypeVar
+
+from libos import limits
+from libos.kernel import gate
+from libos.kernel.call import Call, current
+from libos.kernel.history import EXTERNAL
+from libos.kernel.journal import Job, Journal
+from libos.kernel.threads import threads
+
+T = TypeVar("T")
+
+
+def _begin(call: Call) -> bool:
+    """A call that was cancelled or stopped while it queued never starts."""
+    call.started = not (call.cancelled or call.run.stopped)
+    return call.started
+
+
+def _attempt(call: Call) -> None:
+    if _begin(call):
+        outer = current.set(call)
+        try:
+            value = call.perform()
+            call.succeed(_await_here(value, call) if isawaitable(value) else value)
+        except BaseException as error:
+            call.fail(error)
+        finally:
+            current.reset(outer)
+
+
+def _await_here(work: Awaitable[T], call: Call) -> T:
+    """Block until async work is done, on the loop that the outer call came from if there is one."""
+
+    async def wait() -> T:
+        return await work
+
+    loop = call.loop or threads.loop()
+    if loop is not asyncio._get_running_loop():
+        return asyncio.run_coroutine_threadsafe(wait(), loop).result()
+    with concurrent.futures.ThreadPoolExecutor(1) as aside:  # that loop is blocked by this call
+        return aside.submit(contextvars.copy_context().run, asyncio.run, wait()).result()
+
+
+class Blocking:
+    """None of these suspends, so `finish` can run a coroutine that uses them without a loop."""
+
+    loop = None
+
+    async def admit(self, call: Call) -> None:
+        call.run.journal.write(gate.admit, call)
+
+    async def perform(self, call: Call) -> None:
+        _attempt(call)
+        call.run.journal.write(gate.settle, call)
+
+    async def wait(self, future: "Future[None]", timeout: float | None = None) -> bool:
+        return bool(concurrent.futures.wait([future], timeout).done)
+
+    async def idle(self, ticks: int) -> None:
+        """Threads have no order of completion to keep."""
+
+    async def take_turn(self, scope: object) -> None:
+        """Likewise."""
+
+
+def finish(work: Coroutine[Any, Any, T]) -> T:
+    try:
+        work.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    work.close()
+    raise RuntimeError("proc.sync() takes one call of the process, such as proc.fs.read(path)")
+
+
+class OnLoop:
+    """Gathers the jobs of one turn of the loop into one transaction."""
+
+    def __init__(self, journal: Journal, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._journal = journal
+        self._waiting: deque[tuple[Job, asyncio.Future[None]]] = deque()
+        self._lock = threading.Lock()
+        self._scheduled = False
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._turnstiles: weakref.WeakKeyDictionary[Any, asyncio.Lock] = weakref.WeakKeyDictionary()
+
+    def admit(self, call: Call) -> "asyncio.Future[None]":
+        done = self.loop.create_future()
+        self._submit(Job(gate.admit, call), done, self.loop.call_soon)
+        return done
+
+    async def perform(self, call: Call) -> None:
+        done, task = self.loop.create_future(), None
+        if call.is_async:
+            task = self.loop.create_task(self._attempt(call, done))
+            self._tasks.add(task)
+        else:
+            threads.submit(partial(contextvars.copy_context().run, self._on_thread, call, done))
+        try:
+            await done
+        except asyncio.CancelledError:
+            call.cancelled = True
+            if call.effect != EXTERNAL:  # which goes on, and records its outcome late
+                call.abort()
+                if task and call.started:
+                    task.cancel()
+            raise
+
+    async def _attempt(self, call: Call, done: "asyncio.Future[None]") -> None:
+        if _begin(call):
+            current.set(call)
+            try:
+                call.succeed(await call.perform())
+            except BaseException as error:
+                call.fail(error)
+        self._tasks.discard(asyncio.current_task())
+        self._submit(Job(gate.settle, call), done, self.loop.call_soon)
+
+    def _on_thread(self, call: Call, done: "asyncio.Future[None]") -> None:
+        _attempt(call)
+        self._submit(Job(gate.settle, call), done, self.loop.call_soon_threadsafe)
+
+    def _submit(self, job: Job, done: "asyncio.Future[None]", soon: Callable[..., Any]) -> None:
+        # If the loop never turns again, the journal's own thread runs the job.
+        with self._lock:
+            self._journal.queue.append(job)
+            self._waiting.append((job, done))
+            first, self._scheduled = not self._scheduled, True
+        if first:
+            with suppress(RuntimeError):
+                soon(self._flush)
+
+    def _flush(self) -> None:
+        """On a fast disk a hop to a thread costs more than the sync. On a slow one it is a must."""
+        journal, batch = self._journal, len(self._waiting)
+        if journal.sync_seconds < limits.SLOW_SYNC_SECONDS and journal.store.lock.acquire(False):
+            try:
+                journal.drain()
+            finally:
+                journal.store.lock.release()
+                self._deliver(batch)
+        else:
+            draining = self.loop.run_in_executor(None, journal.drain)
+            draining.add_done_callback(lambda _: self._deliver(batch))
+
+    def _deliver(self, batch: int) -> None:
+        for _ in range(batch):
+            job, done = self._waiting.popleft()
+            if not done.done():
+                done.set_exception(job.error) if job.error else done.set_result(None)
+        with self._lock:
+            self._scheduled = bool(self._waiting)
+        if self._scheduled:
+            self.loop.call_soon(self._flush)
+
+    async def wait(self, future: "Future[None]", timeout: float | None = None) -> bool:
+        done, _ = await asyncio.wait([asyncio.wrap_future(future)], timeout=timeout)
+        return bool(done)
+
+    async def idle(self, ticks: int) -> None:
+        for _ in range(ticks):
+            await asyncio.sleep(0)
+
+    async def take_turn(self, scope: object) -> None:
+        """Hand over overlapping results one at a time, each when the program has seen the last.
+
+        A replay does the same, which is why a race between calls comes out the same way there.
+        """
+        async with self._turnstiles.setdefault(scope, asyncio.Lock()):
+            await self.idle(limits.SETTLE_TICKS)
+
+
+Caller = Blocking | OnLoop
+BLOCKING = Blocking()
+_on_loops: dict[tuple[Journal, asyncio.AbstractEventLoop], OnLoop] = {}
+
+
+def on_loop(journal: Journal) -> OnLoop:
+    key = journal, asyncio.get_running_loop()
+    if (caller := _on_loops.get(key)) is None:
+        for other in [other for other in [*_on_loops] if other[1].is_closed()]:
+            _on_loops.pop(other, None)
+        caller = _on_loops[key] = OnLoop(*key)
+    return caller
+
+
+def forget_loops(journal: Journal) -> None:
+    for key in [key for key in [*_on_loops] if key[0] is journal]:
+        _on_loops.pop(key, None)

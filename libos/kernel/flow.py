@@ -1,0 +1,97 @@
+"""A call from start to end: its record if it has one, or else the gate, then the effect."""
+
+from asyncio import CancelledError
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from libos import limits
+from libos.errors import Deferred, InvalidCall, LibosError
+from libos.kernel import approvals, gate
+from libos.kernel.call import Call, current
+from libos.kernel.callers import Caller
+from libos.kernel.run import Scope
+
+
+async def make(call: Call, caller: Caller) -> Any:
+    run = call.run
+    parent = current.get()
+    scope = run.scope if parent is None else _nest(call, parent)
+    call.loop = caller.loop or call.loop
+    scope.calls.add(call)
+    scope.moves = entered = scope.moves + 1
+    try:
+        if not (scope.tape and await scope.tape.play(call, caller)):
+            while call.outcome is None:
+                await caller.admit(call)
+                if call.parked:
+                    await _wait(call, caller)
+                elif call.outcome is None:
+                    run.performing.add(call)
+                    await caller.perform(call)
+                    if call.escapes and call.cause:
+                        raise call.cause
+                    if call.outcome is None:
+                        call.again()
+            if scope.moves != entered or len(scope.calls) > 1:
+                await caller.take_turn(scope)
+            if run.watch.step:
+                run.report(call)
+        return call.result()
+    except CancelledError:
+        _cancel(call)
+        raise
+    finally:
+        scope.calls.discard(call)
+        scope.moves += 1
+        run.forget(call)
+
+
+def _nest(call: Call, parent: Call) -> Scope:
+    outer: Call | None = parent
+    while outer and outer.run is not call.run:  # a tool may drive a process of its own
+        outer = outer.around
+    call.around = parent
+    if outer is None:
+        return call.run.scope
+    call.parent, call.loop, call.depth = outer, outer.loop, outer.depth + 1
+    if call.depth > limits.CALL_DEPTH:
+        raise InvalidCall(f"Calls are nested more than {limits.CALL_DEPTH} deep.")
+    return call.run.scope_in(outer)
+
+
+async def _wait(call: Call, caller: Caller) -> None:
+    run, parked = call.run, call.parked
+    request = None
+    if call.request_id and (run.on_defer == "raise" or run.watch.request):
+        request = run.journal.read(_describe, call)
+    if run.on_defer == "raise" and parked and not parked.done():
+        if request:
+            reason = f"{request.op} {request.target!r} waits for a person. {request.reason}"
+            raise Deferred(f"{reason} {request.advice}", request.id)
+        if run.journal.read(lambda _: run.state().paused):
+            raise Deferred(f"The process is paused. Run `agentctl resume {run.pid}`.")
+    if request and run.watch.request and call.announced != request.id:
+        call.announced = request.id
+        run.watch.request(request)
+    run.notify()
+    with call.parent.waiting() if call.parent else nullcontext():
+        if parked:
+            await caller.wait(parked)
+    call.parked = None
+
+
+def _describe(call: Call) -> approvals.Request | None:
+    state = call.run.journal.state(call.run.pid)
+    step = state.requests.get(call.number)
+    return approvals.describe(state, step) if step else None
+
+
+def _cancel(call: Call) -> None:
+    run = call.run
+    call.cancelled = True
+    if run.replaying:
+        return
+    with suppress(LibosError):  # the cancellation must reach the program whatever the store says
+        run.journal.write(gate.cancel, call)
+        if call.intent and call.outcome is None and call not in run.performing:
+            run.journal.write(gate.settle, call)  # admitted, but never handed over to be performed

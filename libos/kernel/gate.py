@@ -1,0 +1,247 @@
+"""The one door. `admit` decides and records an intent; `settle` records what came of it.
+
+Each function here is a job of the journal: it sees the whole log so far, and its records commit
+together or not at all. Nothing waits here, and only an internal effect is performed.
+"""
+
+from concurrent.futures import Future
+
+from libos.audit.records import Leaf
+from libos.audit.values import canonical, freeze, pair, thaw
+from libos.capabilities.action import Action
+from libos.errors import BadInput, Denied, Stopped, StoreError
+from libos.kernel import approvals, failures, judge
+from libos.kernel.call import Call
+from libos.kernel.history import ENDED, EXTERNAL, INTERNAL, QUESTION, RUNNING, UNKNOWN, Step
+from libos.kernel.judge import Ruling
+from libos.kernel.recorded import Recorded, identity_of
+from libos.kernel.state import State
+
+_FREE = Ruling("permit", [])
+
+
+def admit(call: Call) -> None:
+    """Leaves the call with an outcome, or parked, or with the intent under which it may run."""
+    journal, state = call.run.journal, call.run.state()
+    step = _rejoin(call, state)
+    if step and step.outcome is not None:
+        return recall(call, state, step)
+    if (step or state.paused) and blocked(call, state):
+        return _park(call, state)
+    if step and step.answer is not None and approvals.concludes(call, state, step):
+        return _conclude(call, state)
+
+    actions, ruling = _rule(call, state, step)
+    leaf, notes = _request(call, state, step, actions, ruling)
+    if ruling.verdict == "defer":
+        approvals.attach(call, state, step, actions, ruling, leaf, notes)
+    runs = ruling.verdict == "permit" or "approval" in leaf
+    if runs and call.judged:
+        _charge(leaf, ruling, step)
+    payload = pair(call.pack(state, leaf, notes), freeze(notes, "The call"))
+    position = journal.append(state, leaf, payload)
+    _hold(call, state.steps[leaf["step"] - 1])
+
+    if ruling.verdict == "deny":
+        call.end_with(call.cause if isinstance(call.cause, Denied) else judge.refusal(ruling))
+        call.cause = None
+        _conclude(call, state)
+    elif not runs or call.effect == QUESTION:
+        journal.make_durable()
+        _park(call, state)
+    elif call.effect == INTERNAL:
+        try:
+            call.succeed(call.perform())
+        except (OSError, ValueError) as error:
+            call.end_with(error)
+        _conclude(call, state)
+    else:
+        call.intent = position
+        if step:
+            call.run.prepare_children(call, state)
+        if call.leaves:
+            journal.make_durable()
+
+
+def settle(call: Call) -> None:
+    """An external call's outcome is recorded however late it comes, and whoever owns it by then."""
+    journal = call.run.journal
+    call.run.leave(call)
+    state = journal.state(call.run.pid)
+    step = state.steps[call.number - 1]
+    if step.call != call.intent or step.status not in (RUNNING, UNKNOWN):
+        return
+    if call.ending is not None:
+        _conclude(call, state)
+    else:
+        leaf = {"kind": "interrupt", "step": call.number} | (
+            {} if call.started else {"unstarted": 1}
+        )
+        journal.append(state, leaf, freeze(failures.summary(call.cause) if call.cause else ""))
+
+
+def cancel(call: Call) -> None:
+    run = call.run
+    if (call.holds or run.claimed.get(call.number) is call) and not run.stopped:
+        run.journal.append(run.state(), {"kind": "cancel", "step": call.number})
+
+
+def recall(call: Call, state: State, step: Step) -> None:
+    """Give the call the outcome that is on record."""
+    leaf, (value, notes) = state.records.read(step.outcome or -1)
+    call.number, call.outcome = step.number, (leaf.get("error"), value, notes)
+
+
+def blocked(call: Call, state: State) -> bool:
+    if call.run.stopped or state.ended:
+        return False
+    step = state.steps[call.number - 1] if call.number else None
+    if step and step.status is ENDED and (step.outcome is not None or call.holds):
+        return False
+    taken = call.run.claimed.get(call.number, call) is not call
+    return bool(state.paused) or call.number in state.requests or taken
+
+
+def keyed_step(call: Call, state: State) -> Step | None:
+    for step in state.keyed[len(state.keys) :]:
+        state.keys[Recorded(state, step).notes["key"]] = step.number
+    if call.key not in state.keys:
+        return None
+    step = state.steps[state.keys[call.key] - 1]
+    if identity_of(state, step) != call.identity():
+        raise BadInput(
+            f"The key {call.key!r} was used for another action, at step {step.number}. "
+            "Give each action a key of its own."
+        )
+    return step
+
+
+def _rejoin(call: Call, state: State) -> Step | None:
+    """The step that this call already has: a deferral or an interruption is not an outcome."""
+    claimed = call.run.claimed
+    step = None
+    if call.number:
+        step = state.steps[call.number - 1]
+    elif call.key is not None:
+        step = keyed_step(call, state)
+    elif state.open.keys() - claimed.keys():
+        identity, parent = call.identity(), call.parent.number if call.parent else 0
+        for other in state.open.values():
+            free = other.number not in claimed and not other.cancelled and other.parent == parent
+            if free and identity_of(state, other) == identity:
+                step = other
+                break
+    if step is None:
+        return None
+    call.number = step.number
+    if step.outcome is None and claimed.get(step.number, call) is call:
+        if call.holds and step.status is ENDED:
+            raise Stopped("The call that this one was made in has ended.")
+        _hold(call, step)
+        if step.status is RUNNING:  # its outcome could not be written
+            call.run.journal.append(state, {"kind": "interrupt", "step": step.number}, freeze(""))
+    return step
+
+
+def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ruling]:
+    """An error in deciding is a deny."""
+    run, actions = call.run, []
+    try:
+        actions = call.actions(state)
+        if not call.judged:
+            return actions, _FREE
+        if step and step.answer is not None:
+            run.reload_policy()
+        account = run.journal.account(state)
+        authority = run.authority(state, account, step.uses if step else None)
+        if len(actions) == 1:
+            ruling = authority.rule(actions[0], call.folder)
+        else:
+            ruling = judge.combine(actions, authority.rule)
+    except Denied as error:
+        call.cause = error
+        return actions, Ruling("deny", error.rules, error.reason, "call")
+    except StoreError:
+        raise
+    except Exception as error:
+        reason = f"The call could not be judged, so it is refused. {failures.summary(error)}"
+        return actions, Ruling("deny", [], reason, "call")
+    if ruling.verdict == "deny":
+        return actions, ruling
+    if call.effect == EXTERNAL:
+        if state.rehearsal:
+            ruling = judge.defer(ruling, judge.FORK)
+        if state.requests and _has_unknown_twin(actions[0], state):
+            ruling = judge.defer(ruling, judge.TWIN)
+    if account.budget and not (step and step.uses is not None):
+        ruling = judge.over_budget(account, call.op) or ruling
+    return actions, ruling
+
+
+def _has_unknown_twin(action: Action, state: State) -> bool:
+    unknown = (step for step in state.requests.values() if step.status is UNKNOWN)
+    return any(canonical(Recorded(state, step).action()) == canonical(action) for step in unknown)
+
+
+def _request(
+    call: Call, state: State, step: Step | None, actions: list[Action], ruling: Ruling
+) -> tuple[Leaf, Leaf]:
+    """The leaf, and the notes that go with the arguments into the payload."""
+    leaf: Leaf = {
+        "kind": "call",
+        "step": step.number if step else len(state.steps) + 1,
+        "op": call.op,
+        "effect": call.effect,
+        "verdict": ruling.verdict,
+        "rules": ruling.rules,
+    }
+    notes: Leaf = {"target": call.target}
+    if call.judged:
+        leaf["policy"] = call.run.policy.digest
+    if ruling.by != "policy":
+        leaf["by"] = ruling.by
+    if call.parent:
+        leaf["parent"] = call.parent.number
+    if call.key is not None:
+        leaf["keyed"], notes["key"] = 1, call.key
+    if actions:
+        _, target, args = actions[0]
+        if target != call.target:
+            notes["resolved"] = target
+        if args is not call.args and call.op != "model" and args != call.args:
+            notes["args"] = args
+        if len(actions) > 1:
+            notes["also"] = [[op, target, args["do"]] for op, target, args in actions[1:]]
+        if call.folder:
+            notes["folder"] = True
+    return leaf, notes
+
+
+def _charge(leaf: Leaf, ruling: Ruling, step: Step | None) -> None:
+    """A step pays once, however often it is taken up again."""
+    paid = step.uses if step else None
+    if paid is None:
+        leaf["charges"] = {"calls": 1}
+    if ruling.uses and (uses := [id for id in ruling.uses if id not in (paid or ())]):
+        leaf["uses"] = uses
+
+
+def _hold(call: Call, step: Step) -> None:
+    call.step, call.number, call.holds = step, step.number, True
+    call.run.claimed[step.number] = call
+
+
+def _park(call: Call, state: State) -> None:
+    step = state.requests.get(call.number)
+    call.request_id = step.request_id(state.pid) if step else None
+    call.parked = Future()
+    call.parked.set_running_or_notify_cancel()
+    call.run.parked.add(call)
+
+
+def _conclude(call: Call, state: State) -> None:
+    ending = call.ending or b""
+    call.run.journal.append(state, {"kind": "outcome", "step": call.number, **call.extras}, ending)
+    call.run.leave(call)
+    value, notes = thaw(ending)
+    call.outcome = call.extras.get("error"), value, notes

@@ -1,0 +1,201 @@
+"""A process's steps, as a fold over its records. A step says where its payloads are, no more."""
+
+from collections.abc import Iterable
+from hashlib import sha256
+
+from libos.audit.records import Leaf
+
+# A step's status.
+OPEN = "open"  # to be judged, for the first time or again
+RUNNING = "running"
+DEFERRED = "deferred"  # waits for an approval
+ASKING = "asking"  # waits for the reply to a question
+UNKNOWN = "unknown"  # may have happened; waits for someone to say
+ENDED = "ended"
+FOR_A_PERSON = (DEFERRED, ASKING, UNKNOWN)
+
+# What repeating a call would do.
+READ, IDEMPOTENT, EXTERNAL = "read", "idempotent", "external"
+INTERNAL = "internal"  # commits with its record, so it is never half done
+QUESTION = "question"
+
+
+class Step:
+    """One call. The integers other than `number` and `parent` are positions in the log."""
+
+    __slots__ = (
+        *("answer", "approval", "call", "cancelled", "effect", "failed", "first", "identity"),
+        *("loose", "nonce", "number", "op", "order", "outcome", "parent", "patience", "status"),
+        *("doubt", "refused", "time", "uses"),
+    )
+
+    def __init__(self, position: int, leaf: Leaf, patience: int) -> None:
+        self.number: int = leaf["step"]
+        self.op: str = leaf["op"]
+        self.parent: int = leaf.get("parent", 0)
+        self.time: int = leaf["time"]
+        self.nonce: str = leaf["payload"]  # salted, so it is unique and survives a retry
+        self.first = self.call = position
+        self.effect = READ
+        self.status = OPEN
+        self.uses: tuple[str, ...] | None = None  # set once it has been admitted, and so paid for
+        self.answer: int | None = None  # to what it waits for now
+        self.approval: int | None = None
+        self.outcome: int | None = None
+        self.doubt: int | None = None  # says why the outcome is unknown
+        self.order: int | None = None  # where the agent saw it end
+        self.failed = self.cancelled = False
+        self.refused = True  # its latest verdict did not let it run
+        self.loose = False  # a resumed program may or may not make this call again
+        self.patience = patience  # ms that the program took to make it, or to cancel it
+        self.identity: bytes | None = None  # a cache of its request's digest
+
+    def request_id(self, pid: str) -> str:
+        return sha256(f"{pid} {self.call}".encode()).hexdigest()[:12]
+
+
+class History:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.open: dict[int, Step] = {}  # all that have not ended
+        self.requests: dict[int, Step] = {}  # those that no person has answered yet
+        self.requests_changed = False
+        self.keyed: list[Step] = []
+        self.messages: list[int] = []  # the records that add to the transcript
+        self.checkpoints: dict[str, int] = {}
+        self.tree: str | None = None
+        self.time = 0
+
+    def _move(self, step: Step, status: str) -> None:
+        step.status, step.answer = status, None
+        if status is ENDED:
+            self.open.pop(step.number, None)
+        else:
+            self.open[step.number] = step
+        if status in FOR_A_PERSON:
+            self.requests[step.number] = step
+            self.requests_changed = True
+        elif step.number in self.requests:
+            del self.requests[step.number]
+            self.requests_changed = True
+
+    def on_call(self, position: int, leaf: Leaf) -> None:
+        if leaf["step"] > len(self.steps):
+            self.steps.append(Step(position, leaf, leaf["time"] - self.time))
+            if "keyed" in leaf:
+                self.keyed.append(self.steps[-1])
+        step = self.steps[leaf["step"] - 1]
+        step.call, step.effect, step.outcome, step.doubt = position, leaf["effect"], None, None
+        if "messages" in leaf:
+            self.messages.append(position)
+        step.refused = leaf["verdict"] != "permit" and "approval" not in leaf
+        if not step.refused:
+            step.uses = (*(step.uses or ()), *leaf.get("uses", ()))
+            self._move(step, ASKING if step.effect == QUESTION else RUNNING)
+        else:
+            step.approval = None
+            self._move(step, DEFERRED if leaf["verdict"] == "defer" else OPEN)
+
+    def on_outcome(self, position: int, leaf: Leaf) -> None:
+        step = self.steps[leaf["step"] - 1]
+        step.outcome, step.failed = position, "error" in leaf
+        if step.order is None:
+            step.order = position
+        if "tree" in leaf:
+            self.tree = leaf["tree"]
+        if "messages" in leaf:
+            self.messages.append(position)
+        if "checkpoint" in leaf:
+            self.checkpoints[leaf["checkpoint"]] = position
+        self._end(step)
+
+    def on_cancel(self, position: int, leaf: Leaf) -> None:
+        step = self.steps[leaf["step"] - 1]
+        step.order, step.cancelled = position, True
+        step.patience = max(step.patience, leaf["time"] - step.time)
+        if step.status is RUNNING and step.effect == EXTERNAL:
+            self._move(step, UNKNOWN)
+        elif step.status is not UNKNOWN:
+            self._end(step)
+
+    def on_interrupt(self, position: int, leaf: Leaf) -> None:
+        step = self.steps[leaf["step"] - 1]
+        step.doubt = position
+        if "unstarted" not in leaf:
+            self.interrupt([step])
+        elif step.cancelled:
+            self._end(step)
+        else:
+            self._move(step, OPEN)
+
+    def on_answer(self, position: int, leaf: Leaf) -> None:
+        step = self.steps[leaf["step"] - 1]
+        step.answer = position
+        if leaf["answer"] == "approve":
+            step.approval = position
+        del self.requests[step.number]
+        self.requests_changed = True
+
+    def on_checkpoint(self, position: int, leaf: Leaf) -> None:
+        self.checkpoints[leaf["checkpoint"]] = position
+
+    def _end(self, step: Step) -> None:
+        self._move(step, ENDED)
+        if self.open and step.number < len(self.steps):
+            self.withdraw([child for child in self.open.values() if child.parent == step.number])
+
+    def withdraw(self, steps: Iterable[Step]) -> None:
+        """Nobody will wait for these any more. What may have happened still needs an answer."""
+        for step in steps:
+            if step.status not in (RUNNING, UNKNOWN):
+                self._end(step)
+
+    def interrupt(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            if step.status is RUNNING:
+                self._move(step, UNKNOWN if step.effect == EXTERNAL else OPEN)
+
+    def cut(self) -> None:
+        """Become the past of a fork, which inherits no approval and pays for what it asks again."""
+        self.interrupt(list(self.open.values()))
+        for step in self.steps:
+            step.approval = step.uses = None
+            if step.status in (DEFERRED, ASKING):
+                self._move(step, OPEN)
+        self.requests_changed = True
+
+    def restart(self, ended_by: int) -> None:
+        """Prepare to run from the top, after a crash or after step `ended_by` failed the process.
+
+        What happened while the program was going down is no part of its next attempt: calls that
+        it cancelled then are made again, and calls that it finished then are not required.
+        """
+        if not self.steps:
+            return
+        top = [step for step in self.steps if not step.parent]
+        since = max(step.first if step.cancelled else step.order or step.first for step in top)
+        failing = self.steps[ended_by - 1] if ended_by else None
+        while failing and failing.failed and failing.order and _retried(failing):
+            siblings = [step for step in self.steps if step.parent == failing.parent]
+            for step in siblings:
+                if step.order and step.order > failing.order and not step.cancelled:
+                    step.loose = True
+            since = min(since, failing.order)
+            self._reopen(failing)
+            children = [step for step in self.steps if step.parent == failing.number]
+            failing = max(children, key=lambda step: step.order or 0, default=None)
+        for step in self.steps:
+            if step.cancelled and step.order and step.order > since:
+                step.cancelled, step.order = False, step.outcome
+                step.loose = step.outcome is not None
+                if step.status is ENDED and step.outcome is None:
+                    self._reopen(step)
+
+    def _reopen(self, step: Step) -> None:
+        step.outcome = step.order = None
+        step.failed = step.loose = False
+        self._move(step, OPEN)
+
+
+def _retried(step: Step) -> bool:
+    return step.effect in (READ, IDEMPOTENT) or step.refused

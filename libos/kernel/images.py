@@ -1,0 +1,173 @@
+"""Images: the file that says what an agent is, and the host code that it names."""
+
+import importlib
+import inspect
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from libos import limits
+from libos.capabilities.budget import parse_budget
+from libos.capabilities.grants import Grant
+from libos.documents import Document, Problem, read_text, unknown
+from libos.errors import BadInput
+from libos.kernel.failures import summary
+from libos.kernel.tools import HostTool, by_name
+from libos.models.providers import check_name
+
+LOOP = "libos.tools.loop"  # the program of a `model:` image; a layer above this one
+
+
+class Image(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    name: str | None = None
+    program: str | None = None
+    model: str | None = None
+    instructions: str = ""
+    tools: list[str] = []
+    policy: str | None = None
+    grants: list[dict[str, Any]] | None = None
+    budget: dict[str, Any] = {}
+
+
+class Loaded:
+    """An image with its code imported."""
+
+    def __init__(self, path: Path, image: Image, fault: Callable[[Problem], BadInput]) -> None:
+        self.path, self.image = path, image
+        self.files = [path]
+        self._fault = fault
+        functions = [self._find(("tools", at), ref) for at, ref in enumerate(image.tools)]
+        try:
+            self.tools: dict[str, HostTool] = by_name(functions)
+        except BadInput as error:
+            raise fault((("tools",), str(error))) from None
+        if image.program is None:
+            self.program = importlib.import_module(LOOP).main
+            return
+        self.program = self._find(("program",), image.program)
+        try:
+            inspect.signature(self.program).bind("proc", "goal")
+            fits = inspect.iscoroutinefunction(self.program)
+        except TypeError:
+            fits = False
+        if not fits:
+            raise fault((("program",), "must be `async def main(proc, goal)`"))
+
+    @classmethod
+    def read(cls, file: str | os.PathLike[str]) -> "Loaded":
+        document = Document(read_text(Path(file)), os.fspath(file))
+        if isinstance(document.data, dict):  # a key with nothing after it is a key left out
+            for key in [key for key, value in document.data.items() if value is None]:
+                if key in Image.model_fields and key not in ("grants", "policy"):
+                    del document.data[key]
+        image = document.validate(Image)
+        if problems := [*_problems(image)]:
+            raise document.error(problems)
+        return cls(Path(file).absolute(), image, lambda problem: document.error([problem]))
+
+    @classmethod
+    def recorded(cls, spec: dict[str, Any]) -> "Loaded":
+        """The image as it was at the start, with its code as it is now."""
+        fields = {key: value for key, value in spec.items() if key != "path"}
+        path = Path(spec["path"])
+        return cls(path, Image(**fields), lambda problem: BadInput(f"{path}: {problem[1]}"))
+
+    def spec(self) -> dict[str, Any]:
+        """The image's part of a start record."""
+        image = self.image
+        grants = [{"op": "tool", "target": name} for name in self.tools]
+        kept = image.model_dump(include={"program", "model", "instructions", "tools"})
+        return {
+            "name": image.name or self.path.stem,
+            "image": {"path": str(self.path), **kept},
+            "grants": (grants if image.grants is None else image.grants)
+            + ([{"op": "model", "target": image.model}] if image.model else []),
+            "grants_left_out": image.grants is None,
+            "budget": ({"calls": limits.MODEL_CALLS} if image.model else {}) | image.budget,
+        }
+
+    def _find(self, where: tuple[str | int, ...], reference: str) -> Any:
+        file, _, name = reference.rpartition(":")
+        path = self.path.parent / file
+        if not file.endswith(".py") or not name.isidentifier():
+            raise self._fault((where, f"write FILE.py:FUNCTION, not {reference!r}"))
+        if not path.is_file():
+            raise self._fault((where, f"there is no file {path}"))
+        try:
+            module = _import(path)
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(path)]
+            raise self._fault((where, f"{file}{''.join(lines[-1:])}: {summary(error)}")) from error
+        self.files.append(path)
+        if not callable(function := getattr(module, name, None)):
+            known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+            raise self._fault((where, f"{file}: {unknown('function', name, known)}"))
+        return function
+
+
+def _problems(image: Image) -> Iterator[Problem]:
+    if (image.program is None) == (image.model is None):
+        where = ("model",) if image.model else ()
+        yield where, "an image has either `program: FILE.py:FUNCTION` or `model: PROVIDER:NAME`"
+    if image.instructions and image.model is None:
+        yield ("instructions",), "only a `model:` image has instructions"
+    for key in ("grants", "policy"):
+        if key in image.model_fields_set and getattr(image, key) is None:
+            yield (key,), "is empty; fill it in or remove the key"
+    for at, spec in enumerate(image.grants or ()):
+        for location, message in Grant.problems(spec):
+            yield ("grants", at, *location), message
+    try:
+        if image.model is not None:
+            check_name(image.model)
+    except BadInput as error:
+        yield ("model",), str(error)
+    for name, amount in image.budget.items():
+        try:
+            parse_budget({name: amount})
+        except BadInput as error:
+            yield ("budget", name), str(error).partition(": ")[2]
+
+
+_importing = threading.RLock()
+_modules: dict[Path, tuple[bytes, ModuleType]] = {}
+
+
+def _import(path: Path) -> ModuleType:
+    """Once per version of the file, and leaving no cache files in the user's folder."""
+    source = path.read_bytes()
+    with _importing:
+        present = sys.modules.get(path.stem)
+        ours = any(module is present for _, module in _modules.values())
+        if path in _modules and _modules[path][0] == source:
+            return _modules[path][1]
+        if not ours and getattr(present, "__file__", None) == str(path) and present:
+            _modules[path] = source, present  # the application or a sibling has imported it
+            return present
+        # Under its own name where that is free, so that a sibling's `import` finds this copy.
+        free = ours or (present is None and path.stem not in sys.stdlib_module_names)
+        name = path.stem if free else f"libos_image_{len(_modules)}_{path.stem}"
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        writing, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        finally:
+            sys.dont_write_bytecode = writing
+        _modules[path] = source, module
+        return module

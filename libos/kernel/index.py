@@ -1,0 +1,73 @@
+"""The tables that find a process or a request. They commit with their records.
+
+Nothing in them gives authority: that always comes from the records that they lead to.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from libos.audit.store import Store
+from libos.errors import BadInput
+from libos.kernel.state import State
+
+
+class Row(NamedTuple):
+    first: int
+    pid: str
+    name: str
+    parent: str | None
+    root: str
+    started: int
+    state: str
+    owner: str | None
+    last: int
+    steps: int
+
+
+def row_of(state: State) -> Row:
+    fixed = (state.first, state.pid, state.spec["name"], state.source, state.root, state.started)
+    return Row(*fixed, state.state, state.owner, state.last, len(state.steps))
+
+
+def requests_of(state: State) -> list[tuple[str, str]]:
+    return [(step.request_id(state.pid), state.pid) for step in state.requests.values()]
+
+
+def insert(store: Store, state: State) -> None:
+    store.write("INSERT INTO processes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", [row_of(state)])
+
+
+def update(store: Store, states: Collection[State]) -> None:
+    store.write(
+        "UPDATE processes SET state = ?, owner = ?, last = ?, steps = ? WHERE first = ?",
+        [(each.state, each.owner, each.last, len(each.steps), each.first) for each in states],
+    )
+    for state in states:
+        if state.requests_changed:
+            store.write("DELETE FROM requests WHERE pid = ?", [(state.pid,)])
+            store.write("INSERT INTO requests VALUES (?, ?)", requests_of(state))
+            state.requests_changed = False
+
+
+def rows(store: Store, where: str = "1", *values: Any) -> list[Row]:
+    found = store.query(f"SELECT * FROM processes WHERE {where} ORDER BY first", values)
+    return [Row(*row) for row in found]
+
+
+def find_pid(store: Store, text: str) -> str:
+    """A process by its id, by a unique start of it, or by a name that only one has."""
+    text = text.strip()
+    found = rows(store, "pid = ?", text) or rows(store, "name = ?", text)
+    if re.fullmatch("[0-9a-fA-F]{1,12}", text):
+        found = list({*found, *rows(store, "pid BETWEEN ?1 AND ?1 || 'g'", text.lower())})
+    return only([row.pid for row in found], text, "process", "agentctl ps --all")
+
+
+def only(found: list[str], text: str, noun: str, listing: str) -> str:
+    if not found:
+        raise BadInput(f"No {noun} matches {text!r}. `{listing}` lists them.")
+    if len(found) > 1:
+        shown = ", ".join(sorted(found)[:5]) + (", ..." if len(found) > 5 else "")
+        raise BadInput(f"{text!r} matches more than one {noun}: {shown}. Give more of the id.")
+    return found[0]

@@ -1,0 +1,177 @@
+"""Reading a store. Nothing here creates one, or runs an agent's code."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from libos import limits
+from libos.audit.log import stored_head
+from libos.audit.store import DATABASE
+from libos.errors import BadInput
+from libos.kernel import approvals, index, reports
+from libos.kernel.approvals import Request
+from libos.kernel.journal import Journal
+from libos.kernel.lifecycle import has_owner
+from libos.kernel.reports import Report, StepReport, Summary
+from libos.kernel.state import ENDS, State
+
+if TYPE_CHECKING:
+    from libos.audit.verify import Verified
+    from libos.memory.changes import Change
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+
+
+def default_home() -> Path:
+    if named := os.environ.get("LIBOS_HOME"):
+        return Path(named)
+    from platformdirs import user_state_path
+
+    return user_state_path("libos")
+
+
+class Inspector:
+    def __init__(self, home: PathLike | None, clock: Callable[[], float]) -> None:
+        if os.environ.get("LIBOS_DATABASE_URL"):
+            raise BadInput("LIBOS_DATABASE_URL is set, but this libos has only SQLite. Unset it.")
+        self.home = Path(home or default_home()).expanduser().absolute()
+        self._clock = clock
+        self._opened: Journal | None = None
+        self._opening = threading.Lock()
+
+    def _journal(self) -> Journal:
+        if self._opened is None:
+            with self._opening:
+                self._opened = self._opened or Journal(self.home, self._clock)
+        return self._opened
+
+    def _exists(self) -> bool:
+        return self._opened is not None or os.path.exists(self.home / DATABASE)
+
+    def _existing(self) -> Journal:
+        if not self._exists():
+            raise BadInput(
+                f"There is no store at {self.home}: nothing has run yet, or LIBOS_HOME differs."
+            )
+        return self._journal()
+
+    def _read(self, pid: str, job: Callable[[Journal, State], T]) -> T:
+        journal = self._existing()
+        return journal.read(
+            lambda _: job(journal, journal.state(index.find_pid(journal.store, pid)))
+        )
+
+    def ps(self, all: bool = False) -> list[Summary]:
+        """Oldest first. Those that have ended only with `all`."""
+        if not self._exists():
+            return []
+        journal = self._journal()
+
+        def summarize(row: index.Row) -> Summary:
+            orphaned = row.state == "running" and not has_owner(journal, row.pid, row.owner)
+            in_doubt = orphaned and bool(approvals.waiting(journal.state(row.pid), orphaned))
+            state = reports.shown_state(row.state, orphaned, in_doubt)
+            return Summary(row.pid, row.name, state, row.parent, row.steps, row.started)
+
+        where = "1" if all else f"state NOT IN {ENDS}"
+        return journal.read(lambda _: [*map(summarize, index.rows(journal.store, where))])
+
+    def show(self, pid: str) -> Report:
+        """Wherever a pid is taken, a unique start of it will do, or a name that only one has."""
+        return self._read(
+            pid, lambda j, state: reports.report(state, j.account(state), is_orphaned(j, state))
+        )
+
+    def log(self, pid: str) -> list[StepReport]:
+        def job(journal: Journal, state: State) -> list[StepReport]:
+            orphaned = is_orphaned(journal, state)
+            return [reports.report_step(state, step, orphaned) for step in state.steps]
+
+        return self._read(pid, job)
+
+    def wait(self, pid: str, timeout: float | None = None) -> Report:
+        """Until the process has ended, or nothing is running it. Raises TimeoutError."""
+        pid = self._read(pid, lambda _, state: state.pid)
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while self._read(pid, lambda j, state: has_owner(j, pid, state.owner)):
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"Process {pid} is still running after {timeout:g} s.")
+            time.sleep(limits.TICK_SECONDS)
+        return self.show(pid)
+
+    def approvals(self, pid: str | None = None) -> list[Request]:
+        """All that waits for a person, oldest first: approvals, questions and unknown outcomes."""
+        if pid is not None:
+            return self.show(pid).requests
+        if not self._exists():
+            return []
+        journal = self._journal()
+
+        def job(_: None) -> list[Request]:
+            states = map(journal.state, asking(journal))
+            return [
+                approvals.describe(state, step)
+                for state in states
+                for step in approvals.waiting(state, is_orphaned(journal, state))
+            ]
+
+        return sorted(journal.read(job), key=lambda request: request.time)
+
+    def diff(self, pid: str) -> list["Change"]:
+        """What `apply` would change, and with `.ignored` what it would only if asked."""
+        from libos.memory.changes import diff
+
+        folder, base, tree = self._read(pid, lambda _, state: branch_of(state))
+        return diff(self._journal().store, folder, base, tree)
+
+    def patch(self, change: "Change") -> str:
+        from libos.memory.changes import patch
+
+        return patch(self._existing().store, change)
+
+    def key(self) -> str:
+        """The public key, in the text form of C2SP `signed-note`."""
+        return str(self._existing().log.key.signer.verifier)
+
+    def head(self) -> str:
+        """A signed, durable head over the whole log, as a C2SP `tlog-checkpoint`."""
+        journal = self._existing()
+
+        def job(_: None) -> str:
+            journal.make_durable()
+            journal.log.flush(sign=True)
+            return stored_head(journal.store, journal.log.key.signer.verifier)[0]
+
+        return journal.write(job)
+
+    def verify(self, key: str | None = None, head: str | None = None) -> "Verified":
+        """Check every record and rebuild the indexes. Raises Tampered at the first fault."""
+        from libos.kernel.verification import verify
+
+        if not self._exists():
+            self._existing()
+        return verify(self.home, key, head)
+
+
+def is_orphaned(journal: Journal, state: State) -> bool:
+    return state.owner is not None and not has_owner(journal, state.pid, state.owner)
+
+
+def asking(journal: Journal, prefix: str = "") -> list[str]:
+    """The processes that may have a request whose id starts so."""
+    sql = "SELECT pid FROM requests WHERE id BETWEEN ?1 AND ?1 || 'g'"
+    pids = [pid for (pid,) in journal.store.query(sql, (prefix,))]
+    if len(prefix) < 12 or not pids:
+        owned = index.rows(journal.store, "owner IS NOT NULL")
+        pids += [row.pid for row in owned if not has_owner(journal, row.pid, row.owner)]
+    return list(dict.fromkeys(pids))
+
+
+def branch_of(state: State) -> tuple[Path, str, str]:
+    if not (state.spec["workspace"] and state.base and state.tree):
+        raise BadInput(f"Process {state.pid} has no workspace, so it has no files.")
+    return Path(state.spec["workspace"]), state.base, state.tree

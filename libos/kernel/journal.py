@@ -1,0 +1,288 @@
+"""The log and the states folded from it, changed only together.
+
+A job is a function that reads states and appends records. Whoever gets the lock runs all the jobs
+that are waiting in one transaction, so that they share one signature and one sync.
+"""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from libos import limits
+from libos.audit.log import Log
+from libos.audit.records import Leaf
+from libos.audit.store import Store
+from libos.capabilities.budget import Account
+from libos.errors import StoreError
+from libos.kernel import index
+from libos.kernel.owners import Owners
+from libos.kernel.state import State, fold_state
+
+T = TypeVar("T")
+IDLE_STATES = 64  # kept folded after their last use, for sessions that come back
+
+
+class Job:
+    __slots__ = ("argument", "error", "function", "result")
+
+    def __init__(self, function: Callable[[Any], Any], argument: Any) -> None:
+        self.function, self.argument = function, argument
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+
+class Journal:
+    def __init__(self, home: Path, clock: Callable[[], float]) -> None:
+        self.store = Store(home)
+        self.log = Log(self.store)
+        self.owners = Owners(home)
+        self.queue: deque[Job] = deque()
+        self.watchers: dict[str, Callable[[State], None]] = {}  # of the processes owned here
+        self.now = 0  # ms; one time for a whole transaction
+        self.sync_seconds = 0.0  # a moving average
+        self.clock = clock
+        self._states: dict[str, State] = {}
+        self._accounts: dict[str, Account] = {}
+        self._written: dict[str, State] = {}
+        self._watching: dict[str, Callable[[State], None]] = {}
+        self._changed: set[str] = set()
+        self._durable = self._inside = self._ticking = False
+        self._unsynced_since: float | None = None
+        _journals.add(self)
+
+    # Outside a job
+
+    def write(self, function: Callable[[Any], T], argument: Any = None) -> T:
+        job = Job(function, argument)
+        self.queue.append(job)
+        self.drain()
+        return self._result(job)  # type: ignore[no-any-return]
+
+    def read(self, function: Callable[[Any], T], argument: Any = None) -> T:
+        """Run a job that appends nothing, without holding up writers in other OS processes."""
+        job = Job(function, argument)
+        with self.store.lock:
+            self._transact([job], write=False)
+        return self._result(job)  # type: ignore[no-any-return]
+
+    def unwatch(self, pid: str, watcher: Callable[[State], None]) -> None:
+        with self.store.lock:
+            if self.watchers.get(pid) == watcher:
+                del self.watchers[pid]
+
+    def _result(self, job: Job) -> Any:
+        if job.error:
+            raise job.error
+        return job.result
+
+    def drain(self) -> None:
+        """When this returns, every job that was queued before it has finished."""
+        with self.store.lock:
+            if self.queue:
+                self._transact([self.queue.popleft() for _ in range(len(self.queue))], write=True)
+
+    def _transact(self, jobs: Sequence[Job], write: bool) -> None:
+        if self._inside:
+            raise RuntimeError("libos was called from a signal handler or finalizer while busy")
+        store, log = self.store, self.log
+        mark = log.mark()
+        self._inside = True
+        try:
+            try:
+                store.begin(write)
+                for position, leaf in log.catch_up():
+                    self._fold(position, leaf)
+                self.now = int(self.clock() * 1000)
+                for job in jobs:
+                    self._attempt(job)
+                log.flush(sign=self._durable)
+                if self._written:
+                    index.update(store, self._written.values())
+                store.commit()
+            except BaseException:
+                log.rewind(mark)
+                self._states, self._accounts = {}, {}
+                raise
+            finally:
+                store.end()
+            self._settle()
+        except BaseException as error:
+            failure = (
+                error if isinstance(error, StoreError) else StoreError(f"Stopped by {error!r}")
+            )
+            for job in jobs:
+                job.error = failure
+            if failure is not error:
+                raise
+        finally:
+            self._written.clear()
+            self._watching.clear()
+            self._inside = self._durable = False
+
+    def _attempt(self, job: Job) -> None:
+        size = self.log.tree.size
+        try:
+            job.result = job.function(job.argument)
+        except Exception as error:
+            if self.log.tree.size != size or isinstance(error, StoreError):
+                raise  # never commit half of a job
+            job.error = error
+
+    def _settle(self) -> None:
+        if self._durable:
+            began = time.monotonic()
+            self.store.sync()
+            self.sync_seconds += (time.monotonic() - began - self.sync_seconds) / 4
+            self._unsynced_since = None
+        elif self._written and self._unsynced_since is None:
+            self._unsynced_since = time.monotonic()
+        self.watchers.update(self._watching)
+        if not self._ticking and (self.watchers or self._unsynced_since):
+            self._ticking = True
+            threading.Thread(target=self._tick, name="libos-journal", daemon=True).start()
+        while self._changed:
+            pid = self._changed.pop()
+            if pid in self.watchers:
+                self.watchers[pid](self.state(pid))
+        if len(self._states) > len(self.watchers) + 2 * IDLE_STATES:
+            idle = [pid for pid in self._states if pid not in self.watchers]
+            for pid in idle[:-IDLE_STATES]:
+                del self._states[pid]
+            roots = {state.root for state in self._states.values()}
+            self._accounts = {root: self._accounts[root] for root in roots & self._accounts.keys()}
+
+    def _tick(self) -> None:
+        """Sync outcomes that no intent has followed, and notice what other writers did."""
+        while True:
+            time.sleep(limits.TICK_SECONDS)
+            with self.store.lock, suppress(StoreError):  # the next caller meets the error too
+                since = self._unsynced_since
+                if self.queue:  # left by an event loop that has stopped, or is busy
+                    self.drain()
+                elif not self.watchers and not since:
+                    self._ticking = False
+                    return
+                if since and time.monotonic() - since > limits.TICK_SECONDS / 2:
+                    self.write(self.make_durable)
+                else:
+                    self.read(lambda _: None)
+
+    def close(self) -> None:
+        with self.store.lock:
+            try:
+                if self._unsynced_since:
+                    self.write(self.make_durable)
+            finally:
+                self._unsynced_since = None
+                self.watchers.clear()
+                self.owners.leave()
+                self.store.close()
+
+    # Inside a job
+
+    def make_durable(self, _: None = None) -> None:
+        """Sign and sync before any job of this transaction returns."""
+        self._durable = True
+
+    def watch(self, pid: str, watcher: Callable[[State], None]) -> None:
+        """From this transaction's commit on, call `watcher` when the process has new records."""
+        self._watching[pid] = watcher
+
+    def chain(self, pid: str) -> list[tuple[int, Leaf]]:
+        if pid in self._written:
+            last = self._written[pid].last
+        else:
+            last = next((row.last for row in index.rows(self.store, "pid = ?", pid)), -1)
+        records = self.log.chain(last)
+        if records[0][1]["pid"] != pid:
+            raise self.store.tampered(f"its index does not lead to process {pid}")
+        return records
+
+    def owns(self, pid: str) -> bool:
+        return pid in self.watchers or pid in self._watching
+
+    def state(self, pid: str) -> State:
+        state = self._states.get(pid)
+        if state is None:
+            state = self._states[pid] = fold_state(self.log, self.chain, pid)
+        return state
+
+    def account(self, state: State) -> Account:
+        account = self._accounts.get(state.root)
+        if account is None:
+            forks = index.rows(self.store, "parent IS NOT NULL AND root = ?", state.root)
+            family = {state.root, state.pid, *(fork.pid for fork in forks)}
+            account = Account()
+            for _, leaf in sorted(record for pid in family for record in self.chain(pid)):
+                account.fold(leaf)
+            self._accounts[state.root] = account
+        return account
+
+    def append(self, state: State, leaf: Leaf, payload: bytes | None = None) -> int:
+        pid = leaf["pid"] = state.pid
+        leaf["seq"], leaf["time"] = state.seq + 1, self.now
+        if state.source:
+            leaf["root"] = state.root
+        position = self.log.append(leaf, payload, state.last)
+        state.fold(position, leaf)
+        if account := self._accounts.get(state.root):
+            account.fold(leaf)
+        self._written[pid] = state
+        self._changed.add(pid)
+        return position
+
+    def create(self, leaf: Leaf, payload: bytes) -> State:
+        """Append the first record of a new process."""
+        pid = os.urandom(6).hex()
+        leaf.update(pid=pid, seq=0, time=self.now)
+        position = self.log.append(leaf, payload, None)
+        own = [(position, leaf)]
+        state = fold_state(self.log, lambda other: own if other == pid else self.chain(other), pid)
+        if state.root == pid:
+            self._accounts[pid] = Account()
+        if account := self._accounts.get(state.root):
+            account.fold(leaf)
+        self._states[pid] = self._written[pid] = state
+        index.insert(self.store, state)
+        return state
+
+    def _fold(self, position: int, leaf: Leaf) -> None:
+        """Take in another writer's record, if it concerns what is folded here."""
+        pid: str = leaf.get("pid", "")
+        if state := self._states.get(pid):
+            state.fold(position, leaf)
+            self._changed.add(pid)
+        if account := self._accounts.get(leaf.get("root") or pid):
+            account.fold(leaf)
+
+    def _after_fork(self) -> None:
+        """The child owns nothing and has no threads. What was queued is the parent's to do."""
+        self.owners.disown()
+        self.queue.clear()
+        self.watchers.clear()
+        self._ticking, self._unsynced_since = False, None
+
+
+_journals: weakref.WeakSet[Journal] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for journal in list(_journals):
+        with suppress(StoreError):
+            journal.close()
+
+
+def _after_fork() -> None:
+    for journal in _journals:
+        journal._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

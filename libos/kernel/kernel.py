@@ -1,0 +1,255 @@
+"""The kernel as an application holds it: starting, attaching, resuming and replaying processes."""
+
+import asyncio
+import time
+import weakref
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from libos.audit.records import Leaf
+from libos.errors import BadInput
+from libos.kernel import lifecycle, policies
+from libos.kernel.attached import Attached
+from libos.kernel.attaching import Attaching
+from libos.kernel.callers import forget_loops
+from libos.kernel.inspector import PathLike
+from libos.kernel.journal import Journal
+from libos.kernel.operator import Operator
+from libos.kernel.primitives.model import close_clients
+from libos.kernel.process import Process
+from libos.kernel.replay import Changed, Replayed, replay, what_if
+from libos.kernel.reports import Report
+from libos.kernel.run import Run, Watch
+from libos.kernel.runner import Program, run_to_end
+from libos.kernel.state import State, fold_state
+from libos.kernel.tools import by_name
+from libos.policy.policy import Policy
+
+T = TypeVar("T")
+Tools = Iterable[Callable[..., Any]]
+
+
+class Kernel(Operator):
+    """One store, made on first use. Safe to share between threads and across `fork()`."""
+
+    def __init__(
+        self,
+        policy: policies.Source = None,
+        home: PathLike | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        super().__init__(home, clock)
+        self._policy = policy
+        if policy is not None and not isinstance(policy, Policy):
+            # A broken file is reported now. It is read again whenever a process is taken up.
+            self._policy = policies.load(policy).path
+        self._attached: weakref.WeakSet[Attached] = weakref.WeakSet()
+
+    def attach(
+        self,
+        name: str,
+        tools: Tools = (),
+        *,
+        grants: lifecycle.Specs | None = None,
+        budget: Mapping[str, float] | None = None,
+        context: Mapping[str, Any] | None = None,
+        workspace: PathLike | None = None,
+        resume: bool = False,
+        session: bool = False,
+        on_defer: Literal["wait", "raise"] = "wait",
+        watch: Watch | None = None,
+    ) -> Attached:
+        """Make the calling code a process.
+
+        With `resume`, take up the unfinished one of this name from its top; with `session`,
+        continue it at its end. Either starts a new one if there is none.
+        """
+        if on_defer not in ("wait", "raise"):
+            raise BadInput(f"on_defer is 'wait' or 'raise', not {on_defer!r}.")
+        if resume and session:
+            raise BadInput("Give resume=True or session=True, not both.")
+        mode = "session" if session else "resume" if resume else "new"
+        attaching = Attaching(name, by_name(tools), grants, budget, context, workspace, mode)
+        attaching.policy, attaching.on_defer, attaching.watch = self._policy, on_defer, watch
+        journal = self._journal()
+        process = Attached(lambda: attaching.claim(journal), session)
+        self._attached.add(process)
+        return process
+
+    def start(
+        self,
+        image: PathLike,
+        goal: str = "",
+        *,
+        workspace: PathLike | None = None,
+        context: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Create a process from an image, ready for `resume` to run it, and return its pid."""
+        from libos.kernel.images import Loaded
+
+        loaded = Loaded.read(image)
+        own = loaded.image.policy and loaded.path.parent / loaded.image.policy
+        policy = policies.for_start(self._policy, own)
+        spec = loaded.spec() | {"goal": goal, "context": lifecycle.check_context(context)}
+        spec |= {"workspace": _workspace(workspace, spec), "session": False}
+        journal = self._journal()
+        record = lifecycle.prepare(journal, spec, policy, loaded.files)
+        return journal.write(lambda _: lifecycle.start(journal, record, policy)).pid
+
+    async def resume_async(
+        self, pid: str, *, wait: bool = False, watch: Watch | None = None
+    ) -> Report:
+        """Run a process of an image from where it is until it ends.
+
+        Unless `wait`, also return when it can only wait for a person. A process that is running
+        elsewhere is just unpaused.
+        """
+        journal = self._existing()
+        before = self.show(pid)
+        if before.state == "done":
+            return before
+        if before.state == "paused" and (before.owned or not before.image):
+            self.unpause(before.pid)
+            return self.show(before.pid)
+        state = self._read(before.pid, lambda _, state: state)
+        policy = policies.for_resume(
+            self._policy, journal.store, state.policy_path, state.policy_digest
+        )
+        process, program = self._load(journal, state, policy)
+        process.run.watch = watch or Watch()
+
+        def claim(journal: Journal, state: State) -> None:
+            lifecycle.claim(journal, state, process.run, top=True)
+            if state.paused:
+                journal.append(state, {"kind": "unpause"})
+
+        journal.write(lambda _: claim(journal, journal.state(state.pid)))
+        await run_to_end(process, program, wait)
+        return self.show(state.pid)
+
+    async def run_async(
+        self,
+        image: PathLike,
+        goal: str = "",
+        *,
+        workspace: PathLike | None = None,
+        context: Mapping[str, Any] | None = None,
+        wait: bool = False,
+        watch: Watch | None = None,
+    ) -> Report:
+        pid = await asyncio.to_thread(self.start, image, goal, workspace=workspace, context=context)
+        return await self.resume_async(pid, wait=wait, watch=watch)
+
+    async def replay_async(
+        self, pid: str, program: Program | None = None, tools: Tools = ()
+    ) -> Replayed:
+        """Run the program against its record, touching nothing. Raises Diverged.
+
+        An attached process has no image, so give its `program`, and `tools` that return types.
+        """
+        journal = self._existing()
+        state = self._read(pid, lambda j, state: fold_state(j.log, j.chain, state.pid))
+        if program is None:
+            process, program = self._load(journal, state, Policy.permissive())
+        else:
+            process = Process(Run(journal, state, Policy.permissive(), ()))
+            process.run.tools = by_name(tools)
+        return await replay(process, program, state)
+
+    def run(
+        self,
+        image: PathLike,
+        goal: str = "",
+        *,
+        workspace: PathLike | None = None,
+        context: Mapping[str, Any] | None = None,
+        wait: bool = False,
+        watch: Watch | None = None,
+    ) -> Report:
+        """`start`, then `resume`."""
+        _check_no_loop()
+        pid = self.start(image, goal, workspace=workspace, context=context)
+        return self.resume(pid, wait=wait, watch=watch)
+
+    def resume(self, pid: str, *, wait: bool = False, watch: Watch | None = None) -> Report:
+        _check_no_loop()
+        return self._block(self.resume_async(pid, wait=wait, watch=watch))
+
+    def replay(self, pid: str, program: Program | None = None, tools: Tools = ()) -> Replayed:
+        _check_no_loop()
+        return self._block(self.replay_async(pid, program, tools))
+
+    def what_if(self, pid: str, policy: Policy | PathLike) -> list[Changed]:
+        """The steps that another policy would have judged otherwise. No program runs."""
+        other = policies.load(policy)
+        return self._read(pid, lambda _, state: what_if(state, other))
+
+    def _block(self, work: Coroutine[Any, Any, T]) -> T:
+        async def main() -> T:
+            try:
+                return await work
+            finally:
+                if self._opened:
+                    await close_clients(self._opened)
+
+        return asyncio.run(main())
+
+    def _load(self, journal: Journal, state: State, policy: Policy) -> tuple[Process, Program]:
+        from libos.kernel.images import Loaded
+
+        if not state.spec["image"]:
+            mode = "session" if state.spec["session"] else "resume"
+            raise BadInput(
+                f"Process {state.pid} was attached from Python, so only its own program can run "
+                f"it: kernel.attach({state.pid!r}, {mode}=True), or kernel.replay(pid, program)."
+            )
+        loaded = Loaded.recorded(state.spec["image"])
+        process = Process(Run(journal, state, policy, loaded.files))
+        process.image, process.run.tools = loaded.image, dict(loaded.tools)
+        return process, loaded.program
+
+    def close(self) -> None:
+        """Sign and sync the log. A process that is still attached is left to be taken up again."""
+        try:
+            for process in [*self._attached]:
+                process.detach()
+        finally:
+            if self._opened:
+                forget_loops(self._opened)
+                self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            if self._opened:
+                await close_clients(self._opened)
+        finally:
+            self.close()
+
+
+def _check_no_loop() -> None:
+    if asyncio._get_running_loop():
+        raise BadInput("On an event loop, await run_async, resume_async or replay_async instead.")
+
+
+def _workspace(named: PathLike | None, spec: Leaf) -> str | None:
+    """The current folder unless named. A home or root folder has to be named."""
+    folder = lifecycle.check_workspace(Path.cwd() if named is None else named)
+    if named is not None or not Path.home().resolve().is_relative_to(folder):
+        return folder
+    grants = lifecycle.check_grants(spec["grants"]).values()
+    if any(op.startswith("fs.") for grant in grants for op in grant.ops):
+        raise BadInput(
+            f"The workspace would be all of {folder}. Run in a project's folder, or name this one "
+            "with --workspace."
+        )
+    return None

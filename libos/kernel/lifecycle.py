@@ -1,0 +1,218 @@
+"""Starting a process, taking hold of it and letting go."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from libos.audit.records import Leaf
+from libos.audit.values import canonical, freeze, thaw
+from libos.capabilities.budget import parse_budget
+from libos.capabilities.grants import Grant
+from libos.errors import BadInput, Diverged, LibosError, Stopped
+from libos.kernel import failures
+from libos.kernel.journal import Journal
+from libos.kernel.judge import Authority
+from libos.kernel.protected import Protected
+from libos.kernel.run import Run
+from libos.kernel.state import State
+from libos.kernel.tape import Tape
+from libos.kernel.tools import HostTool, simplify
+from libos.policy.policy import Policy
+
+log = logging.getLogger("libos")
+Specs = Sequence[Mapping[str, Any]]
+
+
+class Busy(BadInput):
+    """The process has an owner that is alive."""
+
+
+def check_grants(specs: Specs, first: int = 1, now: int = 0) -> dict[str, Grant]:
+    if isinstance(specs, str | Mapping):
+        raise BadInput("grants: expected a list, such as [{op: tool, target: pay}].")
+    return {f"g{n}": Grant.parse(spec, f"g{n}", now) for n, spec in enumerate(specs, first)}
+
+
+def check_context(context: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(context or {}, Mapping) or not all(type(k) is str for k in context or ()):
+        raise BadInput("context: expected a mapping with text keys, such as {'tenant': 'acme'}.")
+    return dict(thaw(freeze(dict(context or {}), "context")))
+
+
+def check_workspace(folder: str | os.PathLike[str]) -> str:
+    if not os.path.isdir(folder):
+        raise BadInput(f"The workspace {os.fspath(folder)} is not a folder.")
+    return os.path.realpath(folder)
+
+
+def default_model(spec: Leaf) -> str:
+    if spec["image"] and spec["image"]["model"]:
+        return str(spec["image"]["model"])
+    named = [grant.get("target") for grant in spec["grants"] if grant["op"] == "model"]
+    if len(named) == 1 and isinstance(named[0], str) and "*" not in named[0]:
+        return named[0]
+    raise BadInput('Name the model, and grant it: proc.model(messages, model="openai:NAME").')
+
+
+def prepare(
+    journal: Journal, spec: Leaf, policy: Policy, loaded: Iterable[str | Path]
+) -> tuple[Leaf, bytes]:
+    """A start record. The snapshot is taken here, outside the lock, and of readable files only."""
+    now = int(journal.clock() * 1000)
+    grants = check_grants(spec["grants"], now=now)
+    leaf: Leaf = {"kind": "start", "grants": list(grants), "policy": policy.digest}
+    leaf |= {"budget": parse_budget(spec["budget"]), "charges": {"processes": 1}}
+    spec = {**spec, "policy": policy.path and str(policy.path)}
+    payload = freeze(spec, "The process")
+    if spec["workspace"]:
+        from libos.memory.snapshot import snapshot
+
+        folder = Path(spec["workspace"])
+        protected = Protected(folder, journal.store.home, loaded)
+        authority = Authority(grants, None, 0, {}, (), protected, policy, spec["context"], now)
+        leaf["tree"] = snapshot(journal.store, folder, authority.hides)
+    return leaf, payload
+
+
+# Inside a job
+
+
+def start(journal: Journal, record: tuple[Leaf, bytes], policy: Policy) -> State:
+    keep_policy(journal, policy)
+    state = journal.create({**record[0]}, record[1])
+    log.debug("started", extra={"pid": state.pid})
+    return state
+
+
+def keep_policy(journal: Journal, policy: Policy) -> None:
+    if journal.store.missing_blobs([policy.digest]):
+        journal.store.put_blobs({policy.digest: policy.text.encode()})
+
+
+def has_owner(journal: Journal, pid: str, owner: str | None) -> bool:
+    if owner is not None and owner == journal.owners.mine:
+        return journal.owns(pid)
+    return journal.owners.alive(owner)
+
+
+def claim(journal: Journal, state: State, run: Run, top: bool) -> None:
+    """Become the owner. From the `top`, the program first gets its recorded results again."""
+    if state.ended in ("done", "killed"):
+        raise BadInput(
+            f"Process {state.pid} is {state.ended}, so it can't go on. "
+            f"`agentctl fork {state.pid} --at STEP` starts another from one of its steps."
+        )
+    if has_owner(journal, state.pid, state.owner):
+        raise Busy(f"Process {state.pid} is already running. `agentctl wait {state.pid}` waits.")
+    if state.owner and state.owner != journal.owners.mine:
+        journal.owners.bury(state.owner)
+    path = run.policy.path and str(run.policy.path)
+    if run.policy.digest != state.policy_digest:
+        keep_policy(journal, run.policy)
+    run.epoch = state.epoch + 1
+    leaf = {"kind": "own", "owner": journal.owners.enrol(), "epoch": run.epoch}
+    leaf |= {"policy": run.policy.digest} | ({"top": 1} if top else {})
+    specs = None if run.ceiling is None else [grant.spec for grant in run.ceiling]
+    news = path != state.policy_path or specs is not None
+    journal.append(state, leaf, freeze({"policy": path, "ceiling": specs}) if news else None)
+    if top and state.steps:
+        run.scope.tape = Tape(state, [step for step in state.steps if not step.parent])
+    journal.watch(state.pid, run.changed)
+    log.debug("owned", extra={"pid": state.pid, "epoch": run.epoch, "steps": len(state.steps)})
+
+
+def ceiling(state: State, specs: Specs | None) -> list[Grant] | None:
+    """Grants given on attaching again can narrow those from the start, and never widen them."""
+    if specs is None or list(specs) == state.spec["grants"]:
+        return None
+    check_grants(specs)
+    ids = ["c" + sha256(canonical(spec)).hexdigest()[:8] for spec in specs]
+    return [Grant.parse(spec, id, state.started) for spec, id in zip(specs, ids, strict=True)]
+
+
+def grant(journal: Journal, state: State, specs: Specs, budget: Leaf, by: str) -> list[str]:
+    grants = check_grants(specs, journal.account(state).grants + 1)
+    leaf = {"kind": "grant", "grants": list(grants), "budget": parse_budget(budget)}
+    journal.append(state, leaf, freeze({"grants": list(specs), "by": by}))
+    journal.make_durable()
+    return list(grants)
+
+
+def bury(journal: Journal, state: State) -> None:
+    """Put on record that the owner has died, if it has."""
+    if state.owner and not has_owner(journal, state.pid, state.owner):
+        journal.append(state, {"kind": "release"})
+
+
+# Outside a job
+
+
+def add_tool(run: Run, tool: HostTool) -> None:
+    """Where grants were left out, a guarded function is granted as a listed tool is, once."""
+    known = run.tools.setdefault(tool.name, tool).function
+    if known != tool.function:
+        raise BadInput(f"Two tools are named {tool.name}. Rename one: @libos.tool(name=...).")
+    spec = {"op": "tool", "target": tool.name}
+
+    def job(_: None) -> None:
+        state = run.state()
+        if not any(grant.spec == spec for grant in state.grants.values()):
+            grant(run.journal, state, [spec], {}, "guard")
+
+    if run.spec["grants_left_out"] and run.ceiling is None and not run.replaying:
+        run.journal.write(job)
+
+
+def ending(run: Run, result: Any, error: BaseException | None) -> tuple[Leaf, Leaf]:
+    """How a program's end goes on record: the leaf's fields, and the payload."""
+    tape = run.scope.tape
+    if error is None and tape and not run.stopped:
+        error = run.journal.read(lambda _: tape.leftover())
+    if isinstance(run.stopped, Diverged):  # even if the program swallowed it
+        error = run.stopped
+    if isinstance(error, Diverged):
+        return {"as": "paused"}, {"error": str(error)}
+    if error is None:
+        try:
+            return {"as": "done"}, {"result": thaw(freeze(result, "The result", simplify))}
+        except LibosError as unrecordable:
+            error = unrecordable
+    cause = _first_cause(error)
+    message = failures.printable(str(error)) if isinstance(error, LibosError) else None
+    said = {"error": message or failures.summary(error)}
+    return {"as": "failed"} | ({"step": cause.step} if cause else {}), said
+
+
+def _first_cause(error: BaseException) -> LibosError | None:
+    """The error from the gate that this one is, holds or was raised from."""
+    pending, seen = [error], set()
+    while pending:
+        error = pending.pop(0)
+        if isinstance(error, LibosError) and error.step:
+            return error
+        seen.add(id(error))
+        inner = [*getattr(error, "exceptions", ()), error.__cause__ or error.__context__]
+        pending += [e for e in inner if isinstance(e, BaseException) and id(e) not in seen]
+    return None
+
+
+def release(run: Run, fields: Leaf | None = None, said: Leaf | None = None) -> None:
+    """Let go of the process. With no `fields` it is left to be taken up again."""
+    journal = run.journal
+    run.stop(Stopped(f"Process {run.pid} is no longer attached. Attach it again."))
+
+    def job(_: None) -> None:
+        state = journal.state(run.pid)
+        if state.epoch == run.epoch and state.owner and state.owner == journal.owners.mine:
+            journal.append(
+                state, {"kind": "release", **(fields or {})}, freeze(said) if said else None
+            )
+
+    try:
+        journal.write(job)
+    finally:
+        journal.unwatch(run.pid, run.changed)
+    log.debug("released", extra={"pid": run.pid, **(fields or {})})

@@ -1,0 +1,206 @@
+"""What an operator does to a process, from any OS process. Each is one record, synced."""
+
+import getpass
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
+
+from libos.audit.records import Leaf
+from libos.audit.values import freeze, thaw
+from libos.errors import BadInput, BudgetExceeded
+from libos.kernel import approvals, index, lifecycle
+from libos.kernel.approvals import Request
+from libos.kernel.history import Step
+from libos.kernel.inspector import Inspector, asking, branch_of, is_orphaned
+from libos.kernel.journal import Journal
+from libos.kernel.primitives.ambient import checkpoint_problem
+from libos.kernel.state import State
+from libos.kernel.tools import simplify
+
+T = TypeVar("T")
+
+
+def _who(by: str | None) -> str:
+    if by is not None and not (isinstance(by, str) and by.strip()):
+        raise BadInput("`by` names the person who decides. Leave it out for the current user.")
+    try:
+        return by or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid {os.getuid()}"
+
+
+class Operator(Inspector):
+    def _write(self, pid: str, job: Callable[[Journal, State], T]) -> T:
+        # A long history is folded first, without the lock that other writers need.
+        pid, _ = self._read(pid, lambda journal, state: (state.pid, journal.account(state)))
+        journal = self._journal()
+
+        def durable(_: None) -> T:
+            journal.make_durable()
+            return job(journal, journal.state(pid))
+
+        return journal.write(durable)
+
+    def _note(self, pid: str, leaf: Leaf, by: str | None, **said: Any) -> None:
+        """Put a decision on record, for a process that can still go on."""
+        payload = freeze({"by": _who(by), **said})
+        self._write(pid, lambda journal, state: journal.append(_open(state), leaf, payload))
+
+    def approve(self, id: str, by: str | None = None, note: str = "") -> Request:
+        """Allow one exact action, once. It is judged again when it runs."""
+        return self._answer(id, "approve", by, note)
+
+    def reject(self, id: str, by: str | None = None, note: str = "") -> Request:
+        """The agent gets `Denied`, with the note."""
+        return self._answer(id, "reject", by, note)
+
+    def answer(self, id: str, text: str, by: str | None = None) -> Request:
+        return self._answer(id, "reply", by, "", text)
+
+    def resolve(
+        self,
+        id: str,
+        outcome: Literal["done", "retry", "failed"],
+        result: Any = None,
+        by: str | None = None,
+        note: str = "",
+    ) -> Request:
+        """An unknown outcome was `done`, giving `result`; or it was not: `retry`, or `failed`."""
+        if outcome not in approvals.ANSWERS["unknown"]:
+            raise BadInput(f"An outcome is done, retry or failed, not {outcome!r}.")
+        return self._answer(id, outcome, by, note, result)
+
+    def _answer(
+        self, id: str, answer: str, by: str | None, note: str, value: Any = None
+    ) -> Request:
+        journal, prefix = self._existing(), str(id).strip().lower()
+        said = {"by": _who(by), "note": note, "value": thaw(freeze(value, "result", simplify))}
+
+        def find(_: None) -> tuple[State, Step]:
+            states = map(journal.state, asking(journal, prefix))
+            found = {
+                step.request_id(state.pid): (state, step)
+                for state in (states if re.fullmatch("[0-9a-f]+", prefix) else ())
+                for step in approvals.waiting(state, is_orphaned(journal, state))
+            }
+            ids = [id for id in found if id.startswith(prefix)]
+            return found[index.only(ids, id, "open request", "agentctl approvals")]
+
+        def job(_: None) -> Request:
+            state, step = find(None)
+            request = approvals.describe(state, step)
+            approvals.check_answer(request, answer)
+            lifecycle.bury(journal, state)
+            approvals.record_answer(journal, state, step, answer, said)
+            return request
+
+        journal.read(find)
+        return journal.write(job)
+
+    def grant(
+        self,
+        pid: str,
+        *grants: Mapping[str, Any],
+        budget: Mapping[str, float] | None = None,
+        by: str | None = None,
+    ) -> list[str]:
+        """Add grants, and return their ids. `budget` sets new totals, shared with its forks."""
+        who = _who(by)
+        return self._write(
+            pid, lambda j, state: lifecycle.grant(j, _open(state), grants, {**(budget or {})}, who)
+        )
+
+    def revoke(self, pid: str, *ids: str, by: str | None = None) -> None:
+        """For good, and in every fork of the process. `show` lists the ids."""
+        payload = freeze({"by": _who(by)})
+
+        def job(journal: Journal, state: State) -> None:
+            if not ids or (set(ids) - state.grants.keys()):
+                known = ", ".join(state.grants) or "none"
+                raise BadInput(f"Name grants of process {state.pid} to revoke. It has: {known}.")
+            journal.append(state, {"kind": "revoke", "revoked": list(ids)}, payload)
+
+        self._write(pid, job)
+
+    def pause(self, pid: str, by: str | None = None) -> None:
+        """Calls that have started finish. No other starts until the process is resumed."""
+        self._note(pid, {"kind": "pause"}, by)
+
+    def unpause(self, pid: str, by: str | None = None) -> None:
+        self._note(pid, {"kind": "unpause"}, by)
+
+    def kill(self, pid: str, by: str | None = None) -> None:
+        self._note(pid, {"kind": "kill"}, by, error=f"Killed by {_who(by)}.")
+
+    def checkpoint(self, pid: str, name: str) -> None:
+        """Name the process's present point, for `fork`."""
+        if problem := checkpoint_problem(name):
+            raise BadInput(problem)
+        leaf = {"kind": "checkpoint", "checkpoint": name}
+        self._write(pid, lambda journal, state: journal.append(state, leaf))
+
+    def fork(self, pid: str, at: int | str | None = None, live: bool = False) -> str:
+        """A new, paused process whose past is this one's through a step or checkpoint."""
+
+        def job(journal: Journal, state: State) -> str:
+            if journal.account(state).exhausted("processes"):
+                raise BudgetExceeded("The `processes` budget is spent, and a fork counts as one.")
+            leaf = {"kind": "fork", "source": state.pid, "root": state.root, "cut": _cut(state, at)}
+            leaf |= {"policy": state.policy_digest, "charges": {"processes": 1}}
+            return journal.create(
+                leaf | ({"live": 1} if live else {}), freeze(state.policy_path)
+            ).pid
+
+        return self._write(pid, job)
+
+    def apply(self, pid: str, ignored: bool = False) -> list[str]:
+        """Write the branch's changes to the folder, or raise Conflict and write nothing."""
+        from libos.memory.apply import apply
+        from libos.memory.changes import diff, without
+
+        pid, (folder, base, tree) = self._read(pid, lambda _, state: (state.pid, branch_of(state)))
+        store = self._journal().store
+        changes = diff(store, folder, base, tree)
+        left = [change for change in changes if change.ignored and not ignored]
+        if len(left) == len(changes):
+            return []
+        self._write(pid, lambda journal, state: None)  # if the log can't be written, stop here
+        written = apply(store, folder, [each for each in changes if ignored or not each.ignored])
+        leaf = {"kind": "apply", "tree": without(store, tree, left)}
+        payload = freeze({"by": _who(None), "paths": [*map(os.fsencode, written)]})
+        self._write(pid, lambda journal, state: journal.append(state, leaf, payload))
+        return written
+
+    def discard(self, pid: str) -> None:
+        """Drop the branch's changes. A fork from an earlier step still has them."""
+
+        def job(journal: Journal, state: State) -> None:
+            branch_of(state)
+            journal.append(state, {"kind": "discard"})
+
+        self._write(pid, job)
+
+
+def _open(state: State) -> State:
+    if state.ended in ("done", "killed"):
+        raise BadInput(f"Process {state.pid} is already {state.ended}.")
+    return state
+
+
+def _cut(state: State, at: int | str | None) -> int:
+    """The position of the last record that the fork inherits."""
+    if at is None:
+        return state.last
+    if isinstance(at, str) and at in state.checkpoints:
+        return state.checkpoints[at]
+    if not re.fullmatch("[0-9]{1,18}", str(at)) or int(at) > len(state.steps):
+        names = f", or one of: {', '.join(state.checkpoints)}" if state.checkpoints else ""
+        raise BadInput(
+            f"Process {state.pid} has no step or checkpoint {at!r}. "
+            f"Give a step from 0 to {len(state.steps)}{names}."
+        )
+    if int(at) == 0:
+        return state.steps[0].first - 1 if state.steps else state.last
+    step = state.steps[int(at) - 1]
+    return max(step.call, step.order or 0, step.outcome or 0)

@@ -1,0 +1,53 @@
+"""Who is alive. An owner holds a lock on a file, which the system frees however it dies."""
+
+import fcntl
+import os
+import re
+from pathlib import Path
+
+from libos.errors import StoreError
+
+
+class Owners:
+    def __init__(self, home: Path) -> None:
+        self._folder = home / "owners"
+        self._file: int | None = None
+        self.mine: str | None = None
+
+    def enrol(self) -> str:
+        if self.mine is None:
+            token = os.urandom(8).hex()
+            try:
+                self._folder.mkdir(mode=0o700, exist_ok=True)
+                self._file = os.open(self._folder / token, os.O_RDWR | os.O_CREAT, 0o600)
+            except OSError as error:
+                raise StoreError(f"The store can't be written: {error}.") from error
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+            self.mine = token
+        return self.mine
+
+    def alive(self, token: str | None) -> bool:
+        if not token or not re.fullmatch("[0-9a-f]{16}", token):
+            return False
+        try:
+            with open(self._folder / token, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
+            return True
+        return False
+
+    def bury(self, token: str) -> None:
+        (self._folder / token).unlink(missing_ok=True)
+
+    def leave(self) -> None:
+        if self.mine:
+            self.bury(self.mine)
+        self.disown()
+
+    def disown(self) -> None:
+        """After fork() this leaves the lock with the parent alone."""
+        if self._file is not None:
+            os.close(self._file)
+        self._file = self.mine = None

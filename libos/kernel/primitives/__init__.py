@@ -1,0 +1,1 @@
+"""One file per op. Each defines what is judged, and what is then done."""

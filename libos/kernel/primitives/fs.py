@@ -1,0 +1,111 @@
+"""`fs.read` and `fs.write`, on the process's branch of its workspace."""
+
+import os
+from typing import Any
+
+from libos.capabilities.action import Action
+from libos.errors import Denied, InvalidCall
+from libos.kernel.call import Call
+from libos.kernel.failures import printable
+from libos.kernel.history import INTERNAL
+from libos.kernel.run import Run
+from libos.kernel.state import State
+from libos.memory.branch import Branch
+from libos.memory.search import search
+
+PathLike = str | os.PathLike[str]
+
+
+class FileCall(Call):
+    """`args["do"]` names the method. Its other arguments are text, but for a file's data."""
+
+    def __init__(self, run: Run, do: str, path: PathLike, **args: Any) -> None:
+        super().__init__(run, os.fspath(path), {"do": do, **args})
+
+    def _resolve(self, state: State, follow: bool = True) -> None:
+        run = self.run
+        if run.workspace is None or state.tree is None:
+            raise Denied("No grant reaches any file: this process has no workspace.")
+        for name, value in self.args.items():
+            if not isinstance(value, (str, bytes) if name == "data" else str):
+                raise InvalidCall(f"{name} must be text, not {type(value).__name__}.")
+        self.branch = Branch(run.journal.store, run.workspace, state.tree)
+        self.path = self.branch.resolve(self.target, follow)
+        self.authority = run.authority(state, run.journal.account(state), None).frozen()
+
+
+class FileRead(FileCall):
+    op = "fs.read"
+
+    def actions(self, state: State) -> list[Action]:
+        self._resolve(state)
+        self.folder = self.args["do"] != "read" and self.branch.kind(self.path) == "folder"
+        return [Action(self.op, self.path, self.args)]
+
+    def perform(self) -> Any:
+        branch, path = self.branch, self.path
+        if self.args["do"] == "read":
+            return branch.read(path)
+        if self.args["do"] == "list":
+            above = "" if path == "." else f"{path}/"
+            return [
+                printable(name) + "/" * (kind == "folder")
+                for name, kind in branch.list(path)
+                if not self.authority.hides(above + name, kind == "folder")
+            ]
+        files = filter(self._is_open, branch.walk(path)) if self.folder else branch.walk(path)
+        found = search(branch, files, self.args["pattern"])
+        return [{**match, "path": printable(match["path"])} for match in found]
+
+    def _is_open(self, path: str) -> bool:
+        """A search reads only what needs no approval and spends no use."""
+        ruling = self.authority.reading(path)
+        return ruling.verdict == "permit" and not ruling.uses
+
+
+class FileWrite(FileCall):
+    op = "fs.write"
+    effect = INTERNAL
+
+    def actions(self, state: State) -> list[Action]:
+        do = self.args["do"]
+        self._resolve(state, follow=do in ("write", "edit"))
+        actions = [Action(self.op, self.path, self.args)]
+        if do == "write":
+            return actions
+        # An edit's errors tell what a file holds, and a move would carry it past a rule.
+        read, remove, create = {"do": "read"}, {"do": "delete"}, {"do": "write"}
+        if do == "edit":
+            return [*actions, Action("fs.read", self.path, read)]
+        kind = self.branch.kind(self.path)
+        files = [*self.branch.walk(self.path, live=True)] if kind else []
+        actions += [Action(self.op, path, remove) for path in files if path != self.path]
+        if do == "move":
+            self._to = to = self.branch.resolve(self.args["destination"], follow=False)
+            moved = dict.fromkeys([to, *(to + path.removeprefix(self.path) for path in files)])
+            actions += [Action("fs.read", path, read) for path in files]
+            actions += [Action(self.op, path, create) for path in moved]
+        return actions
+
+    def perform(self) -> None:
+        branch, path, args = self.branch, self.path, self.args
+        match args["do"]:
+            case "write":
+                data = args["data"]
+                branch = branch.write(path, data.encode() if isinstance(data, str) else data)
+            case "edit":
+                branch = branch.write(path, _edit(path, branch.read(path), args))
+            case "delete":
+                branch = branch.delete(path)
+            case _:
+                branch = branch.move(path, self._to, self.authority.hides)
+        self.extras["tree"] = branch.tree
+
+
+def _edit(path: str, data: bytes, args: dict[str, str]) -> bytes:
+    old, new = args["old"].encode(), args["new"].encode()
+    if not old or (count := data.count(old)) == 0:
+        raise ValueError(f"{path} does not hold the text to replace. Read it and copy it exactly.")
+    if count > 1:
+        raise ValueError(f"{path} holds that text {count} times. Include more of its surroundings.")
+    return data.replace(old, new)

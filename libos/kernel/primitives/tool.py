@@ -1,0 +1,86 @@
+"""`tool`: a function of the host's."""
+
+from typing import TYPE_CHECKING, Any
+
+from libos.audit.values import freeze
+from libos.capabilities.action import Action
+from libos.documents import unknown
+from libos.errors import Denied, ToolError, Unrecordable
+from libos.kernel import failures
+from libos.kernel.call import UNWINDING, Call
+from libos.kernel.history import EXTERNAL
+from libos.kernel.state import State
+from libos.kernel.tools import simplify
+
+if TYPE_CHECKING:
+    from libos.kernel.process import Process
+
+# How a lost answer looks in the standard library, and by name in the common HTTP clients.
+_LOST = ("Timeout", "RemoteProtocolError", "ReadError", "Disconnected", "IncompleteRead")
+
+
+class ToolCall(Call):
+    op = "tool"
+    leaves = True
+
+    def __init__(self, process: "Process", name: str, args: dict[str, Any]) -> None:
+        self._process = process
+        self._tool = tool = process.run.tools.get(name)
+        if tool:
+            self.effect, self.is_async = tool.effect, tool.is_async
+        super().__init__(process.run, name, tool.plain(args) if tool and tool.rich else args)
+
+    def actions(self, state: State) -> list[Action]:
+        if self._tool is None:
+            missing = unknown("tool", self.target, self.run.tools)
+            raise Denied(f"No grant allows this: {missing.removesuffix('?')}.")
+        self._arguments, judged = self._tool.check(self.args)
+        return [Action("tool", self.target, judged)]
+
+    def perform(self) -> Any:
+        tool = self.run.tools[self.target]
+        if tool.process_parameter:
+            return tool.function(**self._arguments, **{tool.process_parameter: self._process.bare})
+        return tool.function(**self._arguments)
+
+    def succeed(self, value: Any) -> None:
+        tool, name = self._tool, f"The result of {self.target}"
+        try:
+            if tool is None or tool.returns is None:
+                return self.end(None, freeze(value, name))
+            data = freeze(value, name, simplify)
+            tool.check_result(value, data)
+            self.end(None, data, {"type": tool.returns_name})
+        except Unrecordable as error:
+            self.end_with(ToolError(f"The tool ran. {error}", "Unrecordable"))
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, UNWINDING) or not isinstance(error, Exception | SystemExit):
+            return super().fail(error)
+        self.cause = error
+        if not (self.effect == EXTERNAL and _may_have_landed(error)):
+            self.end_with(ToolError(failures.summary(error), type(error).__name__))
+
+    def present(self, value: Any, notes: Any) -> Any:
+        if notes and (self._tool is None or self._tool.returns_name != notes["type"]):
+            raise Unrecordable(
+                f"Step {self.number} recorded a {notes['type']}, which the tool {self.target} no "
+                "longer declares that it returns. Restore that type."
+            )
+        return self._tool.rebuild(value, strict=bool(notes)) if self._tool else value
+
+
+def _may_have_landed(error: BaseException) -> bool:
+    """A timeout or a lost connection, however deeply a client library has wrapped it."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    if any(isinstance(link, ConnectionRefusedError) for link in chain):
+        return False
+    return any(
+        isinstance(link, ConnectionError | TimeoutError)
+        or any(word in type(link).__name__ for word in _LOST)
+        for link in chain
+    )

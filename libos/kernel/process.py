@@ -1,0 +1,238 @@
+"""What an agent holds: its only way to act."""
+
+import asyncio
+import functools
+import inspect
+import os
+import threading
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from libos.audit.values import freeze, thaw
+from libos.errors import BadInput, InvalidCall
+from libos.kernel import lifecycle
+from libos.kernel.call import Call
+from libos.kernel.callers import BLOCKING, finish, on_loop
+from libos.kernel.flow import make
+from libos.kernel.primitives.ambient import Catalog, Checkpoint, Now, Random, Sleep
+from libos.kernel.primitives.ask import Ask
+from libos.kernel.primitives.code import CodeCall, CodeResult
+from libos.kernel.primitives.fs import FileRead, FileWrite, PathLike
+from libos.kernel.primitives.model import ModelCall
+from libos.kernel.primitives.tool import ToolCall
+from libos.kernel.run import Run
+from libos.kernel.tools import Function, host_tool, simplify
+from libos.models.reply import Reply
+
+if TYPE_CHECKING:
+    from libos.kernel.images import Image
+
+T = TypeVar("T")
+_blocking: ContextVar[int] = ContextVar("libos.blocking", default=0)  # the thread inside `sync`
+
+
+class Process:
+    run: Run
+    image: "Image"
+    """Only a process that was started from an image has one."""
+    _key: str | None = None
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    @property
+    def pid(self) -> str:
+        return self.run.pid
+
+    @property
+    def name(self) -> str:
+        return str(self.run.spec["name"])
+
+    @property
+    def context(self) -> Mapping[str, Any]:
+        return MappingProxyType(thaw(freeze(self.run.spec["context"])))
+
+    @property
+    def fs(self) -> "Files":
+        return Files(self)
+
+    @property
+    def bare(self) -> "Process":
+        """This process without a key."""
+        return self if self._key is None else self._with_key(None)
+
+    def keyed(self, key: str) -> "Process":
+        """For one call, which happens once: the same key gives its recorded result again."""
+        if not isinstance(key, str) or not key:
+            raise BadInput(f"A key is a string that names one action, not {key!r}.")
+        return self._with_key(key)
+
+    def _with_key(self, key: str | None) -> "Process":
+        process = Process(self.run)
+        process._key = key
+        return process
+
+    def _make(self, call: Call) -> Coroutine[Any, Any, Any]:
+        call.key = self._key
+        blocking = _blocking.get() == threading.get_ident()
+        return make(call, BLOCKING if blocking else on_loop(self.run.journal))
+
+    def sync(self, call: Coroutine[Any, Any, T]) -> T:
+        """Make any call from blocking code: `proc.sync(proc.fs.read("notes.md"))`."""
+        outside = _blocking.set(threading.get_ident())
+        try:
+            return finish(call)
+        finally:
+            _blocking.reset(outside)
+
+    async def call(self, name: str, /, **args: Any) -> Any:
+        return await self._make(ToolCall(self, name, args))
+
+    def call_sync(self, name: str, /, **args: Any) -> Any:
+        call = ToolCall(self, name, args)
+        call.key = self._key
+        return finish(make(call, BLOCKING))
+
+    def call_plain(self, name: str, args: dict[str, Any]) -> Any:
+        """`call_sync` for a caller that has none of the tool's types."""
+        value, tool = self.call_sync(name, **args), self.run.tools[name]
+        return thaw(freeze(value, simplify=simplify)) if tool.returns else value
+
+    def guard(self, function: Function) -> Function:
+        """The same function, with the same signature, whose every call passes the gate."""
+        tool = host_tool(function)
+        lifecycle.add_tool(self.run, tool)
+        parameters = tool.signature.parameters.values()
+        visible = [each for each in parameters if each.name != tool.process_parameter]
+        signature = tool.signature.replace(parameters=visible)
+        names = [each.name for each in visible if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+        def named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+            given = dict(zip(names, args, strict=False))
+            if len(given) < len(args) or not given.keys().isdisjoint(kwargs):
+                raise InvalidCall(f"The arguments don't fit {tool.name}{signature}.")
+            return given | kwargs
+
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            return self.call_sync(tool.name, **named(args, kwargs))
+
+        async def awaiting(*args: Any, **kwargs: Any) -> Any:
+            return await self.call(tool.name, **named(args, kwargs))
+
+        guarded: Any = functools.wraps(function)(awaiting if tool.is_async else blocking)
+        guarded.__signature__ = signature
+        del guarded.__wrapped__  # or a framework that unwraps its tools would call past the gate
+        guarded.__annotations__ = _annotations(signature)
+        return cast(Function, guarded)
+
+    async def code(
+        self, source: str, language: str = "python", timeout: float | None = None
+    ) -> CodeResult:
+        return cast(CodeResult, await self._make(CodeCall(self, source, language, timeout)))
+
+    async def model(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        model: str | None = None,
+        **options: Any,
+    ) -> Reply:
+        """`model` can be left out where the image, or the one grant of a model, names it."""
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        name = model or lifecycle.default_model(self.run.spec)
+        call = ModelCall(self.run, name, messages, tools or (), options)
+        return cast(Reply, await self._make(call))
+
+    async def ask(self, question: str, role: str = "user") -> str:
+        return cast(str, await self._make(Ask(self.run, role, {"question": question})))
+
+    async def now(self) -> float:
+        """Seconds since the epoch."""
+        return cast(float, await self._make(Now(self.run, "", {})))
+
+    async def random(self) -> float:
+        return cast(float, await self._make(Random(self.run, "", {})))
+
+    async def sleep(self, seconds: float) -> None:
+        await self._make(Sleep(self.run, "", {"seconds": seconds}))
+
+    async def checkpoint(self, name: str) -> None:
+        await self._make(Checkpoint(self.run, name, {}))
+
+    async def catalog(self) -> dict[str, Any]:
+        """The process's `grants`, and the schemas of the host `tools` that they cover."""
+        return cast(dict[str, Any], await self._make(Catalog(self.run, "", {})))
+
+    @asynccontextmanager
+    async def timeout(self, seconds: float) -> AsyncIterator[None]:
+        """`asyncio.timeout` on a recorded timer: a replay times out at the same point, at once."""
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(None) as limit:
+
+            async def expire() -> None:
+                try:
+                    await self.bare._make(Sleep(self.run, "timeout", {"seconds": seconds}))
+                finally:
+                    if not timer.cancelling():
+                        limit.reschedule(loop.time())
+
+            timer = loop.create_task(expire())
+            try:
+                yield
+            finally:
+                timer.cancel()
+                await asyncio.wait([timer])
+                if not timer.cancelled() and (error := timer.exception()):
+                    raise error
+
+
+def _annotations(signature: inspect.Signature) -> dict[str, Any]:
+    hints = {name: each.annotation for name, each in signature.parameters.items()}
+    hints["return"] = signature.return_annotation
+    return {name: hint for name, hint in hints.items() if hint is not signature.empty}
+
+
+class Files:
+    """The process's branch of its workspace. The user's folder changes only on `apply`."""
+
+    def __init__(self, process: Process) -> None:
+        self._make, self._run = process._make, process.run
+
+    async def read(self, path: PathLike) -> str:
+        data = await self.read_bytes(path)
+        try:
+            return data.decode()
+        except UnicodeDecodeError as error:
+            error.reason = f"{os.fspath(path)} is not UTF-8 text; use read_bytes"
+            raise
+
+    async def read_bytes(self, path: PathLike) -> bytes:
+        return cast(bytes, await self._make(FileRead(self._run, "read", path)))
+
+    async def search(self, pattern: str, path: PathLike = ".") -> Sequence[dict[str, Any]]:
+        """Each line that matches a regular expression, as `path`, `line` and `text`."""
+        call = FileRead(self._run, "search", path, pattern=pattern)
+        return cast(Sequence[dict[str, Any]], await self._make(call))
+
+    async def write(self, path: PathLike, data: str | bytes) -> None:
+        await self._make(FileWrite(self._run, "write", path, data=data))
+
+    async def edit(self, path: PathLike, old: str, new: str) -> None:
+        """Replace text that the file holds exactly once."""
+        await self._make(FileWrite(self._run, "edit", path, old=old, new=new))
+
+    async def delete(self, path: PathLike) -> None:
+        await self._make(FileWrite(self._run, "delete", path))
+
+    async def move(self, source: PathLike, destination: PathLike) -> None:
+        await self._make(FileWrite(self._run, "move", source, destination=os.fspath(destination)))
+
+    async def list(self, path: PathLike = ".") -> list[str]:
+        """The names in a folder, but for those that can't be read. Folders end in `/`."""
+        names: list[str] = await self._make(FileRead(self._run, "list", path))
+        return names

@@ -1,0 +1,63 @@
+"""The paths that no grant reaches: the store, the sandbox's build, and the code that is loaded."""
+
+import os
+import sys
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+from libos.capabilities.action import Action
+from libos.errors import BadInput
+
+STORE = "libos-store", "This is libos's own store, which no grant reaches."
+LOADED = "loaded-code", "This is the agent's own image, code or policy, which no grant can write."
+
+
+def _fold(path: str) -> str:
+    """Some file systems ignore case and Unicode form, so every spelling is protected."""
+    return unicodedata.normalize("NFKC", path).casefold()
+
+
+class Protected:
+    def __init__(self, workspace: Path | None, home: Path, loaded: Iterable[str | Path]) -> None:
+        self._sealed: tuple[str, ...] = ()
+        self._loaded: set[str] = set()
+        if workspace is None:
+            return
+        from libos.sandbox.build import cache_folder
+
+        private = [Path(os.path.realpath(folder)) for folder in (home, cache_folder())]
+        if any(map(workspace.is_relative_to, private)):
+            raise BadInput(f"The workspace {workspace} is inside libos's store. Name another.")
+        self._sealed = tuple(f"{path}/" for path in _within(workspace, [home, *private]))
+        self._loaded = set(_within(workspace, [*loaded, *_modules()]))
+
+    def refusal(self, action: Action) -> tuple[str, str] | None:
+        if not action.op.startswith("fs."):
+            return None
+        path = _fold(action.target)
+        if f"{path}/".startswith(self._sealed):
+            return STORE
+        return LOADED if action.op == "fs.write" and path in self._loaded else None
+
+
+def _within(workspace: Path, paths: Iterable[str | Path]) -> list[str]:
+    """Each path by its own name and by what it links to."""
+    top = os.path.join(workspace, "")
+    folders: dict[str, str] = {}
+    found = []
+    for path in paths:
+        folder, name = os.path.split(path)
+        if folder not in folders:
+            folders[folder] = os.path.realpath(folder)
+        found.append(os.path.join(folders[folder], name))
+        if os.path.islink(path):
+            found.append(os.path.realpath(path))
+    return [_fold(path.removeprefix(top)) for path in found if path.startswith(top)]
+
+
+def _modules() -> list[str]:
+    """The host's own modules. Installed ones are left to the ignore rules and to `apply`."""
+    installed = (os.path.join(sys.prefix, ""), os.path.join(sys.base_prefix, "lib", ""))
+    files = [getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]]
+    return [file for file in files if isinstance(file, str) and not file.startswith(installed)]

@@ -1,0 +1,155 @@
+"""A process and its steps as an operator sees them. Built inside a job, from checked records."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from libos.capabilities.budget import SCALE, Account
+from libos.kernel import failures
+from libos.kernel.approvals import Request, describe, waiting
+from libos.kernel.history import ENDED, EXTERNAL, OPEN, RUNNING, UNKNOWN, Step
+from libos.kernel.recorded import Recorded
+from libos.kernel.state import State
+
+_REFUSALS = ("Denied", "BudgetExceeded", "InvalidCall")
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A row of `ps`. Times are milliseconds since the epoch, here and below."""
+
+    pid: str
+    name: str
+    state: str
+    parent: str | None
+    steps: int
+    started: int
+
+
+@dataclass(frozen=True)
+class GrantReport:
+    id: str
+    spec: dict[str, Any]
+    used: int
+    expires: int | None
+    revoked: bool
+
+
+@dataclass(frozen=True)
+class Report(Summary):
+    result: Any
+    error: str | None
+    """Why it failed, was killed or diverged."""
+    goal: str
+    image: str | None
+    """The path of its image; None if it was attached from Python."""
+    context: dict[str, Any]
+    policy: str | None
+    workspace: str | None
+    changed: bool
+    """Whether its branch has changes that are not applied."""
+    owned: bool
+    grants: list[GrantReport]
+    budget: dict[str, float]
+    spent: dict[str, float]
+    checkpoints: list[str]
+    requests: list[Request]
+
+
+@dataclass(frozen=True)
+class StepReport:
+    step: int
+    op: str
+    target: str
+    verdict: str
+    rules: list[str]
+    args: dict[str, Any]
+    """For a model, only the messages that were new."""
+    outcome: str
+    """ok, error, denied, rejected, cancelled, running, deferred, asking, unknown or interrupted."""
+    result: Any
+    error: str | None
+    by: str | None
+    """Who approved, rejected, answered or resolved it."""
+    effect: str
+    parent: int | None
+    key: str | None
+    time: int
+
+
+def shown_state(state: str, orphaned: bool, in_doubt: bool) -> str:
+    """A process whose owner died is no longer running, though no record says so yet."""
+    if orphaned and state == "running":
+        return "waiting" if in_doubt else "ready"
+    return state
+
+
+def report(state: State, account: Account, orphaned: bool) -> Report:
+    spec, revoked = state.spec, account.revoked[state.pid]
+    ending = state.records.read(state.ending)[1] if state.ending else {}
+    requests = [describe(state, step) for step in waiting(state, orphaned)]
+    return Report(
+        pid=state.pid,
+        name=spec["name"],
+        state=shown_state(state.state, orphaned, bool(requests)),
+        parent=state.source,
+        steps=len(state.steps),
+        started=state.started,
+        result=ending.get("result"),
+        error=ending.get("error"),
+        goal=spec["goal"],
+        image=spec["image"] and spec["image"]["path"],
+        context=dict(spec["context"]),
+        policy=state.policy_path,
+        workspace=spec["workspace"],
+        changed=state.tree != state.base,
+        owned=bool(state.owner) and not orphaned,
+        grants=[
+            GrantReport(id, {**grant.spec}, account.used.get(id, 0), grant.expires, id in revoked)
+            for id, grant in state.grants.items()
+        ],
+        budget=_unscaled(account.budget),
+        spent=_unscaled(account.spent),
+        checkpoints=list(state.checkpoints),
+        requests=requests,
+    )
+
+
+def _unscaled(amounts: dict[str, int]) -> dict[str, float]:
+    return {name: n if SCALE[name] == 1 else n / SCALE[name] for name, n in amounts.items()}
+
+
+def report_step(state: State, step: Step, orphaned: bool = False) -> StepReport:
+    request = Recorded(state, step)
+    op, target, args = request.action(whole=False)
+    outcome, result, error = _status(step, orphaned), None, None
+    answer = step.answer or request.leaf.get("approval")
+    if step.outcome is not None:
+        leaf, (value, _) = state.records.read(step.outcome)
+        answer, outcome, result = leaf.get("answer", answer), "ok", value
+        if kind := leaf.get("error"):
+            result, error = None, str(failures.decode(kind, value))
+            refusal = "rejected" if "answer" in leaf else "denied"
+            outcome = refusal if kind in _REFUSALS else "error"
+    return StepReport(
+        step=step.number,
+        op=op,
+        target=target,
+        verdict=request.leaf["verdict"],
+        rules=request.leaf["rules"],
+        args=dict(args),
+        outcome=outcome,
+        result=result,
+        error=error,
+        by=state.records.read(answer)[1]["by"] if answer else None,
+        effect=step.effect,
+        parent=step.parent or None,
+        key=request.key,
+        time=step.time,
+    )
+
+
+def _status(step: Step, orphaned: bool) -> str:
+    status = step.status
+    if status is RUNNING and orphaned:
+        status = UNKNOWN if step.effect == EXTERNAL else OPEN
+    return {ENDED: "cancelled", OPEN: "interrupted"}.get(status, status)

@@ -1,0 +1,174 @@
+"""One owner's hold on a process: what is loaded for it, and which of its calls are in flight."""
+
+from collections.abc import Callable, Iterable
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from libos.capabilities.budget import Account
+from libos.capabilities.grants import Grant
+from libos.documents import read_text
+from libos.errors import LibosError, Stopped
+from libos.kernel import gate
+from libos.kernel.approvals import Request
+from libos.kernel.call import Call
+from libos.kernel.history import EXTERNAL
+from libos.kernel.journal import Journal
+from libos.kernel.judge import Authority
+from libos.kernel.protected import Protected
+from libos.kernel.reports import StepReport, report_step
+from libos.kernel.state import State
+from libos.kernel.tape import Tape
+from libos.policy.policy import Policy
+
+if TYPE_CHECKING:
+    from libos.kernel.tools import HostTool
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Callbacks for live calls, from any thread. What is replayed is not reported again."""
+
+    text: Callable[[str], None] | None = None
+    """A piece of a model's reply, before the reply is recorded."""
+    step: Callable[[StepReport], None] | None = None
+    request: Callable[[Request], None] | None = None
+
+
+class Scope:
+    """The calls of a program, or those made inside one call."""
+
+    def __init__(self, tape: Tape | None = None) -> None:
+        self.tape = tape
+        self.calls: set[Call] = set()
+        self.moves = 0  # calls in and out, by which one can tell that it was not alone
+
+
+class Run:
+    def __init__(
+        self, journal: Journal, state: State, policy: Policy, loaded: Iterable[str | Path]
+    ) -> None:
+        self.journal, self.policy = journal, policy
+        self.pid, self.spec, self.epoch = state.pid, state.spec, state.epoch
+        self.workspace = Path(state.spec["workspace"]) if state.spec["workspace"] else None
+        files = [*loaded, *([policy.path] if policy.path else [])]
+        self.protected = Protected(self.workspace, journal.store.home, files)
+        self.tools: dict[str, HostTool] = {}
+        self.ceiling: list[Grant] | None = None
+        self.watch = Watch()
+        self.on_defer = "wait"
+        self.replaying = False
+        self.scope = Scope()
+        self.claimed: dict[int, Call] = {}  # by step
+        self.parked: set[Call] = set()
+        self.performing: set[Call] = set()
+        self.stopped: LibosError | None = None
+        self.notify: Callable[[], object] = lambda: None  # it may now be idle, or stopped
+
+    def check(self) -> None:
+        if self.stopped:
+            raise copy(self.stopped)
+
+    def stop(self, error: LibosError) -> None:
+        """Close the gate to this owner, and wake its calls to find that out."""
+        with self.journal.store.lock:
+            self.stopped = self.stopped or error
+            for call in [*self.parked]:
+                self._wake(call)
+        self.notify()
+
+    def idle(self) -> bool:
+        """Whether only a person can move it on, and it could be resumed from here."""
+
+        def waits(call: Call) -> bool:
+            inner = [*call.scope.calls] if call.scope and call.effect != EXTERNAL else []
+            return call in self.parked or (bool(inner) and all(map(waits, inner)))
+
+        calls = [*self.scope.calls]
+        return bool(calls) and all(map(waits, calls))
+
+    def scope_in(self, call: Call) -> Scope:
+        with self.journal.store.lock:
+            call.scope = call.scope or Scope()
+            return call.scope
+
+    def forget(self, call: Call) -> None:
+        """The caller is gone. A call that is still being performed keeps its step till it ends."""
+        if self.claimed.get(call.number) is call and call not in self.performing:
+            with self.journal.store.lock:
+                self.leave(call)
+        if self.parked:
+            self.parked.discard(call)
+            self.notify()
+
+    def report(self, call: Call) -> None:
+        def read(_: None) -> StepReport:
+            state = self.journal.state(self.pid)
+            return report_step(state, state.steps[call.number - 1])
+
+        if self.watch.step:
+            self.watch.step(self.journal.read(read))
+
+    # Inside a job
+
+    def state(self) -> State:
+        """The process's state, provided that this is still its owner."""
+        state = self.journal.state(self.pid)
+        if state.ended:
+            self.stop(Stopped(f"Process {self.pid} was {state.ended}."))
+        elif state.epoch != self.epoch or state.owner != self.journal.owners.mine:
+            reason = "has another owner. After fork(), attach it again in the child."
+            self.stop(Stopped(f"Process {self.pid} {reason}"))
+        self.check()
+        return state
+
+    def leave(self, call: Call) -> None:
+        self.performing.discard(call)
+        if self.claimed.get(call.number) is call:
+            del self.claimed[call.number]
+
+    def changed(self, state: State) -> None:
+        """After each commit that has a record of this process, whoever wrote it."""
+        if state.ended:
+            self.stop(Stopped(f"Process {self.pid} was {state.ended}."))
+        for call in [*self.parked]:
+            if not gate.blocked(call, state) or _asks_anew(call, state):
+                self._wake(call)
+
+    def _wake(self, call: Call) -> None:
+        self.parked.discard(call)
+        if (parked := call.parked) and not parked.done():
+            parked.set_result(None)
+
+    def authority(self, state: State, account: Account, paid: tuple[str, ...] | None) -> Authority:
+        """`paid` are the uses that the step being judged has itself taken."""
+        used = account.used | {id: account.used[id] - 1 for id in paid} if paid else account.used
+        return Authority(
+            state.grants,
+            self.ceiling,
+            len(self.spec["grants"]),
+            used,
+            account.revoked[self.pid],
+            self.protected,
+            self.policy,
+            self.spec["context"],
+            self.journal.now,
+        )
+
+    def reload_policy(self) -> None:
+        """An answer can take days, and the action then runs under the policy in force."""
+        path = self.policy.path
+        if path and read_text(path) != self.policy.text:
+            self.policy = Policy.load(path)
+        self.journal.store.put_blobs({self.policy.digest: self.policy.text.encode()})
+
+    def prepare_children(self, call: Call, state: State) -> None:
+        """An interrupted call runs again against the records of the calls made inside it."""
+        children = [step for step in state.steps[call.number :] if step.parent == call.number]
+        call.scope = Scope(Tape(state, children, ordered=call.op == "code"))
+
+
+def _asks_anew(call: Call, state: State) -> bool:
+    step = state.requests.get(call.number)
+    return step is not None and step.request_id(state.pid) != call.request_id

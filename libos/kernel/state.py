@@ -1,0 +1,160 @@
+"""All that is known of one process, as a fold over its records and those of its source."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from libos.audit.records import Leaf, Records
+from libos.capabilities.grants import Grant
+from libos.errors import StoreError
+from libos.kernel.history import History
+from libos.kernel.transcript import Transcript
+
+ENDS = ("done", "failed", "killed")
+STATES = ("ready", "running", "waiting", "paused", *ENDS)
+
+
+class State(History):
+    def __init__(self, records: Records) -> None:
+        super().__init__()
+        self.records = records
+        self.transcript = Transcript(records, self.messages)
+        self.pid = self.root = ""
+        self.source: str | None = None
+        self.first = self.last = self.seq = self.started = 0
+        self.spec: dict[str, Any] = {}  # the name, image, goal, context and so on, as at the start
+        self.grants: dict[str, Grant] = {}
+        self.base: str | None = None  # the tree that the user's folder is taken to have
+        self.policy_path: str | None = None
+        self.policy_digest = ""
+        self.owner: str | None = None
+        self.epoch = 0
+        self.ended: str | None = None
+        self.ended_by = 0  # the step whose error failed it
+        self.ending: int | None = None  # the record that has its result, or says why it stopped
+        self.paused: str | None = None  # by an "operator", a "fork" or a "divergence"
+        self.rehearsal = False  # a fork whose external effects defer
+        self.keys: dict[str, int] = {}  # a cache of the keys of `keyed`
+
+    @property
+    def state(self) -> str:
+        if self.ended:
+            return self.ended
+        if self.paused:
+            return "paused"
+        return "waiting" if self.requests else "running" if self.owner else "ready"
+
+    def fold(self, position: int, leaf: Leaf) -> None:
+        transition = self.TRANSITIONS.get(leaf["kind"])
+        if transition is None:
+            raise StoreError(f"Record {position} is of a kind that needs a newer libos.")
+        transition(self, position, leaf)
+        self.last, self.seq, self.time = position, leaf["seq"], leaf["time"]
+
+    def on_start(self, position: int, leaf: Leaf) -> None:
+        self.pid = self.root = leaf["pid"]
+        self.first, self.started = position, leaf["time"]
+        self.tree = self.base = leaf.get("tree")
+        self.spec = self.records.read(position)[1]
+        self._add_grants(leaf, self.spec["grants"])
+        self.policy_path, self.policy_digest = self.spec["policy"], leaf["policy"]
+
+    def on_fork(self, position: int, leaf: Leaf) -> None:
+        self.cut()
+        self.pid, self.source = leaf["pid"], leaf["source"]
+        self.first, self.started = position, leaf["time"]
+        self.owner = self.ended = self.ending = None
+        self.paused, self.rehearsal = "fork", "live" not in leaf
+        self.policy_path, self.policy_digest = self.records.read(position)[1], leaf["policy"]
+
+    def on_own(self, position: int, leaf: Leaf) -> None:
+        self.interrupt(list(self.open.values()))
+        if "top" in leaf:
+            self.restart(self.ended_by)
+        self.owner, self.epoch = leaf["owner"], leaf["epoch"]
+        self.ended, self.ended_by, self.ending = None, 0, None
+        if self.paused != "operator":
+            self.paused = None
+        self.policy_digest = leaf["policy"]
+        if "payload" in leaf:
+            self.policy_path = self.records.read(position)[1]["policy"]
+
+    def on_release(self, position: int, leaf: Leaf) -> None:
+        self.interrupt(list(self.open.values()))
+        self.owner = None
+        if self.ended or "as" not in leaf:
+            return
+        self.ending = position
+        if leaf["as"] == "paused":
+            self.paused = self.paused or "divergence"
+        else:
+            self._finish(leaf["as"], leaf.get("step", 0))
+
+    def on_kill(self, position: int, leaf: Leaf) -> None:
+        self.ending = position
+        self._finish("killed", 0)
+
+    def _finish(self, how: str, step: int) -> None:
+        self.ended, self.ended_by = how, step
+        if how != "failed":  # which can be resumed
+            self.withdraw(list(self.open.values()))
+
+    def on_pause(self, position: int, leaf: Leaf) -> None:
+        self.paused = "operator"
+
+    def on_unpause(self, position: int, leaf: Leaf) -> None:
+        self.paused = None
+
+    def on_grant(self, position: int, leaf: Leaf) -> None:
+        self._add_grants(leaf, self.records.read(position)[1]["grants"])
+
+    def _add_grants(self, leaf: Leaf, specs: list[dict[str, Any]]) -> None:
+        for id, spec in zip(leaf["grants"], specs, strict=True):
+            self.grants[id] = Grant.parse(spec, id, leaf["time"])
+
+    def on_apply(self, position: int, leaf: Leaf) -> None:
+        self.base = leaf["tree"]
+
+    def on_discard(self, position: int, leaf: Leaf) -> None:
+        self.tree = self.base
+
+    def on_account(self, position: int, leaf: Leaf) -> None:
+        """These change only the account, which is shared with forks and folded apart."""
+
+    TRANSITIONS: ClassVar[dict[str, Callable[["State", int, Leaf], None]]] = {
+        "call": History.on_call,
+        "outcome": History.on_outcome,
+        "cancel": History.on_cancel,
+        "interrupt": History.on_interrupt,
+        "answer": History.on_answer,
+        "checkpoint": History.on_checkpoint,
+        "start": on_start,
+        "fork": on_fork,
+        "own": on_own,
+        "release": on_release,
+        "kill": on_kill,
+        "pause": on_pause,
+        "unpause": on_unpause,
+        "grant": on_grant,
+        "revoke": on_account,
+        "apply": on_apply,
+        "discard": on_discard,
+    }
+
+
+def fold_state(records: Records, chain: Callable[[str], list[tuple[int, Leaf]]], pid: str) -> State:
+    """A fork's past is its source's records up to the cut, and so on back to the first process."""
+    parts = [chain(pid)]
+    cut = parts[0][-1][0]
+    opening = parts[0][0][1]
+    while opening["kind"] == "fork":
+        cut = min(cut, opening["cut"])
+        source = chain(opening["source"])
+        if source[-1][0] < cut:
+            raise records.store.tampered(f"records of process {opening['source']} are missing")
+        parts.append([record for record in source if record[0] <= cut])
+        opening = source[0][1]
+    state = State(records)
+    for part in reversed(parts):
+        for position, leaf in part:
+            state.fold(position, leaf)
+    return state

@@ -1,0 +1,178 @@
+"""Feeds a program the results that it had before. Resume, replay and fork all run on this.
+
+A call meets its step by what it asks, never by when it arrives. Results are handed over in the
+order in which they were first seen, and nothing goes live until all of them have been.
+"""
+
+import threading
+from asyncio import CancelledError
+from collections import deque
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from libos import limits
+from libos.errors import Diverged
+from libos.kernel import gate
+from libos.kernel.call import Call
+from libos.kernel.history import Step
+from libos.kernel.recorded import Recorded, describe, identity_of
+from libos.kernel.state import State
+
+if TYPE_CHECKING:
+    from libos.kernel.callers import Caller
+
+POLL_SECONDS = 0.05
+
+
+class Tape:
+    """Made inside a job, from the steps of one scope. `ordered` is off for a host tool's calls."""
+
+    def __init__(self, state: State, steps: list[Step], ordered: bool = True) -> None:
+        self._state = state
+        self._lock = threading.Lock()
+        self._unmet: dict[bytes, deque[Step]] = {}
+        for step in steps:
+            self._unmet.setdefault(identity_of(state, step), deque()).append(step)
+        due = [step for step in steps if ordered and step.order and not step.loose]
+        self._due = deque(sorted(due, key=lambda step: step.order or 0))
+        self._pending = {step.number for step in due}
+        self._alone = _alone(steps)
+        self._turns: dict[int, Future[None]] = {}  # of the calls that have met a due step
+        self._strangers: list[Call] = []
+        self._end = _turn(now=not due)
+
+    @property
+    def played(self) -> bool:
+        return not self._pending
+
+    async def play(self, call: Call, caller: "Caller") -> bool:
+        """True if the call now has its recorded outcome, False if it may go live."""
+        if not (self._unmet or self._pending or call.run.replaying):
+            return False
+        step, journal = self._meet(call), call.run.journal
+        due = step is not None and step.number in self._pending
+        if step is None and call.key is not None:
+            step = journal.read(lambda _: gate.keyed_step(call, self._state))
+        if step is None or not (due or step.outcome):
+            return await self._wait_for_end(call, step, caller)
+        try:
+            if due:
+                await self._wait(call, self._turns[step.number], caller)
+                if step.cancelled:  # the program will do that again
+                    await self._wait(call, _turn(now=False), caller)
+            await caller.idle(1 if step.number in self._alone else limits.SETTLE_TICKS)
+            journal.read(lambda _: gate.recall(call, self._state, step))
+        except CancelledError:
+            self._pass(step)
+            raise
+        self._pass(step)
+        return True
+
+    def _meet(self, call: Call) -> Step | None:
+        identity = call.identity()
+        with self._lock:
+            steps = self._unmet.get(identity)
+            if not steps:
+                return None
+            step = steps.popleft()
+            if not steps:
+                del self._unmet[identity]
+            if step.number in self._pending:
+                self._turns[step.number] = _turn(now=step is self._due[0])
+            elif step.outcome is None:
+                call.number = step.number
+                call.run.claimed.setdefault(step.number, call)
+            return step
+
+    def _pass(self, step: Step) -> None:
+        with self._lock:
+            if self._turns.pop(step.number, None) is None:
+                return
+            self._pending.remove(step.number)
+            while self._due and self._due[0].number not in self._pending:
+                self._due.popleft()
+            following = self._turns.get(self._due[0].number) if self._due else self._end
+            if following and not following.done():
+                following.set_result(None)
+
+    async def _wait_for_end(self, call: Call, step: Step | None, caller: "Caller") -> bool:
+        if self.played and not call.run.replaying:
+            return False
+        if step is None:
+            self._strangers.append(call)
+        try:
+            await self._wait(call, self._end, caller)
+            await caller.idle(limits.SETTLE_TICKS)
+            if call.run.replaying:
+                await self._wait(call, _turn(now=False), caller)
+        finally:
+            if step is None:
+                self._strangers.remove(call)
+        return False
+
+    async def _wait(self, call: Call, turn: "Future[None]", caller: "Caller") -> None:
+        """The program has diverged if it takes far longer over its next call than it once did."""
+        stuck_at, waited = None, 0.0
+        while not (turn.done() or await caller.wait(turn, POLL_SECONDS)):
+            call.run.check()
+            with self._lock:
+                head = self._due[0] if self._due else None
+                moving = head and head.number in self._turns and not head.cancelled
+            waited = waited + POLL_SECONDS if head is stuck_at and not moving else 0.0
+            stuck_at = head
+            if waited > _patience(head):
+                call.run.stop(self._divergence(call, head))
+                call.run.check()
+
+    def _divergence(self, waiting: Call, head: Step | None) -> Diverged:
+        call = self._strangers[0] if self._strangers else waiting
+        now = describe(call.op, call.target, call.args)
+        if head is None:
+            return Diverged(f"The record has no more calls, but the program asked for:\n  {now}")
+        if head.number in self._turns:
+            now = "the same call, without cancelling it as it did then"
+        return call.run.journal.read(lambda _: self._at(head, now))
+
+    def leftover(self) -> Diverged | None:
+        """For a program that has ended: the first recorded call that it never made."""
+        for step in self._due:
+            if step.number in self._pending and step.number not in self._turns:
+                return self._at(step, "nothing: the program ended")
+        return None
+
+    def _at(self, step: Step, now: str) -> Diverged:
+        was = Recorded(self._state, step)
+        error = Diverged(
+            f"The program diverged from its record at step {step.number}.\n"
+            f"  recorded: {describe(was.op, was.target, was.args)}\n"
+            f"  now:      {now}\n"
+            "Restore the program, or fork before that step. A program has to take time, "
+            "randomness and files from its process."
+        )
+        error.step = step.number
+        return error
+
+
+def _turn(now: bool) -> "Future[None]":
+    turn: Future[None] = Future()
+    turn.set_running_or_notify_cancel()
+    if now:
+        turn.set_result(None)
+    return turn
+
+
+def _patience(head: Step | None) -> float:
+    before = max(head.patience, 0) / 1000 if head else 0
+    bounded = before if head and head.cancelled else min(2 * before, limits.DIVERGENCE_SECONDS)
+    return limits.STUCK_SECONDS + bounded
+
+
+def _alone(steps: list[Step]) -> set[int]:
+    """The steps that overlapped no other, whose results need no spacing."""
+    alone, busy_until = set(), 0.0
+    for step, following in zip(steps, [*steps[1:], None], strict=False):
+        end = step.order or float("inf")
+        if busy_until < step.first and (following is None or end < following.first):
+            alone.add(step.number)
+        busy_until = max(busy_until, end)
+    return alone

@@ -1,0 +1,52 @@
+"""`audit verify`: the whole log, and then every index against a fresh fold of it."""
+
+from contextlib import closing
+from pathlib import Path
+
+from libos.audit.notes import Verifier
+from libos.audit.records import Leaf, Records
+from libos.audit.store import Store
+from libos.audit.verify import Verified, verify_log
+from libos.errors import BadInput
+from libos.kernel import index
+from libos.kernel.state import fold_state
+
+
+def verify(home: Path, key: str | None, head: str | None) -> Verified:
+    try:
+        verifier = None if key is None else Verifier.parse(key)
+    except ValueError as error:
+        raise BadInput(f"The given key can't be used: {error}. See `agentctl audit key`.") from None
+    if head is not None:
+        head = head.replace("\r\n", "\n").strip() + "\n"
+    last: dict[str, int] = {}
+    blobs: set[str] = set()
+
+    def visit(position: int, previous: int | None, leaf: Leaf, payload: bytes) -> None:
+        if previous != last.get(leaf.get("pid", "")):
+            raise store.tampered(f"record {position} is linked to the wrong one before it")
+        if position:
+            last[leaf["pid"]] = position
+        blobs.update(leaf[name] for name in ("policy", "tree") if name in leaf)
+
+    # A connection of its own, as a log that fails its checks can't be opened for use.
+    with closing(Store(home)) as store, store.transaction(write=False):
+        verified = verify_log(store, verifier, head, visit)
+        if missing := store.missing_blobs(blobs):
+            raise store.tampered(f"blob {min(missing)[:12]} is missing")
+        _check_indexes(store, last)
+    return verified
+
+
+def _check_indexes(store: Store, last: dict[str, int]) -> None:
+    records = Records(store, None)
+    rows = {row.pid: row for row in index.rows(store)}
+    requests = set(store.query("SELECT id, pid FROM requests"))
+    for pid in last:
+        state = fold_state(records, lambda other: records.chain(last[other]), pid)
+        expected = set(index.requests_of(state))
+        if rows.pop(pid, None) != index.row_of(state) or not expected <= requests:
+            raise store.tampered(f"its index of process {pid} differs from the records")
+        requests -= expected
+    if rows or requests:
+        raise store.tampered("its indexes list a process or request that has no record")
