@@ -21,3 +21,14 @@ test: lint
 
 quick: setup
 	$(BIN)/pytest -n 2 -m 'not slow'
+
+demo: setup
+	$(BIN)/python examples/demo/demo.py $(FOLDER)
+
+.venv-bench/installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --editable . --requirement benchmarks/requirements.txt
+	touch $@
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks $(ONLY)

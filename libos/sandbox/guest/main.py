@@ -93,7 +93,7 @@ socket.socket.__init__ = _no_network  # type: ignore[method-assign]
 with warnings.catch_warnings(action="ignore"):
     for _name in sorted(sys.stdlib_module_names):
         _preload(_name)
-sys.modules["libos.fs"] = libos.fs  # type: ignore[attr-defined]
+sys.modules["libos.fs"] = libos.fs
 sys.meta_path.remove(importlib.machinery.PathFinder)
 
 # componentize-py calls `random.seed()` as each instance starts, which would draw 2,496 bytes
