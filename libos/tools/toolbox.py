@@ -1,0 +1,103 @@
+"""The tools that a process's grants give it. Seeing one is no authority: the gate decides."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from itertools import count
+from pathlib import PurePosixPath
+from typing import Any
+
+from libos.errors import InvalidCall
+from libos.kernel.process import Process
+from libos.models.draft import Json, legal_name
+from libos.models.reply import ToolCall
+from libos.tools.builtin import BUILTINS, Builtin
+
+Segments = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A tool call that is ready to run, and the part of the workspace that it may touch."""
+
+    run: Callable[[Process], Awaitable[object]]
+    paths: tuple[Segments, ...] = ()
+    writes: bool = False
+
+    def clashes(self, other: "Job") -> bool:
+        return (self.writes or other.writes) and any(
+            ours[: len(theirs)] == theirs[: len(ours)]
+            for ours in self.paths
+            for theirs in other.paths
+        )
+
+
+class Toolbox:
+    def __init__(self, catalog: Json) -> None:
+        self.specs: list[Json] = []
+        self._hosted: dict[str, str] = {}  # from the name that the model sees
+        self._builtin: dict[str, type[Builtin]] = {}
+        taken = {tool["name"] for tool in catalog["tools"]}
+        for tool in catalog["tools"]:
+            name, copies = legal_name(tool["name"]), count(2)
+            while name != tool["name"] and name in taken:
+                name = f"{legal_name(tool['name'])[:56]}_{next(copies)}"
+            taken.add(name)
+            self._hosted[name] = tool["name"]
+            self.specs.append({**tool, "name": name})
+        ops = {op for grant in catalog["grants"] for op in _listed(grant["op"])}
+        for name, builtin in BUILTINS.items():
+            if {builtin.op, builtin.also or builtin.op} <= ops and name not in self._hosted:
+                self._builtin[name] = builtin
+                self.specs.append(_spec(name, builtin, catalog["grants"]))
+
+    def prepare(self, call: ToolCall) -> Job:
+        """Raises InvalidCall or pydantic's ValidationError when there is nothing to run."""
+        if call.name not in self._hosted and call.name not in self._builtin:
+            names = ", ".join(spec["name"] for spec in self.specs) or "none"
+            raise InvalidCall(f"There is no tool {call.name!r}. Your tools: {names}.")
+        try:
+            arguments = json.loads(call.arguments)
+        except (ValueError, RecursionError):
+            arguments = None
+        if not isinstance(arguments, dict):
+            raise InvalidCall(f"The arguments must be one JSON object, not {call.arguments[:200]}")
+        if name := self._hosted.get(call.name):
+            return Job(lambda proc: proc.call(name, **arguments))
+        tool = self._builtin[call.name].model_validate(arguments)
+        return Job(tool.run, tuple(map(_segments, tool.paths())), writes=tool.op != "fs.read")
+
+
+def _segments(path: str) -> Segments:
+    """A path that only the kernel can resolve stands for the whole workspace."""
+    parsed = PurePosixPath(path)
+    return () if parsed.is_absolute() or ".." in parsed.parts else parsed.parts
+
+
+def _spec(name: str, builtin: type[Builtin], grants: list[Json]) -> Json:
+    schema = builtin.model_json_schema()
+    description = " ".join(schema["description"].split())
+    if builtin.op.startswith("fs."):
+        scopes = [_scope(grant) for grant in grants if builtin.op in _listed(grant["op"])]
+        description += f" Granted paths: {'; '.join(scopes)}"
+    parameters = {
+        "type": "object",
+        "properties": {field: _simple(entry) for field, entry in schema["properties"].items()},
+        "required": schema.get("required", []),
+    }
+    return {"name": name, "description": description, "parameters": parameters}
+
+
+def _simple(entry: Json) -> Json:
+    """Just a type and a description: local servers' templates understand little else."""
+    described = {"description": entry["description"]} if "description" in entry else {}
+    return {"type": entry.get("anyOf", [entry])[0]["type"], **described}
+
+
+def _scope(grant: Json) -> str:
+    scope = ", ".join(_listed(grant.get("target") or "**"))
+    return f"{scope} except {', '.join(_listed(grant['except']))}" if grant.get("except") else scope
+
+
+def _listed(value: Any) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
