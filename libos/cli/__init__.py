@@ -1,0 +1,28 @@
+"""agentctl. The kernel and other slow imports wait until a command needs them."""
+
+import sys
+from importlib import import_module
+
+# Importing one of these registers its commands, in the order that --help lists them.
+_MODULES = (
+    "init",
+    "running",
+    "inspecting",
+    "requests",
+    "control",
+    "files",
+    "doctor",
+    "audit",
+    "policy",
+)
+
+
+def main() -> None:
+    try:
+        from libos.cli.commands import app
+
+        for name in _MODULES:
+            import_module(f"libos.cli.{name}")
+        app(prog_name="agentctl")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,132 @@
+"""Puts a running process's requests to the person at the terminal, one at a time.
+
+It has a thread of its own, so that the process's other calls go on meanwhile.
+"""
+
+import os
+import queue
+import select
+import signal
+import termios
+import threading
+
+import libos
+from libos.cli.arguments import parse_json
+from libos.cli.output import tell
+from libos.cli.progress import Progress
+from libos.cli.rendering import action, brief, request_text
+
+_POLL_SECONDS = 0.1
+
+
+def has_terminal() -> bool:
+    return os.isatty(0) and os.isatty(2)
+
+
+class _Moot(Exception):
+    """The request was answered elsewhere or withdrawn, or the run is over."""
+
+
+class Attendant:
+    def __init__(self, kernel: "libos.Kernel", pid: str, progress: Progress) -> None:
+        self.requests: queue.SimpleQueue[libos.Request | None] = queue.SimpleQueue()
+        self._kernel, self._pid, self._progress = kernel, pid, progress
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._attend, daemon=True)
+        self._error: Exception | None = None
+
+    def __enter__(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._over.set()
+        self.requests.put(None)
+        self._thread.join()
+        if self._error:
+            raise self._error
+
+    def _attend(self) -> None:
+        try:
+            while request := self._next():
+                if has_terminal():
+                    with self._progress.held():
+                        self._put(request)
+                else:
+                    self._progress.line(f"{request_text(request)}\n{request.advice}")
+        except Exception as error:
+            self._error = None if isinstance(error, EOFError) else error
+            if not self._over.is_set():
+                # Nobody will answer, so stop as Ctrl-C does, which leaves the process resumable.
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _next(self) -> "libos.Request | None":
+        was_paused = False
+        while not self._over.is_set():
+            try:
+                return self.requests.get(timeout=5 * _POLL_SECONDS)
+            except queue.Empty:
+                paused = self._kernel.show(self._pid).state == "paused"
+            if paused and not was_paused:
+                advice = f"`agentctl resume {self._pid}` in another terminal carries it on"
+                self._progress.line(f"Paused. {advice}, and Ctrl-C leaves it.", "yellow")
+            was_paused = paused
+        return None
+
+    def _put(self, request: "libos.Request") -> None:
+        if not self._is_open(request):
+            return
+        termios.tcflush(0, termios.TCIFLUSH)  # what was typed before this was shown is no answer
+        tell(f"\n{request_text(request)}")
+        while self._is_open(request):
+            try:
+                self._ask(request)
+                return
+            except libos.BadInput as error:
+                tell(str(error), "red")
+            except _Moot:
+                return
+
+    def _ask(self, request: "libos.Request") -> None:
+        kernel, id = self._kernel, request.id
+        if request.kind == "question":
+            kernel.answer(id, self._read(request, "Your answer:"))
+        elif request.kind == "approval":
+            what = brief(action(request.op, request.target), 60)
+            if self._choose(request, f"Approve {what}?", "yes", "no") == "yes":
+                kernel.approve(id)
+            else:
+                kernel.reject(id)
+        else:
+            outcome = self._choose(request, "What became of it?", "done", "retry", "failed")
+            if outcome == "done":
+                text = self._read(request, "Its result as JSON, or nothing:") or "null"
+                kernel.resolve(id, "done", parse_json("The result", text))
+            else:
+                kernel.resolve(id, "retry" if outcome == "retry" else "failed")
+
+    def _choose(self, request: "libos.Request", question: str, *words: str) -> str:
+        """There is no default: a stray Enter decides nothing."""
+        while True:
+            typed = self._read(request, f"{question} [{'/'.join(words)}]").lower()
+            for word in words:
+                if typed in (word, word[0]):
+                    return word
+
+    def _read(self, request: "libos.Request", prompt: str) -> str:
+        tell(f"{prompt} ", "bold", end="")
+        while not select.select([0], [], [], _POLL_SECONDS)[0]:
+            if not self._is_open(request):
+                still_waits = request.id in self._open_ids()
+                tell("" if still_waits else "\nIt was answered elsewhere, or withdrawn.")
+                raise _Moot
+        line = os.read(0, 65536)
+        if not line.endswith(b"\n"):
+            tell("")
+            raise EOFError
+        return line.decode(errors="replace").strip()
+
+    def _is_open(self, request: "libos.Request") -> bool:
+        return not self._over.is_set() and request.id in self._open_ids()
+
+    def _open_ids(self) -> list[str]:
+        return [each.id for each in self._kernel.approvals(self._pid)]

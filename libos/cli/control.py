@@ -1,0 +1,110 @@
+"""Changing what a process may do, and branching it."""
+
+from typing import Annotated, Any
+
+import typer
+
+import libos
+from libos.cli.arguments import By, Pid, parse_args, parse_json, parse_pairs
+from libos.cli.commands import app, command
+from libos.cli.output import emit, tell
+
+
+@command(app)
+def pause(pid: Pid, by: By = None) -> None:
+    """Let a process start no more calls until it is resumed."""
+    with libos.Kernel() as kernel:
+        kernel.pause(pid, by)
+        report = kernel.show(pid)
+    emit(report, f"Paused {report.pid}.")
+    tell(f"  agentctl resume {report.pid}  # carry on")
+
+
+@command(app)
+def kill(pid: Pid, by: By = None) -> None:
+    """End a process for good."""
+    with libos.Kernel() as kernel:
+        kernel.kill(pid, by)
+        report = kernel.show(pid)
+    emit(report, f"Killed {report.pid}.")
+
+
+@command(app)
+def grant(
+    pid: Pid,
+    op: Annotated[
+        list[str] | None, typer.Option("--op", metavar="OP", help="Such as tool. Can be repeated.")
+    ] = None,
+    target: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Can be repeated.")
+    ] = None,
+    args: Annotated[str | None, typer.Option(metavar="JSON", help="Argument tests.")] = None,
+    uses: Annotated[int | None, typer.Option(metavar="N", help="How many actions.")] = None,
+    expires: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 1h.")] = None,
+    budget: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help="A new total, such as calls=500.")
+    ] = None,
+    by: By = None,
+) -> None:
+    """Give a process a grant, or a new budget."""
+    spec: dict[str, Any] = {"op": _one_or_list(op), "target": _one_or_list(target)}
+    spec |= {"args": None if args is None else parse_args(args), "uses": uses, "expires": expires}
+    spec = {key: value for key, value in spec.items() if value is not None}
+    totals = {
+        name: parse_json(f"--budget {name}", amount)
+        for name, amount in parse_pairs("--budget", budget).items()
+    }
+    if not (op and target) and (spec or not totals):
+        raise libos.BadInput("Give both --op and --target, or --budget alone.")
+    with libos.Kernel() as kernel:
+        ids = kernel.grant(pid, *([spec] if spec else []), budget=totals, by=by)
+        report = kernel.show(pid)
+    given = [*ids, *(f"a budget of {amount} {name}" for name, amount in totals.items())]
+    emit(
+        {"pid": report.pid, "grants": ids, "budget": report.budget},
+        f"Granted {' and '.join(given)} to {report.pid}.",
+    )
+
+
+def _one_or_list(values: list[str] | None) -> str | list[str] | None:
+    return values[0] if values and len(values) == 1 else values or None
+
+
+@command(app)
+def revoke(
+    pid: Pid,
+    grants: Annotated[list[str], typer.Argument(metavar="GRANT_ID", help="As `show` lists them.")],
+    by: By = None,
+) -> None:
+    """Take grants from a process and its forks, for good."""
+    with libos.Kernel() as kernel:
+        kernel.revoke(pid, *grants, by=by)
+        pid = kernel.show(pid).pid
+    emit({"pid": pid, "revoked": grants}, f"Revoked {', '.join(grants)} from {pid}.")
+
+
+@command(app)
+def checkpoint(pid: Pid, name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
+    """Name a process's present point, to fork from later."""
+    with libos.Kernel() as kernel:
+        kernel.checkpoint(pid, name)
+        pid = kernel.show(pid).pid
+    emit({"pid": pid, "checkpoint": name}, f"Checkpoint {name} of {pid} is on record.")
+
+
+@command(app)
+def fork(
+    pid: Pid,
+    at: Annotated[
+        str | None, typer.Option(metavar="STEP|NAME", help="Where to cut, if not at the end.")
+    ] = None,
+    live: Annotated[
+        bool, typer.Option("--live", help="Don't hold its external effects for approval.")
+    ] = False,
+) -> None:
+    """Make a paused copy of a process as of a step or checkpoint."""
+    with libos.Kernel() as kernel:
+        report = kernel.show(kernel.fork(pid, at, live))
+    emit(report, report.pid)
+    tell(f"Forked {report.parent} after step {report.steps}. The fork is paused.")
+    tell(f"  agentctl resume {report.pid}  # carry on")

@@ -1,0 +1,123 @@
+"""`agentctl doctor`: tries what libos needs. Each check returns what it found, or raises a fix."""
+
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import libos
+from libos.cli.commands import FAILED, FINE, app, command
+from libos.cli.output import emit, table
+
+
+@command(app)
+def doctor(
+    build: Annotated[bool, typer.Option("--build", help="Build the sandbox if need be.")] = False,
+) -> int:
+    """Try what libos needs, and say how to mend what fails."""
+    trials: dict[str, Callable[[], str]] = {
+        "python": _python,
+        "sqlite": _sqlite,
+        "permissions": _permissions,
+        "head": _head,
+        "sync": _sync,
+        "sandbox": lambda: _sandbox(build),
+    }
+    checks = [{"name": name, **_try(trial)} for name, trial in trials.items()]
+    healthy = all(check["ok"] for check in checks)
+    rows = [("ok" if check["ok"] else "FAILED", check["name"], check["detail"]) for check in checks]
+    emit({"ok": healthy, "checks": checks}, table(rows))
+    return FINE if healthy else FAILED
+
+
+def _try(trial: Callable[[], str]) -> dict[str, Any]:
+    try:
+        return {"ok": True, "detail": trial()}
+    except ImportError as error:
+        fix = "Use a Python that has the sqlite3 module, and reinstall libos with its dependencies."
+        return {"ok": False, "detail": f"{error}. {fix}"}
+    except OSError as error:
+        fix = "Check free space and permissions, or set LIBOS_HOME or TMPDIR to another folder."
+        return {"ok": False, "detail": f"{error}. {fix}"}
+    except libos.LibosError as error:
+        return {"ok": False, "detail": str(error)}
+
+
+def _python() -> str:
+    """Deciding by a condition and a regular expression loads the native libraries."""
+    rule = "{id: r, effect: permit, op: tool, args: {a: {regex: b}}, when: \"op == 'tool'\"}"
+    decision = libos.Policy.parse(f"rules: [{rule}]").decide(libos.Action("tool", "t", {"a": "b"}))
+    if decision.verdict != "permit":
+        raise libos.LibosError("Policies don't work. Reinstall cel-expr-python and google-re2.")
+    return f"{platform.python_version()} at {sys.executable}"
+
+
+def _sqlite() -> str:
+    import sqlite3
+    import tempfile
+
+    if sqlite3.sqlite_version_info < (3, 24):
+        raise libos.LibosError(f"{sqlite3.sqlite_version} is too old. Use a Python with 3.24+.")
+    with tempfile.TemporaryDirectory() as home, libos.Kernel(libos.Policy.permissive(), home) as k:
+        with k.attach("doctor") as proc:
+            proc.sync(proc.now())
+        k.verify()
+    return f"{sqlite3.sqlite_version}; a trial store was written and verified"
+
+
+def _permissions() -> str:
+    home = libos.Kernel().home
+    if not home.exists():
+        return f"no store yet; the first run makes it at {home}"
+    if not home.is_dir() or home.stat().st_uid != os.geteuid():
+        raise libos.LibosError(f"{home} is not a folder of yours. Set LIBOS_HOME to one that is.")
+    mode = home.stat().st_mode
+    exposed = mode & 0o011 and any(p.is_file() and p.stat().st_mode & 0o066 for p in home.iterdir())
+    if exposed or mode & 0o022:
+        raise libos.LibosError(f"Other users can get at the store. Run `chmod -R go= {home}`.")
+    return f"{home} is private"
+
+
+def _head() -> str:
+    with libos.Kernel() as kernel:
+        if not kernel.ps(all=True):
+            return "nothing has run yet"
+        return f"signed over {kernel.head().splitlines()[1]} records; `audit verify` checks each"
+
+
+def _sync() -> str:
+    import tempfile
+
+    home = libos.Kernel().home
+    seconds = []
+    with tempfile.TemporaryFile(dir=next(p for p in (home, *home.parents) if p.exists())) as file:
+        for _ in range(9):
+            os.write(file.fileno(), bytes(4096))
+            start = time.perf_counter()
+            os.fsync(file.fileno())
+            seconds.append(time.perf_counter() - start)
+    return (
+        f"{sorted(seconds)[4] * 1000:.2f} ms on the store's disk; each external call waits for one"
+    )
+
+
+def _sandbox(build: bool) -> str:
+    import tempfile
+
+    from libos.sandbox.build import cache_folder, is_built
+
+    if not (build or is_built()):
+        return "not built; its first use builds it, and so does `agentctl doctor --build`"
+    with (
+        tempfile.TemporaryDirectory() as home,
+        libos.Kernel(libos.Policy.permissive(), home) as kernel,
+        kernel.attach("doctor", grants=[{"op": "code"}]) as proc,
+    ):
+        result = proc.sync(proc.code("import sys; print(sys.version.split()[0], sys.platform)"))
+    if not result.ok:
+        raise libos.SandboxError(f"{result.error} Delete {cache_folder()} and use --build.")
+    return f"built, and runs Python {result.stdout.strip().replace(' ', ' on ')}"

@@ -1,0 +1,92 @@
+"""Looking at processes. None of this creates a store or changes one."""
+
+from typing import Annotated
+
+import typer
+
+import libos
+from libos.cli.arguments import Pid
+from libos.cli.commands import app, command
+from libos.cli.output import emit, is_json, table, tell
+from libos.cli.rendering import action, brief, exact, local_time, request_text, to_json
+
+
+@command(app)
+def ps(
+    all: Annotated[bool, typer.Option("--all", "-a", help="Also those that have ended.")] = False,
+) -> None:
+    """List processes, oldest first."""
+    with libos.Kernel() as kernel:
+        found = kernel.ps(all)
+    rows = [(p.pid, p.state, p.steps, local_time(p.started), p.parent, p.name) for p in found]
+    header = ("PID", "STATE", "STEPS", "STARTED", "PARENT", "NAME")
+    emit(found, table([header, *rows]) if found else "")
+    if not found and not is_json():
+        tell("No processes." if all else "No unfinished processes. --all lists ended ones too.")
+
+
+@command(app)
+def show(pid: Pid) -> None:
+    """Show a process's state, grants, budget and requests."""
+    with libos.Kernel() as kernel:
+        report = kernel.show(pid)
+    names = ("pid", "name", "state", "parent", "steps", "goal", "image", "policy", "workspace")
+    rows = [(name, getattr(report, name)) for name in names]
+    rows += [("changes", "not applied" if report.changed else None)]
+    rows += [("started", local_time(report.started))]
+    rows += [("context", f"{name}={exact(value)}") for name, value in report.context.items()]
+    for name in report.budget | report.spent:
+        limit = f" of {report.budget[name]}" if name in report.budget else ""
+        rows.append(("spent", f"{report.spent.get(name, 0)}{limit} {name}"))
+    for grant in report.grants:
+        notes = [f"{grant.id} {to_json(grant.spec, ensure_ascii=False)}"]
+        notes += [f"used {grant.used}"] if "uses" in grant.spec else []
+        notes += [f"expires {local_time(grant.expires)}"] if grant.expires else []
+        rows.append(("grant", ", ".join(notes + ["revoked"] * grant.revoked)))
+    rows += [("checkpoint", name) for name in report.checkpoints]
+    rows += [("result", None if report.result is None else exact(report.result))]
+    rows += [("error", report.error)]
+    known = table(row for row in rows if row[1] not in (None, ""))
+    emit(report, "\n\n".join([known, *map(request_text, report.requests)]))
+
+
+@command(app)
+def log(pid: Pid) -> None:
+    """List a process's calls, with their verdicts and outcomes."""
+    with libos.Kernel() as kernel:
+        steps = kernel.log(pid)
+    if is_json():
+        for step in steps:
+            emit(step)
+    else:
+        emit(None, table([("STEP", "VERDICT", "OUTCOME", "RULES", "ACTION"), *map(_row, steps)]))
+
+
+def _row(step: "libos.StepReport") -> tuple[object, ...]:
+    text = "  " * bool(step.parent) + brief(action(step.op, step.target))
+    if step.op != "model":
+        args = (f"{name}={brief(exact(value), 40)}" for name, value in step.args.items())
+        text += brief("".join(f" {each}" for each in args), 120)
+    text += f" (answered by {step.by})" if step.by else ""
+    text += f" -> {brief(step.error)}" if step.error else ""
+    return step.step, step.verdict, step.outcome, ",".join(step.rules), text
+
+
+@command(app)
+def replay(
+    pid: Pid,
+    policy: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Run nothing, and list what this policy would change."),
+    ] = None,
+) -> None:
+    """Run a program against its record, touching nothing."""
+    with libos.Kernel() as kernel:
+        if policy is None:
+            same = kernel.replay(pid)
+            emit(same, f"Process {same.pid} replays as recorded: {same.steps} steps, {same.state}.")
+            return
+        changed = kernel.what_if(pid, policy)
+    rows = [(c.step, c.was, c.now, ",".join(c.rules), action(c.op, c.target)) for c in changed]
+    header = ("STEP", "WAS", "NOW", "RULES", "ACTION")
+    emit({"changed": changed}, table([header, *rows]) if rows else "No verdict would change.")
