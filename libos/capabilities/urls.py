@@ -37,6 +37,11 @@ def split_url(url: str) -> tuple[str, str, str, str]:
     return scheme[:-1], host, port, path
 
 
+def origin_of(url: str) -> str:
+    """A clean URL up to its path."""
+    return "/".join(url.split("/", 3)[:3])
+
+
 def outline_url(url: str) -> str:
     """The text that the clues of a URL pattern are about."""
     _, host, _, path = split_url(url)
@@ -57,28 +62,33 @@ class UrlPattern(Pattern):
         if re.fullmatch(r"[0-9.]+/[0-9]+", pattern):
             raise BadInput(f"address ranges such as {pattern} aren't read; list the hosts")
         _, stem, _, path = split_url(url)
-        self._scheme = (found["scheme"] or "*").lower()
-        self._host = "*" if host == "*" else f"*.{stem}" if host[0] == "*" else stem
-        port = found["port"] or _PORTS.get(self._scheme, "*")
-        self._port = port if port == "*" else str(int(port))
+        self.scheme = (found["scheme"] or "*").lower()
+        self.host = "*" if host == "*" else f"*.{stem}" if host[0] == "*" else stem
+        port = found["port"] or _PORTS.get(self.scheme, "*")
+        self.port = port if port == "*" else str(int(port))
+        self.any_path = path in ("", "**")
         self._wide = wide
         self._encoded = "%" in path
         self._raw = PathGlob(path or "**", wide)
         self._decoded = PathGlob(_decode(path) or "**", wide)
 
+    def matches_origin(self, url: str) -> bool:
+        scheme, host, port, _ = split_url(url)
+        if self.scheme not in ("*", scheme) or self.port not in ("*", port):
+            return False
+        return host.endswith(self.host[1:]) if self.host[0] == "*" else host == self.host
+
     def matches(self, text: str) -> bool:
-        scheme, host, port, path = split_url(text)
-        if self._scheme not in ("*", scheme) or self._port not in ("*", port):
+        if not self.matches_origin(text):
             return False
-        if not (host.endswith(self._host[1:]) if self._host[0] == "*" else host == self._host):
-            return False
+        path = split_url(text)[3]
         # Servers disagree on whether %2F separates segments, so the safer reading wins.
         raw = self._raw.matches(clean(f"/{path}")[1:])
         decoded = self._decoded.matches(clean(f"/{_decode(path)}")[1:])
         return raw or decoded if self._wide else raw and decoded
 
     def clues(self) -> list[Clue]:
-        clues = [("part", label) for label in self._host.split(".") if label != "*"]
+        clues = [("part", label) for label in self.host.split(".") if label != "*"]
         return clues + [c for c in self._raw.clues() if c[0] == "part" and not self._encoded]
 
 

@@ -1,11 +1,12 @@
 """The verdict on a call: capability table, then policy, then budget. It does no I/O of its own."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from libos.capabilities.action import Action
 from libos.capabilities.budget import Account
 from libos.capabilities.grants import Grant, find
+from libos.capabilities.hosts import naming
 from libos.errors import BudgetExceeded, Denied
 from libos.kernel.protected import Protected
 from libos.policy.policy import Policy
@@ -43,7 +44,11 @@ class Authority(NamedTuple):
         grants, ceiling, ceiling_over, used, revoked, protected, policy, context, now = self
         if refusal := protected.refusal(action):
             return Ruling("deny", [refusal[0]], refusal[1], "kernel")
-        grant = find(grants.values(), action, now, used, revoked, folder)
+        named = action.op == "net" and self.names(action)
+        held: Iterable[Grant] = grants.values()
+        if named:  # it is the grant that names the host whose use is spent
+            held, ceiling = naming(held, action.target), ceiling and naming(ceiling, action.target)
+        grant = find(held, action, now, used, revoked, folder)
         if isinstance(grant, str):
             return Ruling("deny", [], grant, "grant")
         uses: tuple[str, ...] = () if grant.uses is None else (grant.id,)
@@ -51,8 +56,18 @@ class Authority(NamedTuple):
             if isinstance(grant := find(ceiling, action, now, used, (), folder), str):
                 return Ruling("deny", [], grant, "grant")
             uses += () if grant.uses is None else (grant.id,)
-        verdict, rules, reason = policy.decide(action, context, now=now, folder=folder)
+        verdict, rules, reason = policy.decide(action, context, now=now, folder=folder, named=named)
         return Ruling(verdict, rules, reason, "policy", uses)
+
+    def names(self, action: Action) -> bool:
+        """Whether a `net` action is within a live grant that spells out its host."""
+        url, now, used = action.target, self.now, self.used
+        grant = find(naming(self.grants.values(), url), action, now, used, self.revoked)
+        if isinstance(grant, str):
+            return False
+        if self.ceiling is None or int(grant.id[1:]) > self.ceiling_over:
+            return True
+        return not isinstance(find(naming(self.ceiling, url), action, now, used, ()), str)
 
     def reading(self, path: str, folder: bool = False) -> Ruling:
         return self.rule(Action("fs.read", path, {"do": "list" if folder else "read"}), folder)
