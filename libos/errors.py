@@ -63,6 +63,10 @@ class ModelError(LibosError):
         self.tokens = tokens
 
 
+class NetError(LibosError):
+    """A request got no answer, and either was not sent or is safe to send again."""
+
+
 class SandboxError(LibosError):
     """The sandbox can't be built or started, so the code did not run."""
 

@@ -10,6 +10,7 @@ _FIELDS: dict[type[Exception], tuple[str, ...]] = {
     errors.Denied: ("rules",),
     errors.ToolError: ("kind",),
     errors.ModelError: ("retryable", "partial", "tokens"),
+    errors.NetError: (),
     errors.SandboxError: (),
     errors.Unrecordable: (),
     ValueError: (),
