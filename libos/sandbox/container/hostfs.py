@@ -1,0 +1,126 @@
+"""The file system that bubblewrap builds from an allow-list of the host's."""
+
+import functools
+import glob
+import os
+import pwd
+import stat
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from libos.mounts import Mount
+from libos.sandbox.container import toolchains, view
+from libos.sandbox.container.spec import Spec
+from libos.sandbox.container.toolchains import SYSTEM, real, within
+
+RESCAN_SECONDS = 10
+HOSTNAME = "libos"
+SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+ETC = (
+    *("alternatives", "ld.so.cache", "ld-musl-*", "localtime", "os-release", "debian_version"),
+    *("protocols", "services", "mime.types", "ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf"),
+    *("pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust/extracted", "ca-certificates/extracted"),
+    *("crypto-policies", "java", "java-*", "fonts", "maven/m2.conf", "maven/logging"),
+)
+DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+
+Step = tuple[str, ...]
+"""One option of bubblewrap, whose last word is a path in the sandbox."""
+
+
+class Layout(NamedTuple):
+    steps: list[Step]
+    seals: list[Step]
+    """These come last, since mount points can't be made in a read-only folder."""
+    files: dict[str, bytes]
+    """Copied into the root folder, which is cheaper than a mount each."""
+    env: dict[str, str]
+
+
+def layout(spec: Spec) -> Layout:
+    mounted = tuple(mount.at for mount in spec.mounts)
+    masked = (*spec.masked, *view.exposed_sockets(spec.expose))
+    user = (os.environ.get("PATH", ""), os.path.expanduser("~"), os.environ.get("RUSTUP_HOME"))
+    period = int(time.monotonic() / RESCAN_SECONDS)
+    host = _scan(*user, mounted, tuple(spec.expose), masked, period)
+    home = view.home(spec)
+    steps = [
+        ("--bind", f"{spec.scratch}/tmp", "/tmp"),
+        ("--bind", f"{spec.scratch}/home", str(home)),
+        *host.steps,
+        *map(_mount, spec.mounts),
+    ]
+    steps.sort(key=lambda step: step[-1].count("/"))
+    name = host.env["USER"]
+    passwd = f"{name}:x:{os.getuid()}:{os.getgid()}::{home}:/bin/sh\n"
+    files = {"/etc/passwd": os.fsencode(passwd)} if "/etc/group" in host.files else {}
+    return Layout(steps, host.seals, {**host.files, **files}, host.env)
+
+
+def _mount(mount: Mount) -> Step:
+    if not mount.lowers:
+        return ("--bind" if mount.writable else "--ro-bind", str(mount.source), str(mount.at))
+    layers = [*reversed(mount.lowers), *([] if mount.writable else [mount.source])]
+    top = ["--overlay", mount.source, mount.work] if mount.writable else ["--ro-overlay"]
+    words = [*(word for layer in layers for word in ("--overlay-src", layer)), *top, mount.at]
+    return tuple(map(str, words))
+
+
+@functools.lru_cache(64)
+def _scan(
+    path: str,
+    user_home: str,
+    rustup: str | None,
+    mounted: tuple[Path, ...],
+    expose: tuple[Path, ...],
+    masked: tuple[Path, ...],
+    period: int,
+) -> Layout:
+    home, workspaces = real(Path(user_home)), [*mounted, *map(real, mounted)]
+    entries = [Path(entry) for entry in dict.fromkeys(path.split(":")) if entry.startswith("/")]
+    tools = toolchains.find(entries, home, workspaces)
+    etc = [Path(name) for pattern in ETC for name in glob.glob(f"/etc/{pattern}")]
+    folders = [tool for tool in tools if not within(real(tool), SYSTEM)]
+    secrets = [secret for folder in folders for secret in toolchains.credentials(folder)]
+    if os.getuid() == 0:
+        secrets += [p for top in (*etc, Path("/usr/local/etc")) for p in view.private(top)]
+    asked = [real(path) for path in expose]
+    hide = [*masked, *(secret for secret in secrets if real(secret) not in asked)]
+    seen = view.arrange([*SYSTEM, *etc, *tools, *expose], hide, workspaces)
+
+    steps: list[Step] = [("--proc", "/proc"), ("--dev", "/dev"), ("--symlink", "/tmp", "/var/tmp")]
+    seals: list[Step] = [("--remount-ro", "/proc"), ("--remount-ro", "/")]
+    name = _user_name()
+    files = {
+        "/etc/group": os.fsencode(f"{name}:x:{os.getgid()}:\n"),
+        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n".encode(),
+        "/etc/gitconfig": view.gitconfig(user_home, mounted[0] if mounted else Path("/")),
+    }
+    files = {at: data for at, data in files.items() if not within(Path(at), seen.shown)}
+    steps += [("--ro-bind-try", str(path), str(path)) for path in seen.shown]
+    steps += [("--symlink", to, str(at)) for at, to in seen.links.items()]
+    for secret in (*seen.hidden, *(_root_only_in_proc() if os.getuid() == 0 else ())):
+        if secret.is_dir():
+            steps.append(("--tmpfs", str(secret)))
+            seals.insert(0, ("--remount-ro", str(secret)))
+        else:  # a device on a mount without devices, which can't be opened
+            steps.append(("--ro-bind", "/dev/null", str(secret)))
+    usable = [str(entry) for entry in entries if within(real(entry), [*seen.shown, *workspaces])]
+    env = {"PATH": ":".join(dict.fromkeys([*usable, *SYSTEM_PATH])), "USER": name}
+    if rustup or os.path.isdir(home / ".rustup"):
+        env["RUSTUP_HOME"] = rustup or str(home / ".rustup")
+    return Layout(steps, seals, files, env)
+
+
+@functools.cache
+def _root_only_in_proc() -> list[Path]:
+    entries = [path for path in Path("/proc").iterdir() if not path.name.isdigit()]
+    return [p for p in entries if p.lstat().st_mode & (stat.S_IRUSR | stat.S_IROTH) == stat.S_IRUSR]
+
+
+def _user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return "user"

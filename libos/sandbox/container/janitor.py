@@ -1,0 +1,64 @@
+"""Clean up after this process, however it dies.
+
+The janitor is one idle shell in a session of its own. Its input is a pipe from this process, over
+which it is told what to do on exit, and it exits when the kernel closes that pipe.
+"""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import threading
+from collections.abc import Iterator
+
+_lock = threading.Lock()
+_chores: list[str] = []
+_shell: subprocess.Popen[bytes] | None = None
+
+
+@contextlib.contextmanager
+def covering(chore: str) -> Iterator[None]:
+    """Have the shell command `chore` run if this process dies inside the block."""
+    add(chore)
+    try:
+        yield
+    finally:
+        with _lock:
+            _chores.remove(chore)
+            _tell()
+
+
+def add(chore: str) -> None:
+    """Have `chore` run when this process ends. The latest runs first."""
+    with _lock:
+        _chores.insert(0, chore)
+        _tell()
+
+
+def _tell() -> None:
+    global _shell
+    if _shell is None or _shell.poll() is not None:
+        _shell = subprocess.Popen(
+            ["/bin/sh", "-s", "libos-janitor"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
+    if _shell.stdin:
+        _shell.stdin.write(os.fsencode(f"trap {shlex.quote('; '.join(_chores))} EXIT\n"))
+        _shell.stdin.flush()
+
+
+def _forget() -> None:
+    """A forked child must not keep the pipe open after its parent has died."""
+    global _lock, _shell
+    if _shell and _shell.stdin:
+        _shell.stdin.close()
+    _lock, _shell = threading.Lock(), None
+    _chores.clear()
+
+
+os.register_at_fork(before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release())
+os.register_at_fork(after_in_child=_forget)

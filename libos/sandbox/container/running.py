@@ -1,0 +1,25 @@
+"""What either back end hands over once the command has started."""
+
+import subprocess
+from collections.abc import Callable
+from typing import NamedTuple
+
+from libos.sandbox.container.cgroups import Group
+
+KILLED = 137
+
+
+class Running(NamedTuple):
+    backend: str
+    process: subprocess.Popen[bytes]
+    """The back end's own program, which carries the command's streams."""
+    init: int | None
+    """The host's id for the sandbox's first process, if it runs on this kernel."""
+    overhead: int
+    """How many processes in the sandbox are the back end's own."""
+    group: Group | None
+    ended: int
+    """A descriptor that reaches its end when the command has."""
+    kill: Callable[[], None]
+    finish: Callable[[bytes], int]
+    """Given what was printed, end what is left and return the exit code, or raise SandboxError."""
