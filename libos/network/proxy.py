@@ -45,7 +45,7 @@ class Client:
         """The next one, whole, since its body is judged too. A CONNECT has an https URL."""
         import h11
 
-        wire = self.wire
+        wire, self._method = self.wire, b""
         if not isinstance(head := wire.receive(), h11.Request):
             raise ConnectionError("the client has finished")
         self._method, target = head.method, head.target.decode()

@@ -18,6 +18,7 @@ def spellings(value: str) -> set[bytes]:
         *quoted,
         *(re.sub("%..", lambda escape: escape[0].lower(), text) for text in quoted),
         in_json,
+        json.dumps(value, ensure_ascii=False)[1:-1],
         in_json.replace("/", "\\/"),
         re.sub("[<>&]", lambda mark: f"\\u{ord(mark[0]):04x}", in_json),
         html.escape(value),

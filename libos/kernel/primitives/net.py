@@ -65,7 +65,7 @@ class NetCall(Call):
         self.switch.cut()
 
     def fail(self, error: BaseException) -> None:
-        if not isinstance(error, OSError | NetError):
+        if not isinstance(error, OSError | ValueError | NetError):
             return super().fail(error)
         exchange, server = self.exchange, origin_of(self.target)
         why = (isinstance(error, OSError) and error.strerror) or str(error)
@@ -76,12 +76,12 @@ class NetCall(Call):
         else:
             message = f"Can't reach {server}: {why.removesuffix('.')}."
         self.cause = failure = NetError(self.run.secrets.scrub(message.encode()).decode())
-        lost = isinstance(error, OSError) and exchange and exchange.sent
+        lost = not isinstance(error, NetError) and exchange and exchange.sent
         if not (lost and self.effect == EXTERNAL):
             self.end_with(failure)
 
     def present(self, value: Any, notes: Any) -> Any:
-        if "answer" in self.extras or not (isinstance(value, dict) and "headers" in value):
+        if not (isinstance(value, dict) and value.keys() >= {"status", "headers", "body"}):
             # A person found that the request had arrived, and may have said what came back.
             return {
                 "status": 200,
