@@ -15,13 +15,14 @@ from libos.errors import Unrecordable
 Simplify = Callable[[Any], Any]
 """Turns an object of a declared type into plainer data, or raises."""
 
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None), date, Decimal, UUID})
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None), date, UUID})
 _SET, _TYPED = 258, 27  # registered tags: a set; a type's name and its parts
 _REBUILD: dict[str, Callable[[Any], Any]] = {
     "tuple": tuple,
     "frozenset": frozenset,
     "datetime": lambda parts: datetime.fromisoformat(*parts),
     "time": lambda parts: time.fromisoformat(*parts),
+    "Decimal": lambda parts: Decimal(*parts),
     "timedelta": lambda parts: timedelta(*parts),
 }
 _DECODERS: Any = {_TYPED: lambda parts, _: _REBUILD[parts[0]](parts[1:])}
@@ -104,6 +105,8 @@ def _wire_other(value: Any, depth: int, simplify: Simplify | None) -> Any:
     kind = type(value)
     if kind is datetime or kind is time:
         return cbor2.CBORTag(_TYPED, (kind.__name__, value.isoformat()))
+    if kind is Decimal:  # CBOR's own form has no infinity and no negative zero
+        return cbor2.CBORTag(_TYPED, ("Decimal", str(value)))
     if kind is timedelta:
         return cbor2.CBORTag(_TYPED, ("timedelta", value.days, value.seconds, value.microseconds))
     if isinstance(value, str):  # such as a StrEnum, which equals its plain value

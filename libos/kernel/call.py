@@ -91,6 +91,10 @@ class Call:
         """Entered while a call made inside this one waits for a person."""
         return self.parent.waiting() if self.parent else nullcontext()
 
+    def abandoned(self) -> Leaf:
+        """For the leaf of its cancellation: what it cost, though it has no outcome."""
+        return {}
+
     def succeed(self, value: Any) -> None:
         self.end(None, freeze(value, "The result"))
 

@@ -83,7 +83,8 @@ def settle(call: Call) -> None:
 def cancel(call: Call) -> None:
     run = call.run
     if (call.holds or run.claimed.get(call.number) is call) and not run.stopped:
-        run.journal.append(run.state(), {"kind": "cancel", "step": call.number})
+        leaf = {"kind": "cancel", "step": call.number, **call.abandoned()}
+        run.journal.append(run.state(), leaf)
 
 
 def recall(call: Call, state: State, step: Step) -> None:

@@ -45,7 +45,9 @@ async def drive(process: Process, program: Program, wait: bool) -> tuple[bool, A
             stirred.clear()
             if not wait and await _stays_idle(run):
                 break
-        if task.done() and not task.cancelled():
+        if task.cancelled():
+            return True, None, RuntimeError("The program let a CancelledError escape.")
+        if task.done():
             return True, *task.result()
         return False, None, None
     finally:

@@ -13,6 +13,7 @@ from libos.kernel.call import Call
 from libos.kernel.recorded import CONVERSATION
 from libos.kernel.run import Run
 from libos.kernel.state import State
+from libos.models.draft import BYTES_PER_TOKEN
 from libos.models.reply import Reply
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class ModelCall(Call):
 
     op = "model"
     leaves = is_async = True
+    _streamed = 0
 
     def __init__(
         self, run: Run, model: str, messages: Sequence[Any], tools: Sequence[Any], options: Leaf
@@ -63,8 +65,19 @@ class ModelCall(Call):
             del by_loop[loop]
         providers = by_loop.setdefault(asyncio.get_running_loop(), Providers())
         messages, tools, options = (self._plain[name] for name in (*CONVERSATION, "options"))
-        show = self.run.watch.text or (lambda text: None)
-        return await providers.complete(self.target, messages, tools, options, show)
+        return await providers.complete(self.target, messages, tools, options, self._on_text)
+
+    def _on_text(self, text: str) -> None:
+        self._streamed += len(text)
+        if self.run.watch.text:
+            self.run.watch.text(text)
+
+    def abandoned(self) -> Leaf:
+        """The server bills a stream that is dropped, and never says how much."""
+        if not self.started or self.outcome:
+            return {}
+        sent = sum(len(item) for name in CONVERSATION for item in self.args[name])
+        return {"charges": {"tokens": 1 + (sent + self._streamed) // BYTES_PER_TOKEN}}
 
     def succeed(self, value: Any) -> None:
         super().succeed(value)

@@ -1,5 +1,6 @@
 """`tool`: a function of the host's."""
 
+import asyncio
 from typing import TYPE_CHECKING, Any
 
 from libos.audit.values import freeze
@@ -55,7 +56,7 @@ class ToolCall(Call):
             self.end_with(ToolError(f"The tool ran. {error}", "Unrecordable"))
 
     def fail(self, error: BaseException) -> None:
-        if isinstance(error, UNWINDING) or not isinstance(error, Exception | SystemExit):
+        if isinstance(error, UNWINDING) or not _is_the_tools_own(error):
             return super().fail(error)
         self.cause = error
         if not (self.effect == EXTERNAL and _may_have_landed(error)):
@@ -68,6 +69,14 @@ class ToolCall(Call):
                 "longer declares that it returns. Restore that type."
             )
         return self._tool.rebuild(value, strict=bool(notes)) if self._tool else value
+
+
+def _is_the_tools_own(error: BaseException) -> bool:
+    """A tool can exit, or await a cancelled task, without anyone having interrupted it."""
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio._get_running_loop() and asyncio.current_task()
+        return not (task and task.cancelling())
+    return isinstance(error, Exception | SystemExit)
 
 
 def _may_have_landed(error: BaseException) -> bool:

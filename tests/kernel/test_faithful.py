@@ -1,0 +1,260 @@
+"""Faithful: resume and replay give a program what it had, in the order in which it had it."""
+
+import asyncio
+import itertools
+import random
+import textwrap
+from contextlib import suppress
+
+import pytest
+from pydantic import BaseModel
+
+import libos
+
+
+async def record_and_replay(kernel, program, tools):
+    """The program's view when live and when replayed. Its tools are absent from the replay."""
+    views = []
+
+    async def viewed(proc, goal):
+        views.append(await program(proc))
+
+    async with kernel.attach("a", tools) as proc:
+        await viewed(proc, "")
+    await kernel.replay_async(proc.pid, viewed)
+    return views
+
+
+async def test_values_and_errors_come_back_equal(kernel):
+    value = {"z": {(1, 2), (3, 4)}, "a": b"\xff", 3: [2**90, -0.0, ("t",)], "none": None}
+
+    def give():
+        return value
+
+    def fail():
+        raise KeyError("k")
+
+    async def program(proc):
+        seen = [
+            repr(list((await proc.call("give")).items())),
+            await proc.now(),
+            await proc.random(),
+        ]
+        for name in ("fail", "missing"):
+            try:
+                await proc.call(name)
+            except libos.LibosError as error:
+                seen.append((type(error), str(error), vars(error)))
+        assert await proc.call("give") == value
+        return seen
+
+    live, replayed = await record_and_replay(kernel, program, [give, fail])
+    assert live == replayed
+    assert [kind for kind, *_ in live[3:]] == [libos.ToolError, libos.Denied]
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_races_come_out_as_they_did(kernel, seed):
+    chance, counter = random.Random(seed), itertools.count()
+
+    @libos.tool(effect="read")
+    async def work(n: int):
+        for _ in range(chance.randrange(4)):
+            await asyncio.sleep(chance.choice([0, 0, 0.001]))
+        return next(counter)
+
+    async def program(proc):
+        seen = []
+
+        async def chain(name):
+            for _ in range(3):  # identical calls, told apart by their occurrence alone
+                seen.append((name, await proc.call("work", n=0)))
+
+        await asyncio.gather(*map(chain, "abc"))
+        tasks = [asyncio.create_task(proc.call("work", n=n)) for n in range(1, 6)]
+        for _ in range(2):
+            await asyncio.wait([t for t in tasks if not t.done()], return_when="FIRST_COMPLETED")
+            seen.append([task.result() if task.done() else None for task in tasks])
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        for end in asyncio.as_completed([asyncio.create_task(chain(name)) for name in "de"]):
+            await end
+        with suppress(TimeoutError):
+            async with proc.timeout(0.001):
+                await chain("f")
+        return seen
+
+    live, replayed = await record_and_replay(kernel, program, [work])
+    assert live == replayed
+
+
+async def test_a_timeout_replays_without_its_wait_and_a_foreign_one_with_it(kernel):
+    @libos.tool(effect="read")
+    async def hang():
+        await asyncio.Event().wait()
+
+    async def program(proc):
+        seen = []
+        for limit in (proc.timeout(0.02), asyncio.timeout(0.2)):
+            try:
+                async with limit:
+                    await proc.call("hang")
+            except TimeoutError:
+                seen.append(await proc.random())
+        async with proc.timeout(3600):
+            return seen, await proc.random()
+
+    live, replayed = await record_and_replay(kernel, program, [hang])
+    assert live == replayed and len(live[0]) == 2
+
+
+def test_replay_touches_nothing(kernel, image, ledger, home):
+    body = "await proc.fs.write('a', 'x'); return await proc.call('pay', to='a', amount=1)"
+    report = kernel.run(image(body, "grants: [{op: [tool, fs.write]}]"))
+    head = kernel.head()
+    assert kernel.replay(report.pid).result == "paid 1"
+    assert (kernel.head(), ledger()) == (head, ["a 1"])
+
+
+PAYS = "await proc.call('pay', to='a', amount=1)\nawait proc.call('pay', to='b', amount={})\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (PAYS.format(3), r"(?s)at step 2.*recorded: tool 'pay'.*'amount': 2.*now: .*'amount': 3"),
+        (PAYS.split("\n")[0], r"(?s)at step 2.*the program ended"),
+        (PAYS.format(2) + "await proc.now()", "no more calls"),
+        (PAYS.format(2) + "return 1", "ended differently"),
+        ("try:\n " + PAYS.split("\n")[1].format(7) + "\nexcept Exception: pass", "at step 1"),
+    ],
+)
+def test_replay_stops_at_the_first_divergence(kernel, image, ledger, body, message):
+    pid = kernel.run(image(PAYS.format(2))).pid
+    image(body)
+    with pytest.raises(libos.Diverged, match=message):
+        kernel.replay(pid)
+    assert len(ledger()) == 2
+
+
+def test_a_resumed_program_that_diverges_pauses_and_can_be_put_right(careful, image, ledger):
+    last = "await proc.call('pay', to='c', amount=500)"
+    report = careful.run(image(PAYS.format(2) + last))
+    careful.approve(report.requests[0].id)
+    image(PAYS.format(3) + last)
+    diverged = careful.resume(report.pid)
+    assert (diverged.state, len(ledger())) == ("paused", 2)
+    assert "diverged from its record at step 2" in diverged.error
+    image(PAYS.format(2) + last)
+    assert careful.replay(report.pid).state == "paused"
+    assert careful.resume(report.pid).state == "done"
+    assert ledger() == ["a 1", "b 2", "c 500"]
+
+
+def test_calls_meet_their_records_whatever_their_order_of_arrival(careful, image, ledger):
+    def program(names):
+        calls = f"(proc.call('pay', to=n, amount=ord(n)) for n in {names!r})"
+        return image(f"return dict(zip({names!r}, await asyncio.gather(*{calls})))")
+
+    report = careful.run(program("abz"))
+    careful.approve(report.requests[0].id)
+    program("zba")
+    assert careful.resume(report.pid).result == {"a": "paid 97", "b": "paid 98", "z": "paid 122"}
+    assert len(ledger()) == 3
+
+
+FLAKY = """
+@libos.tool(effect="read")
+def flaky():
+    return open("ready").read()
+@libos.tool(effect="read")
+async def slow():
+    import asyncio
+    await asyncio.sleep(0 if os.path.exists("ready") else 60)
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return await proc.call('flaky')",
+        """
+        try:
+            return await proc.call('flaky')
+        finally:
+            await proc.call('pay', to='cleanup', amount=0)
+        """,
+        """
+        async with asyncio.TaskGroup() as group:
+            group.create_task(proc.call('slow'))
+            task = group.create_task(proc.call('flaky'))
+        return task.result()
+        """,
+    ],
+)
+def test_resuming_a_failed_process_retries_the_read_that_ended_it(
+    kernel, image, write, ledger, body
+):
+    body = "await proc.call('pay', to='a', amount=1)\n" + textwrap.dedent(body)
+    report = kernel.run(image(body, tools=FLAKY))
+    assert report.state == "failed"
+    assert kernel.replay(report.pid).error == report.error
+    assert kernel.resume(report.pid).state == "failed"
+    write("ready", "now")
+    assert kernel.resume(report.pid).result == "now"
+    assert kernel.replay(report.pid).result == "now"
+    assert len(ledger()) == len(set(ledger()))
+
+
+def test_an_external_call_that_failed_is_not_retried(kernel, image, ledger):
+    tools = "def burn():\n    pay('burnt', 1)\n    raise ValueError('half done')"
+    pid = kernel.run(image("await proc.call('burn')", tools=tools)).pid
+    assert kernel.resume(pid).error.startswith("ValueError: half done")
+    assert len(ledger()) == 1
+
+
+def test_a_sleep_counts_from_its_first_attempt(open_kernel, image, write):
+    now = [1_800_000_000]
+    kernel = open_kernel(clock=lambda: now[0])
+    body = "await asyncio.gather(proc.sleep(3600), proc.call('flaky')); return await proc.now()"
+    pid = kernel.run(image(body, tools=FLAKY)).pid
+    write("ready", "")
+    now[0] += 3601
+    assert kernel.resume(pid).result == now[0]
+
+
+async def test_a_result_whose_class_is_gone_is_an_error_that_names_it(kernel):
+    class Invoice(BaseModel):
+        total: int
+
+    def fetch() -> Invoice:
+        return Invoice(total=3)
+
+    async def program(proc, goal):
+        assert await proc.call("fetch") == Invoice(total=3)
+
+    async with kernel.attach("a", [fetch]) as proc:
+        await program(proc, "")
+    await kernel.replay_async(proc.pid, program, [fetch])
+    with pytest.raises(libos.Diverged, match="recorded a Invoice"):
+        await kernel.replay_async(proc.pid, program)
+
+
+def test_a_finished_outer_call_replays_whole(kernel, pay, paid):
+    def outer(proc: libos.Process):
+        return [proc.call_sync("pay", to="ann", amount=n) for n in (1, 2)]
+
+    for attempt in range(2):
+        with suppress(KeyboardInterrupt), kernel.attach("a", [outer, pay], resume=True) as proc:
+            assert proc.call_sync("outer") == ["paid 1", "paid 2"]
+            if not attempt:
+                raise KeyboardInterrupt
+    assert (len(paid), [process.state for process in kernel.ps(all=True)]) == (2, ["done"])
+
+
+def test_another_policy_names_the_steps_that_would_change(kernel, image):
+    pid = kernel.run(image(PAYS.format(200) + "await proc.now()")).pid
+    rules = "default: permit\nrules: [{id: big, effect: deny, op: tool, args: {amount: {gt: 9}}}]"
+    (changed,) = kernel.what_if(pid, libos.Policy.parse(rules))
+    assert (changed.step, changed.was, changed.now, changed.rules) == (2, "permit", "deny", ["big"])
