@@ -34,7 +34,7 @@ def apply(store: Store, folder: Path, changes: Sequence[Change]) -> list[str]:
         # What a killed apply had staged.
         for path in {step for c in changes if c.new for step in paths.lineage(c.path)}:
             _unstage(folder, path)
-        plan = Plan(folder, changes)
+        plan = Plan(store, folder, changes)
         tops = sorted({top for top, _, _ in plan.create})
         try:
             _stage(store, folder, plan)

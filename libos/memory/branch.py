@@ -2,14 +2,15 @@
 
 import errno
 import os
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from libos import limits
 from libos.audit.store import Store
-from libos.memory import paths
-from libos.memory.nodes import EMPTY, GONE, Entry, Root
+from libos.memory import gitdata, paths
+from libos.memory.nodes import EMPTY, GONE, Entry, Root, alike
 from libos.memory.resolve import resolve
 from libos.memory.view import View
 
@@ -76,7 +77,10 @@ class Branch:
         if old:
             _require_file(path, old)
         mode = old.mode if old else FILE_MODE
-        _put(view, path, Entry("file", mode, view.trees.add(data), len(data)))
+        new = Entry("file", mode, view.trees.add(data), len(data), time=time.time_ns())
+        if alike(old, new):
+            return self
+        _put(view, path, new)
         return self._commit(view)
 
     def delete(self, path: str) -> "Branch":
@@ -110,13 +114,13 @@ class Branch:
                     paths.name(child): copy(child, found, depth + 1)
                     for child, found in view.children(path, entry).items()
                 }
-                return Entry("folder", entry.mode, view.trees.update(EMPTY, copies))
+                return entry._replace(digest=view.trees.update(EMPTY, copies), live=False)
             if not entry.live:
                 return entry
             data = view.content(path, entry)
             if (size := size + len(data)) > limits.WORKSPACE_BYTES:
                 raise paths.failure(errno.EFBIG, source)
-            return Entry(entry.kind, entry.mode, view.trees.add(data), len(data))
+            return entry._replace(digest=view.trees.add(data), size=len(data), live=False)
 
         _put(view, destination, copy(source, entry, len(paths.split(destination))))
         _remove(view, source)
@@ -137,28 +141,22 @@ def _require_file(path: str, entry: Entry) -> None:
 def _remove(view: View, path: str) -> None:
     if path == ".":
         raise paths.failure(errno.EBUSY, path, "The workspace itself can't be deleted")
-    _note(view, dict(view.descend(path, view.find(path), live=True)))
+    if path == ".git" and gitdata.shared_folder(view.folder):
+        raise paths.failure(errno.EBUSY, path, "Other checkouts share this git data")
+    view.note(dict(view.descend(path, view.find(path), live=True)))
     _put(view, path, None)
 
 
 def _put(view: View, path: str, entry: Entry | None) -> None:
     """Sets or removes one entry, and makes the folders above it."""
     steps, chain = paths.lineage(path), view.chain(path)
-    _note(view, dict(zip(steps, chain[1:], strict=True)))
+    view.note(dict(zip(steps, chain[1:], strict=True)))
     table = EMPTY
-    for step, found in zip(reversed(steps), reversed(chain[:-1]), strict=True):
+    for step, found, old in reversed([*zip(steps, chain, chain[1:], strict=False)]):
         above = found or NEW_FOLDER
+        if not (old and entry):
+            above = above._replace(time=time.time_ns())
         edit = entry or (GONE if above.live else None)
         table = view.trees.update(above.digest, {paths.name(step): edit})
         entry = above._replace(digest=table)
     view.root = Root(table, view.root.seen)
-
-
-def _note(view: View, entries: dict[str, Entry | None]) -> None:
-    """Keeps the first sight of each live entry, for `apply` to tell if the user changed it."""
-    first = {
-        path: entry
-        for path, entry in entries.items()
-        if entry and entry.live and not view.trees.get(view.root.seen, path)
-    }
-    view.root = Root(view.root.files, view.trees.update(view.root.seen, first))

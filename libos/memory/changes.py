@@ -2,15 +2,16 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from libos import limits
 from libos.audit.store import Store
-from libos.memory import nodes, paths
+from libos.memory import gitdata, paths
+from libos.memory.compare import Pair, compare
 from libos.memory.ignores import Ignores
-from libos.memory.nodes import EMPTY, LIVE, Entry, Root
+from libos.memory.nodes import LIVE, Entry, Root, alike, held, is_folder, table_of
 from libos.memory.trees import Trees
 
 PATCH_BYTES = 1 * limits.MIB
@@ -33,41 +34,53 @@ class Change:
 
     @property
     def is_folder(self) -> bool:
-        return _is_folder(self.old or self.new)
+        return is_folder(self.old or self.new)
+
+    @property
+    def git(self) -> bool:
+        return gitdata.holds(self.path)
 
 
 def diff(store: Store, folder: Path, base: str, tree: str) -> list[Change]:
-    """The changes from `base` to `tree`, by path.
+    """The changes from any tree to any other, by path.
 
     A folder that comes or goes is listed only if no change beneath it implies that. A path that
     turns from a folder into a file, or back, is deleted and added.
     """
     trees, ignores = Trees(store), Ignores(folder)
-    before, after = trees.root(base), trees.root(tree)
-    pairs = {path: (old, new) for path, old, new in _pairs(trees, before.files, after.files)}
-    for path, earlier, seen in trees.differences(before.seen, after.seen):
-        if earlier is None:
-            pairs[path] = (seen, pairs.get(path, (None, None))[1])
+    after = trees.root(tree)
+    pairs = compare(trees, trees.root(base), after)
     new_folders = {
         path: ignores.covers(path, True)
         for path, (old, new) in pairs.items()
-        if _is_folder(new) and not _is_folder(old)
+        if is_folder(new) and not is_folder(old)
     }
-    changes: list[Change] = []
+    changes = []
+    for path, old, new, ignored in _listed(pairs, ignores.covers):
+        brings = tuple(up for up in paths.lineage(path)[:-1] if new_folders.get(up) == ignored)
+        changes.append(Change(path, old, new, ignored, _modes(trees, after.files, path), brings))
+    return changes
+
+
+def touched(store: Store, before: str, after: str) -> list[tuple[str, str]]:
+    """The paths of `diff`, each with "write" or "delete"."""
+    trees = Trees(store)
+    listed = _listed(compare(trees, trees.root(before), trees.root(after)), lambda *_: False)
+    return [(path, "write" if new else "delete") for path, _, new, _ in listed]
+
+
+def _listed(
+    pairs: dict[str, Pair], ignores: Callable[[str, bool], bool]
+) -> list[tuple[str, Entry | None, Entry | None, bool]]:
+    listed = []
     implied: set[tuple[str, bool]] = set()
     for path in sorted(pairs, reverse=True):  # so that a folder comes after all that it holds
-        if not 0 < len(paths.split(path)) <= 2 * paths.FOLDER_DEPTH:
-            raise nodes.malformed()
         for old, new in _sides(*pairs[path]):
-            is_folder = _is_folder(old or new)
-            ignored = ignores.covers(path, is_folder)
-            if not (is_folder and (path, ignored) in implied) or (old and new):
-                above = paths.lineage(path)[:-1]
-                brings = tuple(step for step in above if new_folders.get(step) == ignored)
-                modes = _modes(trees, after.files, path)
-                changes.append(Change(path, old, new, ignored, modes, brings))
+            ignored = ignores(path, is_folder(old or new))
+            if not (is_folder(old or new) and (path, ignored) in implied) or (old and new):
+                listed.append((path, old, new, ignored))
             implied.add((paths.parent(path), ignored))
-    return changes[::-1]
+    return listed[::-1]
 
 
 def without(store: Store, tree: str, changes: Iterable[Change]) -> str:
@@ -94,9 +107,10 @@ def patch(store: Store, change: Change) -> str:
     elif (entry := old or new) and entry.kind != "file":
         lines.append(f"[{entry.kind} {change.kind}]")
     if not change.is_folder:
-        if old and old.live:
-            lines.append("[the old content is not in the store, so it is not shown]")
-        lines += _hunks(store, None if old and old.live else old, new)
+        for side, entry in (("old", old), ("new", new)):
+            if entry and entry.live:
+                lines.append(f"[the {side} content is not in the store, so it is not shown]")
+        lines += _hunks(store, held(old), held(new))
     return "\n".join(lines) + "\n"
 
 
@@ -115,27 +129,11 @@ def _hunks(store: Store, old: Entry | None, new: Entry | None) -> list[str]:
     return list(difflib.unified_diff(sides[0], sides[1], lineterm=""))[2:]
 
 
-def _pairs(
-    trees: Trees, before: bytes, after: bytes
-) -> Iterator[tuple[str, Entry | None, Entry | None]]:
-    stack, count = [(".", before, after)], 0
-    while stack:
-        path, before, after = stack.pop()
-        for name, old, new in trees.differences(before, after):
-            if (count := count + 1) > 4 * limits.WORKSPACE_FILES:
-                raise nodes.malformed()
-            child = paths.join(path, name)
-            yield child, _held(old), _held(new)
-            stack.append((child, _table(old), _table(new)))
-
-
 def _sides(old: Entry | None, new: Entry | None) -> list[tuple[Entry | None, Entry | None]]:
     """The changes that lead from `old` to `new`, last first."""
-    if old and new and _is_folder(old) != _is_folder(new):
+    if old and new and is_folder(old) != is_folder(new):
         return [(None, new), (old, None)]
-    if old == new or (old and new and _is_folder(old) and old.mode == new.mode):
-        return []
-    return [(old, new)]
+    return [] if alike(old, new) else [(old, new)]
 
 
 def _modes(trees: Trees, table: bytes, path: str) -> tuple[int, ...]:
@@ -156,22 +154,7 @@ def _replace(
     name = paths.name(steps[0])
     if len(steps) > 1:
         above = trees.get(table, name)
-        inner = _replace(trees, _table(above), steps[1:], entry, unmade)
-        mode = above.mode if above and _is_folder(above) else 0o755
-        entry = Entry("folder", mode, inner) if inner or steps[0] not in unmade else None
+        inner = _replace(trees, table_of(above), steps[1:], entry, unmade)
+        above = above if above and is_folder(above) else Entry("folder", 0o755)
+        entry = above._replace(digest=inner) if inner or steps[0] not in unmade else None
     return trees.update(table, {name: entry})
-
-
-def _held(entry: Entry | None) -> Entry | None:
-    """The entry, if the tree holds something of its own there."""
-    if entry and (entry.kind == "folder" or (entry.kind in ("file", "link") and not entry.live)):
-        return entry
-    return None
-
-
-def _table(entry: Entry | None) -> bytes:
-    return entry.digest if entry and entry.kind == "folder" else EMPTY
-
-
-def _is_folder(entry: Entry | None) -> bool:
-    return entry is not None and entry.kind == "folder"

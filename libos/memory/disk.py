@@ -7,23 +7,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
+from typing import BinaryIO
 
 from libos import limits
-from libos.memory import paths
+from libos.memory import gitdata, paths
 from libos.memory.nodes import Entry
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 """What opening a folder gives when nothing, a file or a link is in its place."""
+UNREADABLE = (*ABSENT, errno.EACCES, errno.EPERM, errno.EINVAL, errno.EFBIG)
+"""Faults of one path, unlike EIO or a full disk."""
+_FILE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
 @contextmanager
 def opened(folder: Path, path: str, about: str = "") -> Iterator[int]:
     """A handle on the folder at `path`. Any OSError meanwhile names `about`, or else `path`."""
+    names = paths.split(path)
+    if names[:1] == [".git"] and (shared := gitdata.shared_folder(folder)):
+        folder, names = shared, names[1:]
     try:
         handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            for name in paths.split(path):
+            for name in names:
                 outer, handle = handle, os.open(name, FOLDER_FLAGS, dir_fd=handle)
                 os.close(outer)
             yield handle
@@ -35,6 +42,8 @@ def opened(folder: Path, path: str, about: str = "") -> Iterator[int]:
 
 def status(folder: Path, path: str) -> os.stat_result | None:
     try:
+        if path == ".git" and (shared := gitdata.shared_folder(folder)):
+            return os.stat(shared)
         with opened(folder, paths.parent(path), path) as handle:
             return os.lstat(paths.name(path), dir_fd=handle)
     except OSError as error:
@@ -78,10 +87,19 @@ def content(folder: Path, path: str, kind: str = "file") -> bytes:
         return content_at(handle, name, kind)
 
 
+def open_file(folder: Path, path: str) -> BinaryIO:
+    """A regular file of any size."""
+    name = paths.name(path)
+    with opened(folder, paths.parent(path), path) as handle:
+        if not stat.S_ISREG(os.lstat(name, dir_fd=handle).st_mode):
+            raise paths.failure(errno.EINVAL, name, "Not a regular file")
+        return open(os.open(name, _FILE_FLAGS, dir_fd=handle), "rb")
+
+
 def content_at(handle: int, name: str, kind: str) -> bytes:
     if kind == "link":
         return os.readlink(os.fsencode(name), dir_fd=handle)
-    file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=handle)
+    file = os.open(name, _FILE_FLAGS, dir_fd=handle)
     try:
         found = os.fstat(file)
         _check_readable(found, name)
@@ -104,7 +122,8 @@ def _check_readable(found: os.stat_result, name: str) -> None:
 def _entry(found: os.stat_result) -> Entry:
     mode = found.st_mode & 0o777
     if stat.S_ISDIR(found.st_mode):
-        return Entry("folder", mode, live=True)
+        return Entry("folder", mode, live=True, time=found.st_mtime_ns)
     facts = (found.st_mode, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
     fingerprint = sha256(b"%d %d %d %d %d" % facts).digest()
-    return Entry("link" if stat.S_ISLNK(found.st_mode) else "file", mode, fingerprint, live=True)
+    kind = "link" if stat.S_ISLNK(found.st_mode) else "file"
+    return Entry(kind, mode, fingerprint, live=True, time=found.st_ctime_ns)

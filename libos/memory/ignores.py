@@ -3,10 +3,11 @@
 import os
 import re
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from libos.memory import disk, paths
+from libos.memory import disk, gitdata, paths
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -22,11 +23,12 @@ class Ignores:
         self._rules: dict[str, list[tuple[int, GitIgnoreSpec]]] = {}
 
     def covers(self, path: str, is_folder: bool) -> bool:
-        """Whether the path, or a folder above it, is ignored."""
-        return any(self.match(step, is_folder or step != path) for step in paths.lineage(path))
+        """Whether the path, or a folder above it, is ignored. No rule reaches into `.git`."""
+        steps = takewhile(lambda step: not gitdata.holds(step), paths.lineage(path))
+        return any(self.match(step, is_folder or step != path) for step in steps)
 
     def match(self, path: str, is_folder: bool) -> bool:
-        """Whether the path is ignored, given that no folder above it is."""
+        """Whether the path is `.git` or ignored, given that no folder above it is."""
         if paths.name(path).lower() == ".git":
             return True
         for start, spec in self._rules_in(paths.parent(path)):

@@ -26,12 +26,38 @@ class Entry(NamedTuple):
     digest: bytes = EMPTY
     size: int = 0
     live: bool = False
+    time: int = 0
+    """Of the last write, in nanoseconds; of a live file or link, of the last change of any kind."""
 
 
 LIVE = Entry("live")
 """Whatever the real folder has under this name."""
 GONE = Entry("gone")
 """Nothing, whatever the real folder has under this name."""
+SPARED = GONE
+"""In `seen`: a hidden entry that went with its folder, which the real folder is to keep."""
+
+
+def is_folder(entry: Entry | None) -> bool:
+    return entry is not None and entry.kind == "folder"
+
+
+def table_of(entry: Entry | None) -> bytes:
+    return entry.digest if entry and entry.kind == "folder" else EMPTY
+
+
+def held(entry: Entry | None) -> Entry | None:
+    """The entry, if the tree holds something of its own there."""
+    if entry and (entry.kind == "folder" or (entry.kind in ("file", "link") and not entry.live)):
+        return entry
+    return None
+
+
+def alike(one: Entry | None, other: Entry | None) -> bool:
+    """Equal but for their times and for what a folder holds."""
+    if one is None or other is None:
+        return one is other
+    return one[:2] == other[:2] and (one.kind == "folder" or one.digest == other.digest)
 
 
 class Root(NamedTuple):
@@ -76,7 +102,7 @@ def decode(data: bytes) -> Node:
 
 
 def _entry(row: object) -> Entry:
-    if isinstance(row, list) and list(map(type, row)) == [str, int, bytes, int, bool]:
+    if isinstance(row, list) and list(map(type, row)) == [str, int, bytes, int, bool, int]:
         entry = Entry(*row)
         if entry.kind in KINDS and 0 <= entry.mode <= 0o777:
             return entry

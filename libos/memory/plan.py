@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
 
+from libos.audit.store import Store
 from libos.errors import Conflict
-from libos.memory import disk, paths
+from libos.memory import disk, gitdata, paths
 from libos.memory.changes import Change
-from libos.memory.nodes import Entry
+from libos.memory.nodes import Entry, alike
 
 
 class Plan:
     """Making one writes nothing, and raises Conflict unless every change can be made."""
 
-    def __init__(self, folder: Path, changes: Sequence[Change]) -> None:
-        self._folder = folder
+    def __init__(self, store: Store, folder: Path, changes: Sequence[Change]) -> None:
+        self._store, self._folder = store, folder
         self._real = {change.path: disk.look(folder, change.path) for change in changes}
         self._wanted = {step for c in changes if c.new for step in paths.lineage(c.path)}
         self._conflicts: set[str] = set()
@@ -37,7 +38,9 @@ class Plan:
 
     def confirm(self) -> None:
         """Staging takes time, and the user may have saved a file meanwhile."""
-        self._refuse({p for p, real in self._real.items() if disk.look(self._folder, p) != real})
+        self._refuse(
+            {p for p, real in self._real.items() if not alike(disk.look(self._folder, p), real)}
+        )
 
     def _plan_deletion(self, change: Change, old: Entry) -> None:
         path, real = change.path, self._real[change.path]
@@ -85,9 +88,15 @@ class Plan:
     def _holds(self, path: str, real: Entry, entry: Entry) -> bool:
         if real.kind != entry.kind or real.kind == "folder":
             return real.kind == entry.kind
-        if entry.live:
-            return real.digest == entry.digest
+        if entry.live and real.digest == entry.digest:
+            return True
         try:
+            if real.kind == "file" and gitdata.is_index(path):
+                staged = gitdata.staged(disk.content(self._folder, path))
+                known = None if entry.live else self._store.blob(entry.digest.hex())
+                return staged == (entry.digest if known is None else gitdata.staged(known))
+            if entry.live:
+                return False
             return sha256(disk.content(self._folder, path, real.kind)).digest() == entry.digest
         except OSError:
             return False  # it has become special, too large or unreadable

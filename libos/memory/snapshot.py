@@ -1,6 +1,5 @@
 """Copies a folder into the store: first a survey that reads no file, then what has changed."""
 
-import errno
 import os
 import time
 from collections.abc import Callable
@@ -18,25 +17,29 @@ from libos.memory.nodes import EMPTY, LIVE, Entry, Root
 from libos.memory.statcache import Remembered, Stamp
 from libos.memory.trees import Trees
 
-# Faults of one path, which stays live. Any other, such as EIO, fails the snapshot.
-_UNREADABLE = (*disk.ABSENT, errno.EACCES, errno.EPERM, errno.EINVAL, errno.EFBIG)
 _NOTHING = Remembered({}, set(), {}, EMPTY)
 
 
-def snapshot(store: Store, folder: Path, hidden: Callable[[str, bool], bool]) -> str:
-    """The tree of `folder` as it is now. Nothing is read where `hidden(path, is_folder)`."""
+def snapshot(
+    store: Store, folder: Path, hidden: Callable[[str, bool], bool], view: str | None = None
+) -> str:
+    """The tree of `folder` as it is now. Nothing is read where `hidden(path, is_folder)`.
+
+    With a `view`, which changes whenever `hidden` would answer differently, answers are reused.
+    """
     folder = Path(os.path.realpath(folder))
     cache = statcache.location(store.home, folder)
-    taking = _Snapshot(store, folder, hidden, statcache.load(cache))
+    last_view, rows = statcache.load(cache) or (None, {})
+    before = {path: Remembered(*row) for path, row in rows.items()}
+    taking = _Snapshot(store, folder, hidden, before, view is not None and view == last_view)
     try:
         with disk.opened(folder, ".") as handle:
             survey = taking.survey(handle, ".", same_rules=True)
         tree = taking.trees.commit(Root(taking.copy(survey), EMPTY))
     except OSError as error:
         raise BadInput(f"The workspace {folder} can't be read: {error}") from error
-    if taking.after != taking.before:
-        with suppress(OSError):  # the snapshot is whole without its cache
-            statcache.save(cache, taking.after)
+    if taking.after != before or view != last_view:
+        statcache.save(cache, (view, {path: tuple(row) for path, row in taking.after.items()}))
     return tree
 
 
@@ -56,9 +59,10 @@ class _Snapshot:
         folder: Path,
         hidden: Callable[[str, bool], bool],
         before: dict[str, Remembered],
+        same_view: bool,
     ) -> None:
         self.store, self.folder, self.hidden = store, folder, hidden
-        self.before = before
+        self.before, self.same_view = before, same_view
         self.after: dict[str, Remembered] = {}
         self.trees = Trees(store)
         self.ignores = Ignores(folder)
@@ -85,8 +89,13 @@ class _Snapshot:
             match = self.ignores.match
             ignored = {name for name in stamps if match(prefix + name, S_ISDIR(stamps[name][0]))}
         others: dict[str, _Survey | None] = {}
-        for name, (mode, size, _, _, _) in stamps.items():
-            if name in ignored or self.hidden(prefix + name, S_ISDIR(mode)):
+        # A file that was copied under the same view isn't hidden.
+        judged = before.stamps if self.same_view else {}
+        for name, stamp in stamps.items():
+            mode, size = stamp[:2]
+            if name not in before.others and judged.get(name) == stamp and name not in ignored:
+                self.size += size
+            elif name in ignored or self.hidden(prefix + name, S_ISDIR(mode)):
                 others[name] = None
             elif (S_ISREG(mode) and size <= limits.FILE_BYTES) or S_ISLNK(mode):
                 self.size += size
@@ -113,7 +122,7 @@ class _Snapshot:
             finally:
                 os.close(handle)
         except OSError as error:
-            if error.errno in _UNREADABLE:
+            if error.errno in disk.UNREADABLE:
                 return None
             raise
 
@@ -134,7 +143,11 @@ class _Snapshot:
         for name, stamp in survey.stamps.items():
             if name in others:
                 table = others[name]
-                entries[name] = LIVE if table is None else Entry("folder", stamp[0] & 0o777, table)
+                entries[name] = (
+                    LIVE
+                    if table is None
+                    else Entry("folder", stamp[0] & 0o777, table, time=stamp[3])
+                )
             elif stamp == before.stamps.get(name) and name not in before.others:
                 entries[name] = known[name]
             else:
@@ -149,19 +162,20 @@ class _Snapshot:
         entries = dict.fromkeys(names, LIVE)
         with suppress(FileNotFoundError), disk.opened(self.folder, survey.path) as handle:
             for name in names:
-                mode = survey.stamps[name][0]
+                mode, _, _, written, _ = survey.stamps[name]
                 kind = "link" if S_ISLNK(mode) else "file"
                 try:
                     data = disk.content_at(handle, name, kind)
                 except OSError as error:
-                    if error.errno in _UNREADABLE:
+                    if error.errno in disk.UNREADABLE:
                         continue
                     raise
-                entries[name] = Entry(kind, mode & 0o777, self.trees.add(data), len(data))
+                digest = self.trees.add(data)
+                entries[name] = Entry(kind, mode & 0o777, digest, len(data), time=written)
         return entries
 
 
 def _stamp(found: os.stat_result) -> Stamp:
     if S_ISDIR(found.st_mode):
-        return (found.st_mode, 0, 0, 0, 0)
+        return (found.st_mode, 0, 0, found.st_mtime_ns, 0)
     return (found.st_mode, found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns)

@@ -1,12 +1,13 @@
-"""What the last snapshot of a folder saw. Losing it costs only time."""
+"""What the last look at a folder saw. Losing it costs only time."""
 
 import marshal
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Stamp = tuple[int, int, int, int, int]
 """Mode, size, inode, and the times of the last write and the last change."""
@@ -31,30 +32,30 @@ def settled(stamp: Stamp, started: int) -> bool:
     return latest + tick < started
 
 
-def location(home: Path, folder: Path) -> Path:
+def location(home: Path, folder: Path, topic: str = "") -> Path:
     # marshal is the fastest to load, but its format belongs to one version of Python.
-    key = os.fsencode(f"1 {sys.version} {folder}")
+    key = os.fsencode(f"2 {sys.version} {topic} {folder}")
     return home / "stat-cache" / sha256(key).hexdigest()
 
 
-def load(file: Path) -> dict[str, Remembered]:
+def load(file: Path) -> Any:
+    """What was saved, or None."""
     try:
         data = file.read_bytes()
     except OSError:
-        return {}
+        return None
     checksum, body = data[:32], memoryview(data)[32:]
-    if sha256(body).digest() != checksum:
-        return {}
-    return {path: Remembered(*row) for path, row in marshal.loads(body).items()}
+    return marshal.loads(body) if sha256(body).digest() == checksum else None
 
 
-def save(file: Path, folders: dict[str, Remembered]) -> None:
-    body = marshal.dumps({path: tuple(row) for path, row in folders.items()})
-    file.parent.mkdir(mode=0o700, exist_ok=True)
-    handle, temporary = tempfile.mkstemp(dir=file.parent)
-    try:
-        with open(handle, "wb") as stream:
-            stream.write(sha256(body).digest() + body)
-        os.replace(temporary, file)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+def save(file: Path, value: Any) -> None:
+    body = marshal.dumps(value)
+    with suppress(OSError):  # the work is whole without its cache
+        file.parent.mkdir(mode=0o700, exist_ok=True)
+        handle, temporary = tempfile.mkstemp(dir=file.parent)
+        try:
+            with open(handle, "wb") as stream:
+                stream.write(sha256(body).digest() + body)
+            os.replace(temporary, file)
+        finally:
+            Path(temporary).unlink(missing_ok=True)

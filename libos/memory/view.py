@@ -1,7 +1,7 @@
 """A tree laid over the real folder: which entry each path has."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,11 +26,22 @@ class View:
         for step in paths.lineage(path):
             if entry and entry.kind != "folder":
                 raise paths.failure(errno.ENOTDIR, path)
-            if entry:
-                own = self.trees.get(entry.digest, paths.name(step))
-                entry = self._shown(step, own) if own or entry.live else None
+            entry = entry and self.child(entry, step)
             chain.append(entry)
         return chain
+
+    def child(self, above: Entry, path: str) -> Entry | None:
+        own = self.trees.get(above.digest, paths.name(path))
+        return self._shown(path, own) if own or above.live else None
+
+    def note(self, entries: Mapping[str, Entry | None]) -> None:
+        """Keeps the first sight of each live entry, for `apply` to tell if the user changed it."""
+        first = {
+            path: entry._replace(time=0)
+            for path, entry in entries.items()
+            if entry and entry.live and not self.trees.get(self.root.seen, path)
+        }
+        self.root = self.root._replace(seen=self.trees.update(self.root.seen, first))
 
     def find(self, path: str) -> Entry:
         entry = self.chain(path)[-1]

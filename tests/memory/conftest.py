@@ -1,5 +1,7 @@
 import os
 import stat
+import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -8,13 +10,20 @@ from libos.memory.apply import apply
 from libos.memory.branch import Branch
 from libos.memory.changes import diff
 from libos.memory.snapshot import snapshot
+from libos.memory.stage import Stage, renamed_by
+from libos.sandbox.container import probe
+from libos.sandbox.container.command import Command
+from libos.sandbox.container.spec import Sandbox, Spec
+from tests.needs import needs_bubblewrap
+
+GIT = {f"GIT_{who}_{what}": "a@b" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
 
 
 class Workspace:
     """A real folder and a store."""
 
     def __init__(self, store, folder):
-        self.store, self.folder = store, folder
+        self.store, self.folder, self.overlay = store, folder, False
         folder.mkdir()
 
     def __truediv__(self, path):
@@ -27,8 +36,43 @@ class Workspace:
 
     def start(self, files=None, hide=()):
         self.fill(files or {})
-        self.base = snapshot(self.store, self.folder, lambda path, is_folder: path in hide)
+        self.hide = set(hide)
+        self.base = snapshot(self.store, self.folder, self.hidden, repr(sorted(hide)))
         return Branch(self.store, self.folder, self.base)
+
+    def hidden(self, path, is_folder):
+        return path in self.hide or path.endswith(".env")
+
+    def stage(self, branch, movable=()):
+        view = repr(sorted(self.hide))
+        return Stage(self.store, self.folder, branch.tree, self.hidden, view, self.overlay, movable)
+
+    def inside(self, stage, script):
+        spec = Spec(
+            argv=["sh", "-ec", f"umask 022; {script}"],
+            cwd=self.folder.resolve(),
+            mounts=stage.mounts,
+            scratch=stage.scratch,
+            env={**GIT, "PATH": "/usr/bin:/bin"},
+        )
+        ended = Command(spec).run()
+        assert ended.exit_code == 0, ended.stderr
+        return os.fsdecode(ended.stdout)
+
+    def run(self, branch, script):
+        """The branch after a command, whose output and stage are kept in `out` and `last`."""
+        with self.stage(branch, renamed_by(script)) as self.last:
+            self.out = self.inside(self.last, script)
+            return replace(branch, tree=self.last.collect())
+
+    def show(self, branch, script):
+        assert self.run(branch, script) == branch
+        return self.out
+
+    def shell(self, script):
+        """The user's own command, on the real folder."""
+        env = {**GIT, "PATH": "/usr/bin:/bin"}
+        return os.fsdecode(subprocess.check_output(["sh", "-ec", script], cwd=self.folder, env=env))
 
     def diff(self, branch):
         return diff(self.store, self.folder, self.base, branch.tree)
@@ -70,3 +114,17 @@ def workspace(store, tmp_path_factory):
 @pytest.fixture
 def work(workspace):
     return workspace()
+
+
+@pytest.fixture(params=[pytest.param(kind, marks=needs_bubblewrap) for kind in ("overlay", "copy")])
+def overlay(request, store):
+    if request.param == "overlay" and not probe.overlay_works(Sandbox(), store.home.parent):
+        pytest.skip("bubblewrap can't mount an overlay here")
+    return request.param == "overlay"
+
+
+@pytest.fixture
+def box(work, overlay):
+    """A workspace that runs commands, with each kind of stage."""
+    work.overlay = overlay
+    return work

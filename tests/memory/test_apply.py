@@ -32,8 +32,7 @@ def test_diff_lists_changes_and_marks_the_ignored(work):
         ("deps/c", "modified", True),
         ("reports/new", "added", False),
         ("reports/x.log", "added", True),
-        ("sub", "added", False),
-        ("sub/.git/HEAD", "added", True),
+        ("sub/.git/HEAD", "added", False),
         ("x.log", "added", True),
     ]
 

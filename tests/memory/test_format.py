@@ -1,5 +1,7 @@
 """The stored format, built here by hand from its description in docs/workspaces.md."""
 
+import os
+import time
 from hashlib import sha256
 
 import cbor2
@@ -10,6 +12,15 @@ from libos.memory.branch import Branch
 from libos.memory.nodes import EMPTY, Entry
 from libos.memory.trees import Trees
 
+TIME = 1_700_000_000_123_456_789
+
+
+def start(work, files=None):
+    work.fill(files or {})
+    for path in work.folder.iterdir():
+        os.utime(path, ns=(TIME, TIME), follow_symlinks=False)
+    return work.start()
+
 
 def put(store, value):
     data = value if isinstance(value, bytes) else cbor2.dumps(value)
@@ -18,7 +29,7 @@ def put(store, value):
 
 
 def file(store, data=b"x", mode=0o644):
-    return ["file", mode, put(store, data), len(data), False]
+    return ["file", mode, put(store, data), len(data), False, TIME]
 
 
 def branch_of(work, files, seen=b""):
@@ -33,21 +44,22 @@ def test_modes_links_empty_folders_and_odd_names_are_stored_as_specified(work):
     (work / "link").symlink_to("\udcfe")
     link_mode = (work / "link").lstat().st_mode & 0o777
     rows = {
-        b".git": ["live", 0, b"", 0, False],
-        b"empty": ["folder", 0o700, b"", 0, False],
-        b"link": ["link", link_mode, put(store, b"\xfe"), 1, False],
+        b".git": ["live", 0, b"", 0, False, 0],
+        b"empty": ["folder", 0o700, b"", 0, False, TIME],
+        b"link": ["link", link_mode, put(store, b"\xfe"), 1, False, TIME],
         b"\xff\n": file(store, mode=0o751),
     }
-    assert work.start().tree == branch_of(work, put(store, ["leaf", rows])).tree
+    assert start(work).tree == branch_of(work, put(store, ["leaf", rows])).tree
 
 
-def test_a_large_table_fans_out_as_specified_whatever_its_history(work):
+def test_a_large_table_fans_out_as_specified_whatever_its_history(work, monkeypatch):
+    monkeypatch.setattr(time, "time_ns", lambda: TIME)
     names = [b"%d" % number for number in range(65)]
     leaves = [{} for _ in range(16)]
     for name in sorted(names):
         leaves[sha256(name).digest()[0] >> 4][name] = file(work.store)
     slots = [put(work.store, ["leaf", leaf]) if leaf else b"" for leaf in leaves]
-    small = work.start({name.decode(): "x" for name in names[1:]})
+    small = start(work, {name.decode(): "x" for name in names[1:]})
     large = small.write("0", b"x")
     assert large.tree == branch_of(work, put(work.store, ["fan", 65, slots])).tree
     assert large.delete("0").tree == small.tree
@@ -81,9 +93,9 @@ def test_a_tree_with_a_name_that_leads_elsewhere_is_refused(work, name, table):
         b"",
         ["tree", 1, b"", b""],
         ["fan", 99, [b""] * 16],
-        ["leaf", {"text": ["file", 0o644, b"", 0, False]}],
-        ["leaf", {b"setuid": ["file", 0o4755, b"", 0, False]}],
-        ["leaf", {b"a": ["device", 0, b"", 0, False]}],
+        ["leaf", {"text": ["file", 0o644, b"", 0, False, 0]}],
+        ["leaf", {b"setuid": ["file", 0o4755, b"", 0, False, 0]}],
+        ["leaf", {b"a": ["device", 0, b"", 0, False, 0]}],
     ],
 )
 def test_a_malformed_node_is_refused(work, node):

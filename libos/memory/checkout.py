@@ -1,0 +1,86 @@
+"""Writes entries out as real files, into a folder that nothing else is using."""
+
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from libos.audit.store import Store
+from libos.memory import disk
+from libos.memory.nodes import Entry
+
+Step = tuple[str, Entry | None]
+"""A path and what to put there. None is a whiteout: in an overlay it hides the layers below."""
+
+
+def check_out(
+    store: Store,
+    folder: Path,
+    steps: Iterable[Step],
+    into: Path,
+    placed: Callable[[str, int], None] = lambda path, top: None,
+) -> list[str]:
+    """Folders come before what they hold. Returns the live files that couldn't be read.
+
+    `placed` is called with each path, and a handle on `into`, while all modes still let it in.
+    """
+    folders, unread = [], []
+    top = os.open(into, disk.FOLDER_FLAGS)
+    try:
+        for path, entry in steps:
+            if entry is None:
+                os.mknod(path, stat.S_IFCHR, 0, dir_fd=top)
+            elif entry.kind == "folder":
+                os.mkdir(path, 0o700, dir_fd=top)
+                folders.append((path, entry))
+            elif not entry.live:
+                _write(top, path, entry, store.blob(entry.digest.hex()))
+            elif not _copy(folder, top, path, entry):
+                unread.append(path)
+                continue
+            placed(path, top)
+        for path, entry in reversed(folders):
+            os.utime(path, ns=(entry.time, entry.time), dir_fd=top)
+            os.chmod(path, entry.mode, dir_fd=top)
+    finally:
+        os.close(top)
+    return unread
+
+
+def _write(top: int, path: str, entry: Entry, data: bytes) -> None:
+    if entry.kind == "link":
+        os.symlink(data, os.fsencode(path), dir_fd=top)
+        os.utime(path, ns=(entry.time, entry.time), dir_fd=top, follow_symlinks=False)
+        return
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=top)
+    try:
+        while data:
+            data = data[os.write(file, data) :]
+        os.fchmod(file, entry.mode)
+        os.utime(file, ns=(entry.time, entry.time))
+    finally:
+        os.close(file)
+
+
+def _copy(folder: Path, top: int, path: str, entry: Entry) -> bool:
+    try:
+        if entry.kind == "link":
+            target, found = disk.content(folder, path, "link"), disk.status(folder, path)
+        else:
+            source = disk.open_file(folder, path)
+    except OSError as error:
+        if error.errno in disk.UNREADABLE:
+            return False
+        raise
+    if entry.kind == "link":
+        _write(top, path, entry._replace(time=found.st_mtime_ns if found else 0), target)
+        return True
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with source, open(os.open(path, flags, 0o600, dir_fd=top), "wb") as file:
+        shutil.copyfileobj(source, file)
+        file.flush()
+        written = os.fstat(source.fileno()).st_mtime_ns
+        os.fchmod(file.fileno(), entry.mode)
+        os.utime(file.fileno(), ns=(written, written))
+    return True

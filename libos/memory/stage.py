@@ -1,0 +1,243 @@
+"""A branch as real folders, for one command: an overlay on shared layers, or a private copy."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import lru_cache
+from hashlib import sha256
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import BinaryIO, Self
+
+from libos import limits
+from libos.audit.store import Store
+from libos.errors import LibosError, SandboxError
+from libos.memory import disk, gitdata, mask, paths, private, statcache
+from libos.memory.checkout import check_out
+from libos.memory.harvest import OPAQUE, Harvest, Placed, stamp
+from libos.memory.layers import Layer, Layers
+from libos.memory.nodes import EMPTY, Entry, is_folder, table_of
+from libos.memory.view import View
+from libos.mounts import Mount
+
+MOVABLE_FILES = 5000  # copied at most, so that a command can rename their folders
+MOVABLE_BYTES = 128 * limits.MIB
+
+
+def renamed_by(command: str) -> list[str]:
+    """The words of a command that may name folders for `movable`. Plain `mv` needs no help."""
+    if not re.search(r"\bmv\b", command.partition("git")[2]) and "rename" not in command:
+        return []
+    quoted = re.findall(r"'([^']+)'", command) + re.findall(r'"([^"]+)"', command)
+    words = map(os.path.normpath, [*quoted, *re.findall(r"""[^\s'"(),;&|]+""", command)])
+    return [word for word in words if word != "."]
+
+
+class Stage:
+    """An overlay can rename only folders that it holds a private copy of. It gets one of each in
+    `movable` ("." for all but the live ones), and of those that the last change made."""
+
+    def __init__(
+        self,
+        store: Store,
+        folder: Path,
+        tree: str,
+        hidden: mask.Hidden,
+        view: str,
+        overlay: bool,
+        movable: Iterable[str] = (),
+    ) -> None:
+        self._store, self._folder, self._tree = store, Path(os.path.realpath(folder)), tree
+        home = os.path.relpath(os.path.realpath(store.home), self._folder)
+        self._hidden: mask.Hidden = lambda path, folder: path == home or hidden(path, folder)
+        self._view, self._movable = sha256(view.encode()).hexdigest()[:32], list(movable)
+        # One layer can't lie inside another, as they would with the store in the workspace.
+        self._overlay = overlay and home.partition("/")[0] == ".."
+        self._placed: Placed = {}
+        self._indexes: dict[str, BinaryIO] = {}
+        self.mounts: list[Mount] = []
+        self.hid: list[str] = []
+        self.skipped: dict[str, str] = {}
+        """After `collect`: each path whose result the branch can't hold, and why."""
+
+    def __enter__(self) -> Self:
+        try:
+            with ExitStack() as self._held, private.pinned(self._store):
+                self._prepare()
+                held = self._held.pop_all()
+        except OSError as error:
+            raise SandboxError(
+                f"The workspace {self._folder} can't be laid out, so the command did not run: "
+                f"{error}. Check that it exists, and that {self._store.home} has free space."
+            ) from error
+        self._held = held
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._held.close()
+
+    def collect(self) -> str:
+        """The tree with the command's changes. Call it once nothing runs in the stage."""
+        if self._overlay and not self._git and _is_empty(self._upper) and not self._placed:
+            return self._tree
+        hid, view = set(self.hid), View(self._store, self._folder, self._tree)
+
+        def unseen(path: str, folder: bool) -> bool:
+            return path in hid or self._hidden(path, folder)
+
+        harvest = Harvest(view, unseen, self._placed, self._indexes, self._started, self._git)
+        try:
+            tree = harvest.tree(self._upper)
+        except OSError as error:
+            raise LibosError(f"The command's changes can't be read back: {error}") from error
+        self.skipped = harvest.skipped
+        return tree or self._tree
+
+    def _prepare(self) -> None:
+        private.sweep(self._store.home)
+        own = private.claim(self._held, self._store.home)
+        self._upper, self.scratch, self._started = own / "upper", own / "scratch", time.time_ns()
+        self._upper.mkdir()
+        self.scratch.mkdir(0o700)
+        view = View(self._store, self._folder, self._tree)
+        shared = gitdata.shared_folder(self._folder)
+        git = view.chain(".git")[-1] if shared else None
+        if not is_folder(git) or self._hidden(".git", True):
+            shared = git = None
+        lowers: list[Path] = []
+        if self._overlay:
+            lowers = self._lay(view, Layers(self._store, self._folder, self._held, own), shared)
+            self._lift(view)
+        else:
+            self._place(view, [*self._shown(view, ".", view.find("."))], ["."])
+        self.hid = sorted(set(self.hid))
+        self._mount(self._folder, self._upper, lowers)
+        self._git = own / "git" if shared else None
+        if shared and git and self._git:
+            # The repository gets a mount of its own, where the `.git` file points.
+            if not self._overlay:
+                (self._upper / ".git").rename(self._git)
+            self._git.mkdir(exist_ok=True)
+            self._git.chmod(git.mode)
+            (self._upper / ".git").write_bytes((self._folder / ".git").read_bytes())
+            inner = [shared if up == self._folder else up / ".git" for up in lowers]
+            inner = [lower for lower in inner if os.path.lexists(lower)]
+            self._mount(shared, self._git, [*takewhile(_is_folder, inner)])
+
+    def _mount(self, at: Path, source: Path, lowers: list[Path]) -> None:
+        work = Path(f"{source}-work") if lowers else None
+        if work:
+            work.mkdir(0o700)
+        self.mounts.append(Mount(at, source, True, tuple(lowers), work))
+
+    def _lay(self, view: View, layers: Layers, shared: Path | None) -> list[Path]:
+        trees, table = view.trees, view.root.files
+        layer, nearest = layers.of_table(table)
+        if nearest and nearest.table:
+            self._movable += islice(_made(view, ".", nearest.table, table), MOVABLE_FILES)
+        marks = self._marks(view, layers, layer, nearest)
+        veil = mask.veil(trees, ".", table, marks)
+        cache = _cache(self._store.home, self._folder, f"mask {self._view} {shared}")
+        real = mask.Mask(trees, self._folder, shared, self._hidden, cache)
+        steps = real.steps(table, marks)
+        self.hid += [path for path, entry in veil if entry is None] + real.hid
+        self._keep_open(real.indexes)
+        beneath = [] if steps is None else [*layers.of_whiteouts(steps), self._folder]
+        return [*layers.of_whiteouts(veil), *layers.stack(layer), *beneath]
+
+    def _marks(self, view: View, layers: Layers, layer: Layer, near: Layer | None) -> mask.Marks:
+        file = layers.home / layer.name / self._view
+        marks: mask.Marks | None = statcache.load(file)
+        if marks is None:
+            known = statcache.load(layers.home / near.name / self._view) if near else None
+            old = (near and near.table) or EMPTY if known is not None else EMPTY
+            marks = mask.mark(view.trees, self._hidden, ".", old, view.root.files, known or {})
+            statcache.save(file, marks)
+        return marks
+
+    def _lift(self, view: View) -> None:
+        """Copies the movable folders into the upper folder, for as long as the limits allow."""
+        wanted = set(self._movable)
+        if "." in wanted:
+            wanted |= view.children(".", view.find("."), live=False).keys()
+        steps: dict[str, Entry] = {}
+        tops, size = [], 0
+        for path in sorted(wanted - {"."}):
+            with suppress(OSError, LibosError):  # a word that is no path
+                chain = [*zip(paths.lineage(path), view.chain(path)[1:], strict=True)]
+                above = {step: entry for step, entry in chain if entry and is_folder(entry)}
+                if path in steps or path not in above or above[path].live or gitdata.holds(path):
+                    continue
+                if any(self._hidden(step, True) for step in above):
+                    continue
+                room = max(MOVABLE_FILES - len(steps), 0)
+                inside = dict(islice(self._shown(view, path, above[path]), room))
+                weight = sum(entry.size for entry in inside.values())
+                if len(inside) == room:
+                    break
+                if size + weight <= MOVABLE_BYTES:
+                    steps |= above | inside
+                    tops.append(path)
+                    size += weight
+        if tops:
+            self._place(view, [*steps.items()], tops)
+
+    def _shown(self, view: View, path: str, above: Entry) -> Iterator[tuple[str, Entry]]:
+        try:
+            children = view.children(path, above)
+        except PermissionError:
+            children = {}
+        for child, entry in children.items():
+            if child.count("/") >= paths.FOLDER_DEPTH or self._hidden(child, is_folder(entry)):
+                self.hid.append(child)
+                continue
+            yield child, entry
+            if is_folder(entry):
+                yield from self._shown(view, child, entry)
+
+    def _place(self, view: View, steps: list[tuple[str, Entry]], tops: list[str]) -> None:
+        """Copies folders whole, and remembers each file so as not to read it back unchanged."""
+        self._keep_open(path for path, entry in steps if entry.live and gitdata.is_index(path))
+        opaque = set(tops) if self._overlay else set()
+        self._placed = {top: {} for top in tops}
+
+        def placed(path: str, top: int) -> None:
+            if path in opaque:
+                os.setxattr(self._upper / path, OPAQUE, b"y")
+            if (names := self._placed.get(paths.parent(path))) is not None:
+                names[paths.name(path)] = stamp(os.lstat(path, dir_fd=top))
+
+        for path, entry in steps:
+            if is_folder(entry) and paths.parent(path) in self._placed:
+                self._placed[path] = {}
+        self.hid += check_out(self._store, self._folder, steps, self._upper, placed)
+
+    def _keep_open(self, indexes: Iterable[str]) -> None:
+        """Git replaces an index by renaming, so an open one stays as the command found it."""
+        for path in indexes:
+            with suppress(OSError):
+                self._indexes[path] = self._held.enter_context(disk.open_file(self._folder, path))
+
+
+def _made(view: View, path: str, before: bytes, after: bytes) -> Iterator[str]:
+    for name, old, new in view.trees.differences(before, after):
+        if is_folder(new) and (is_folder(old) or (new and new.live)):
+            yield from _made(view, paths.join(path, name), table_of(old), table_of(new))
+        elif is_folder(new):
+            yield paths.join(path, name)
+
+
+def _is_empty(folder: Path) -> bool:
+    try:
+        return not os.listdir(folder)
+    except PermissionError:
+        return False
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+_cache = lru_cache(maxsize=64)(statcache.location)

@@ -1,0 +1,109 @@
+import shutil
+
+import pytest
+
+from libos.errors import Conflict
+from libos.memory import gitdata
+from libos.memory.changes import touched
+from tests.needs import needs_program
+
+pytestmark = needs_program("git")
+FILES = {".gitignore": "logs\n*.o\n", "a": "a\n", "src/b": "b\n"}
+INIT = "git init -qb main; git add .; git commit -qm first"
+COMMIT = "echo 1 >> a; git add a; git commit -qm second"
+REFRESH = "touch -d '1 hour ago' a; git status -s"
+
+
+@pytest.fixture(params=["clone", "worktree"])
+def repo(request, box):
+    box.fill(FILES)
+    box.shell(INIT)
+    if request.param == "worktree":
+        box.shell("echo private > ../work/untracked; git worktree add -q ../linked")
+        box.folder = box.folder.with_name("linked")
+    return box
+
+
+def test_status_changes_nothing(repo):
+    assert repo.show(repo.start(), REFRESH) == ""
+
+
+def test_commits_reach_the_next_command_and_the_folder(repo):
+    branch = repo.run(repo.start(), COMMIT)
+    branch = repo.run(branch, "git mv src lib; git commit -qm third")
+    assert repo.show(branch, f"{REFRESH}; git log --format=%s") == "third\nsecond\nfirst\n"
+    assert repo.shell(f"{REFRESH}; git log --format=%s") == "first\n"
+    changes = repo.diff(branch)
+    assert [change.path for change in changes if not change.git] == ["a", "lib/b", "src/b"]
+    assert not any(change.ignored for change in changes)
+    repo.apply(branch)
+    assert repo.shell("git fsck; git status -s; git log --format=%s") == "third\nsecond\nfirst\n"
+
+
+def test_the_users_own_commit_is_a_conflict(repo):
+    branch = repo.run(repo.start(), COMMIT)
+    repo.shell("echo > new; git add new; git commit -qm mine")
+    with pytest.raises(Conflict) as caught:
+        repo.apply(branch)
+    assert any(map(gitdata.is_index, caught.value.paths))
+
+
+def test_hooks_and_config_are_changed_under_the_paths_that_rules_name(repo):
+    script = "git config a.b c; echo > $(git rev-parse --git-path hooks)/pre-commit"
+    assert touched(repo.store, repo.start().tree, repo.run(repo.start(), script).tree) == [
+        (".git/config", "write"),
+        (".git/hooks/pre-commit", "write"),
+    ]
+
+
+@pytest.mark.parametrize("repo", ["worktree"], indirect=True)
+def test_a_worktree_shows_nothing_else_of_the_main_checkout_and_cannot_delete_it(repo):
+    branch = repo.start()
+    assert repo.show(branch, "ls -A ../work; rm .git") == ".git\n"
+    assert list(repo.last.skipped) == [".git"]
+    with pytest.raises(OSError, match="share"):
+        branch.delete(".git")
+
+
+@pytest.mark.parametrize("repo", ["worktree"], indirect=True)
+def test_a_git_file_that_its_repository_does_not_know_leads_nowhere(repo):
+    repo.folder = shutil.copytree(repo.folder, repo.folder.with_name("copied"))
+    assert repo.show(repo.start(), "ls ..") == "copied\n"
+
+
+def test_nested_repositories_and_a_submodule_stay_intact(box):
+    box.fill(FILES | {"nested/a": "", "../origin/a": ""})
+    box.shell(f"(cd nested; {INIT}); (cd ../origin; {INIT}); {INIT}")
+    box.shell(
+        "git -c protocol.file.allow=always submodule -q add ../origin sub; git commit -qm sub"
+    )
+    branch = box.run(box.start(), f"(cd nested; {COMMIT}); (cd sub; {COMMIT}); git commit -qam up")
+    box.shell(f"(cd nested; {REFRESH}); (cd sub; {REFRESH}); {REFRESH}")
+    box.apply(branch)
+    check = "for r in . nested sub; do git -C $r fsck; git -C $r status -s; git -C $r log -1 --format=%s; done"
+    assert box.shell(check).split() == ["up", "second", "second"]
+
+
+@pytest.mark.parametrize("hash", ["sha1", "sha256"])
+@pytest.mark.parametrize("version", [2, 4])
+def test_only_a_refresh_leaves_what_an_index_stages(work, hash, version):
+    work.fill(FILES | {f"src/{'x' * length}": "" for length in (*range(1, 10), 200)})
+    work.shell(
+        f"git init -q --object-format={hash}; git add .; git update-index --index-version {version}"
+    )
+    seen = set()
+    for edit in (
+        "true",
+        "git add -N n",
+        "git add n",
+        "git update-index --chmod=+x a",
+        "git rm -q --cached n",
+    ):
+        work.shell(f"echo > n; {edit}")
+        before = (work / ".git/index").read_bytes()
+        work.shell(f"touch -d '{len(seen) + 1} days ago' a; git status; git write-tree")
+        after = (work / ".git/index").read_bytes()
+        assert before != after and gitdata.staged(before) == gitdata.staged(after)
+        seen.add(gitdata.staged(after))
+    assert len(seen) == 5
+    assert gitdata.staged(after[:-30]) not in seen
