@@ -1,0 +1,179 @@
+"""Real programs in the real sandbox, whose only way out is the proxy."""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import threading
+import zipfile
+
+import pytest
+
+import libos
+from libos.network.secrets import Secrets
+from tests import loopback
+from tests.needs import needs_bubblewrap, needs_program
+
+pytestmark = [needs_bubblewrap, pytest.mark.slow]
+names, serve = loopback.names, loopback.serve
+VALUE = "tok-5f1c9e7a2b8d4c60"
+PYTHON = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
+NODE = "fetch(process.argv[1]).then(r => r.text()).then(console.log)"
+CLIENTS = {
+    "curl": ["curl", "-fsS"],
+    "python3": ["python3", "-c", PYTHON],
+    "node": ["node", "-e", NODE],
+    "git": ["sh", "-c", 'git clone -q "$0" /tmp/copy && cat /tmp/copy/greeting'],
+}
+
+
+@pytest.fixture
+def kernel(names):
+    with libos.Kernel() as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def attach(kernel, tmp_path):
+    (tmp_path / "work").mkdir()
+
+    def attach(*targets):
+        grants = [{"op": ["exec", "fs.read", "fs.write"]}, {"op": "net", "target": [*targets]}]
+        return kernel.attach("p", grants=grants, workspace=tmp_path / "work")
+
+    return attach
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """A route that serves a repository to git, and a greeting to anyone else."""
+    script = (
+        "git init -q source && cd source && echo hello > greeting && git add . && "
+        "git -c user.name=a -c user.email=a@b.example commit -qm first && git update-server-info"
+    )
+    subprocess.run(script, shell=True, cwd=tmp_path, check=True)
+
+    def route(request):
+        name = request.path.partition("?")[0].removeprefix("/repo").lstrip("/")
+        path = tmp_path / "source" / (f".git/{name}" if name else "greeting")
+        request.reply(path.read_bytes()) if path.is_file() else request.reply(status=404)
+
+    return route
+
+
+@needs_program("git")
+@pytest.mark.parametrize("way", ["plain", "tunnelled", "inspected"])
+@pytest.mark.parametrize("client", [pytest.param(c, marks=needs_program(c)) for c in CLIENTS])
+def test_a_client_reaches_the_granted_server_and_no_other(
+    kernel, attach, serve, repository, client, way
+):
+    granted, other = serve(tls=way != "plain"), serve(tls=way != "plain")
+    granted.routes["*"] = other.routes["*"] = repository
+    with attach(granted.url + "/repo/**" * (way == "inspected")) as proc:
+        result = proc.sync(proc.exec([*CLIENTS[client], f"{granted.url}/repo"]))
+        assert (result.exit_code, result.stdout.strip()) == (0, "hello"), result.stderr
+        methods = {step.args["method"] for step in kernel.log(proc.pid) if step.op == "net"}
+        assert methods == {"CONNECT" if way == "tunnelled" else "GET"}
+        result = proc.sync(proc.exec([*CLIENTS[client], f"{other.url}/repo"]))
+    assert result.exit_code != 0
+    assert f"127.0.0.1:{other.port}" in result.stderr
+    assert not other.connections
+
+
+@needs_program("git")
+def test_git_logs_in_with_a_placeholder(kernel, attach, serve, repository, home, monkeypatch):
+    monkeypatch.setenv("TOKEN", VALUE)
+    server, login = serve(tls="git.example"), base64.b64encode(f"x:{VALUE}".encode())
+
+    def guarded(request):
+        if request.headers["authorization"] == f"Basic {login.decode()}":
+            return repository(request)
+        request.reply(status=401, www_authenticate='Basic realm="git"')
+
+    server.routes["*"] = guarded
+    upstream = serve()
+    upstream.routes["git.example:443"] = lambda request: request.tunnel_to(server.port)
+    monkeypatch.setenv("HTTPS_PROXY", upstream.url)
+    with attach("https://git.example") as proc:
+        proc.run.secrets = Secrets({"TOKEN": {"hosts": ["git.example"]}}, None)
+        url = f"https://x:{proc.run.secrets.env['TOKEN']}@git.example/repo"
+        result = proc.sync(proc.exec([*CLIENTS["git"], url]))
+    assert result.stdout == "hello\n", result.stderr
+    kernel.close()
+    assert not any(each in loopback.stored(home) for each in (login, VALUE.encode()))
+
+
+@needs_program("curl")
+def test_a_stream_is_live_discreet_and_replays_without_its_server(
+    kernel, attach, serve, home, monkeypatch
+):
+    monkeypatch.setenv("TOKEN", VALUE)
+    server, seen, outputs = serve(tls=True), threading.Event(), []
+
+    def events(request):
+        yield b"first\n"
+        assert seen.wait(20)
+        yield request.headers["authorization"].encode()
+
+    server.routes["/"] = lambda request: request.stream(events(request), set_cookie="crumb-123")
+    server.routes["/seen"] = lambda request: (seen.set(), request.reply())
+    secrets = Secrets({"TOKEN": {"hosts": [server.url]}}, None)
+    command = (
+        f"curl -sSN -D /dev/stderr -H 'Authorization: {secrets.env['TOKEN']}' {server.url} | "
+        f"{{ read line; curl -sS {server.url}/seen; cat; }}"
+    )
+
+    async def program(proc, goal=""):
+        result = await proc.exec(command)
+        outputs.append((result.stdout, "crumb" in result.stderr))
+
+    with attach(server.url) as proc:
+        proc.run.secrets = secrets
+        proc.sync(program(proc))
+    assert server.seen[0].headers["authorization"] == VALUE
+    server.stop()
+    kernel.replay(proc.pid, program)
+    assert outputs == [(secrets.env["TOKEN"], False)] * 2
+    kernel.close()
+    assert not any(each in loopback.stored(home) for each in (VALUE.encode(), b"crumb-123"))
+
+
+def test_pip_installs(attach, serve, names, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    server, wheel = serve(tls="index.example"), io.BytesIO()
+    names["index.example"], url = ["127.0.0.1"], f"https://index.example:{server.port}"
+    with zipfile.ZipFile(wheel, "w") as files:
+        files.writestr("tiny.py", "hello")
+        files.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1")
+        files.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        files.writestr("tiny-1.dist-info/RECORD", "")
+    link = b'<!DOCTYPE html><a href="/tiny/tiny-1-py3-none-any.whl">tiny</a>'
+    server.routes["/tiny/"] = lambda request: request.reply(link, content_type="text/html")
+    server.routes["*"] = lambda request: request.reply(wheel.getvalue())
+    install = f"{sys.executable} -m pip install -q --disable-pip-version-check -t /tmp/to -i {url}"
+    with attach(f"{url}/tiny/**") as proc:
+        result = proc.sync(proc.exec(f"{install} tiny && cat /tmp/to/tiny.py"))
+    assert result.stdout == "hello", result.stderr
+
+
+@needs_program("npm")
+def test_npm_installs(attach, serve, names):
+    server, archive = serve(tls="index.example"), io.BytesIO()
+    names["index.example"], url = ["127.0.0.1"], f"https://index.example:{server.port}"
+    package = {"name": "tiny", "version": "1.0.0"}
+    with tarfile.open(fileobj=archive, mode="w:gz") as files:
+        entry, data = tarfile.TarInfo("package/package.json"), json.dumps(package).encode()
+        entry.size = len(data)
+        files.addfile(entry, io.BytesIO(data))
+    dist = {"tarball": f"{url}/tiny/a.tgz", "shasum": hashlib.sha1(archive.getvalue()).hexdigest()}
+    listing = {"dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": {**package, "dist": dist}}}
+    server.routes["/tiny"] = lambda request: request.reply(json.dumps(listing).encode())
+    server.routes["/tiny/a.tgz"] = lambda request: request.reply(archive.getvalue())
+    install = f"npm install -s --no-audit --no-update-notifier --prefix /tmp/to --registry {url}"
+    with attach(f"{url}/tiny/**") as proc:
+        result = proc.sync(proc.exec(f"{install} tiny && ls /tmp/to/node_modules"))
+    assert result.stdout == "tiny\n", result.stderr
