@@ -39,6 +39,13 @@ def be_verbose() -> None:
     _listen(handler)
 
 
+def mute_interrupts() -> None:
+    """A second Ctrl-C lands inside a program that blocks, and asyncio would print it in full."""
+    logging.getLogger("asyncio").addFilter(
+        lambda record: not (record.exc_info and record.exc_info[0] is KeyboardInterrupt)
+    )
+
+
 class Culprits(logging.Handler):
     """The lines of its author's own code at which a program failed. The log has only the error."""
 

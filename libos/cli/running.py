@@ -61,9 +61,10 @@ def wait(pid: Pid) -> int:
 
 def _carry_on(kernel: "libos.Kernel", pid: str, apply: bool, wait: bool) -> int:
     from libos.cli.attendant import Attendant, has_terminal
-    from libos.cli.diagnostics import Culprits
+    from libos.cli.diagnostics import Culprits, mute_interrupts
     from libos.cli.progress import Progress
 
+    mute_interrupts()
     culprits, progress, interrupted = Culprits(), Progress(), False
     attendant = Attendant(kernel, pid, progress) if wait or has_terminal() else None
     watch = libos.Watch(progress.text, progress.step, attendant.requests.put if attendant else None)
