@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
+from decimal import Decimal
 from typing import Any
 
 from libos import limits
@@ -13,11 +14,19 @@ from libos.errors import BadInput
 
 MISSING = object()
 BOUNDS = ("gt", "ge", "lt", "le")
-_SORTS = {str: "text", int: "number", float: "number", bool: "bool", type(None): "null"}
+_SORTS: dict[type, str] = {str: "text", bool: "bool", type(None): "null"}
+_SORTS |= dict.fromkeys((int, float, Decimal), "number")
 
 
-def is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+def number(value: Any) -> Any:
+    """A finite number, ready to compare with a bound. None for anything else."""
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return value
+    if type(value) is not Decimal or not value.is_finite():
+        return None
+    # A bound written as 19.99 is read as a float, which is a little less than Decimal("19.99").
+    near = float(value)
+    return near if not near.is_integer() and Decimal(repr(near)) == value else value
 
 
 def texts(value: Any) -> list[str]:
@@ -98,7 +107,7 @@ class OneOf(ArgumentTest):
         if sort == "text":
             return fold(value) if self.wide else str(value)
         if sort == "number":
-            return value if is_number(value) else MISSING
+            return MISSING if (found := number(value)) is None else found
         return (value,)  # or True would equal 1
 
     def check(self, value: Any) -> bool | None:
@@ -112,18 +121,19 @@ class Range(ArgumentTest):
     def __init__(self, field: str, name: str, operand: Any, wide: bool) -> None:
         super().__init__(field, name, operand, wide)
         self.low, self.high = (-math.inf, 0), (math.inf, 0)
-        for bound, number in operand.items():
-            if not is_number(number):
-                raise BadInput(f"{bound} takes a plain number such as 1000, not {number!r}")
+        for bound, written in operand.items():
+            if (limit := number(written)) is None:
+                raise BadInput(f"{bound} takes a plain number such as 1000, not {written!r}")
             if bound in ("gt", "ge"):
-                self.low = max(self.low, (number, 1 if bound == "gt" else 0))
+                self.low = max(self.low, (limit, 1 if bound == "gt" else 0))
             else:
-                self.high = min(self.high, (number, -1 if bound == "lt" else 0))
+                self.high = min(self.high, (limit, -1 if bound == "lt" else 0))
         if self.low > self.high:
             raise BadInput("no number is within all of these bounds; for either-or, use two rules")
 
     def check(self, value: Any) -> bool | None:
-        return self.low <= (value, 0) <= self.high if is_number(value) else None
+        found = number(value)
+        return None if found is None else self.low <= (found, 0) <= self.high
 
 
 class Glob(ArgumentTest):

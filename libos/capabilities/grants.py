@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from libos.capabilities.action import OPS, Action
+from libos.capabilities.commands import Command, parts
 from libos.capabilities.durations import parse_duration
 from libos.capabilities.selectors import KEYS, Selector
 from libos.capabilities.targets import canonical, refusal
@@ -53,11 +54,19 @@ class Grant(NamedTuple):
     def matches(self, action: Action, folder: bool = False) -> bool:
         """Whether the action is within this grant, leaving uses and expiry aside."""
         target = canonical(OPS[action.op], action.target) if action.op in self.ops else None
-        return (
-            target is not None
-            and self.selector.selects(action.op, target, folder)
-            and self.selector.failing(action.args) is None
+        if target is None or self.selector.failing(action.args):
+            return False
+        if action.op != "exec":
+            return self.selector.selects(action.op, target, folder)
+        return all(
+            self.tolerates(command) if incidental else self.selector.selects("exec", command, False)
+            for command, incidental in parts(target, action.args)
         )
+
+    def tolerates(self, command: Command) -> bool:
+        """Any grant of `exec` covers an incidental command, unless its `except` names it."""
+        patterns = self.selector.patterns.get("exec")
+        return patterns is not None and not any(each.matches(command) for each in patterns[1])
 
 
 def find(
@@ -73,6 +82,8 @@ def find(
     target = canonical(OPS[op], written) if op in OPS else None
     if target is None:
         return f"No grant can allow this: {refusal(action)}."
+    if op == "exec" and not isinstance(target, Command):
+        return _find_line(list(grants), action, now, used, revoked)
     limited = None
     misses = []
     for grant in grants:
@@ -95,6 +106,26 @@ def find(
             limited = grant
     # The target stays out of the reason: it is a payload, which must remain erasable.
     return limited or " ".join([f"No grant allows this {op} action.", *misses[:3]])
+
+
+def _find_line(
+    grants: list[Grant], action: Action, now: int, used: Mapping[str, int], revoked: Container[str]
+) -> Grant | str:
+    """Every command of the line needs a grant. Returns the one whose use has to be counted."""
+    found: dict[str, Grant] = {}
+    for command, incidental in parts(action.target, action.args):
+        if incidental:
+            able = [each for each in grants if each.id not in revoked and each.tolerates(command)]
+            grant = able[-1]._replace(uses=None) if able else "No grant allows this exec action."
+        else:
+            grant = find(grants, action._replace(target=command), now, used, revoked)
+        if isinstance(grant, str):
+            return grant
+        found.setdefault(grant.id, grant)
+    limited = [grant for grant in found.values() if grant.uses is not None]
+    if len(limited) > 1:
+        return f"This needs both {limited[0].id} and {limited[1].id}, and only one can have `uses`."
+    return (limited or list(found.values()))[0]
 
 
 def _compile(spec: Mapping[str, Any]) -> _Compiled:

@@ -5,8 +5,11 @@ from functools import lru_cache
 
 from libos import limits
 from libos.capabilities.action import OPS, Action
-from libos.capabilities.globs import Clue, NameGlob, PathGlob, Pattern, ToolGlob, clean, fold
+from libos.capabilities.command_patterns import CommandPattern
+from libos.capabilities.commands import Command
+from libos.capabilities.globs import NameGlob, PathGlob, Pattern, ToolGlob, clean
 from libos.capabilities.urls import UrlPattern, clean_url, outline_url
+from libos.capabilities.wrappers import program
 from libos.errors import BadInput
 
 EVERYTHING = Pattern()
@@ -35,25 +38,9 @@ def refusal(action: Action) -> str:
 
 def outline(kind: str, target: str) -> str:
     """The text that clues are about, for a canonical target."""
-    if kind == "command":
-        return "/".join(target.split())
+    if isinstance(target, Command):
+        return program(target.words[0]) if target.words else ""
     return outline_url(target) if kind == "url" else target
-
-
-class Command(Pattern):
-    """The leading words of a command."""
-
-    def __init__(self, pattern: str, wide: bool) -> None:
-        if "*" in pattern:
-            raise BadInput(f"{pattern!r}: give a command's leading words, or * alone")
-        self._wide = wide
-        self._words = (fold(pattern) if wide else pattern).split()
-
-    def matches(self, text: str) -> bool:
-        return (fold(text) if self._wide else text).split()[: len(self._words)] == self._words
-
-    def clues(self) -> list[Clue]:
-        return [("start", "/".join(self._words))]
 
 
 _KINDS: dict[str, Callable[[str, bool], Pattern]] = {
@@ -61,7 +48,7 @@ _KINDS: dict[str, Callable[[str, bool], Pattern]] = {
     "url": UrlPattern,
     "tool": ToolGlob,
     "name": NameGlob,
-    "command": Command,
+    "command": CommandPattern,
 }
 
 

@@ -4,10 +4,12 @@ import math
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from decimal import Decimal
 from functools import cache
 from typing import Any
 
 from libos import limits
+from libos.capabilities.commands import Command
 from libos.errors import BadInput
 
 WHEN_GROWTH = 100_000  # how many times over an expression's loops may copy a value
@@ -45,10 +47,13 @@ class Condition:
         self._loops = len(loops)
         self._reads = [name for name in ("args", "context") if name in words]
         self._timed = "now" in words
+        self._targeted = "target" in words
 
     def answer(self, facts: Facts) -> bool | None:
         op, target, args, context, now = facts
-        data: dict[str, Any] = {"op": op, "target": target}
+        if self._targeted and isinstance(target, Command) and target.unknown:
+            return None
+        data: dict[str, Any] = {"op": op, "target": str(target)}
         size = [0, len(target)]
         try:
             for name in self._reads:
@@ -68,9 +73,10 @@ def _plain(value: Any, size: list[int]) -> Any:
     size[0] += 1
     if isinstance(value, str | bytes):
         size[1] += len(value)
-    elif isinstance(value, float):
+    elif isinstance(value, float | Decimal):
         if math.isnan(value):  # every comparison with it is false, which would dodge a deny
             raise ValueError("not a number")
+        return float(value)
     elif isinstance(value, list | tuple):
         return [_plain(item, size) for item in value]
     elif type(value) is dict or (type(value) is not int and isinstance(value, Mapping)):

@@ -7,9 +7,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from libos.capabilities.action import OPS
-from libos.capabilities.arguments import MISSING, ArgumentTest, Glob, OneOf, Range, is_number
+from libos.capabilities.arguments import MISSING, ArgumentTest, Glob, OneOf, Range, number
+from libos.capabilities.commands import Command
 from libos.capabilities.globs import Pattern
-from libos.capabilities.targets import outline, selects
+from libos.capabilities.targets import EVERYTHING, outline, selects
 from libos.policy.clues import Clues
 from libos.policy.conditions import Condition, Facts
 from libos.policy.rules import EFFECTS, Rule
@@ -121,8 +122,8 @@ def _by_range(members: _Members, wide: bool) -> _Branch:
     in_doubt = [entry.position for entry, _ in members[:DECIDING_RULES] if wide]
 
     def branch(args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
-        value = probe.read(args)
-        hits += firing[bisect_right(bounds, (value, 0))] if is_number(value) else in_doubt
+        value = number(probe.read(args))
+        hits += in_doubt if value is None else firing[bisect_right(bounds, (value, 0))]
 
     return branch
 
@@ -181,9 +182,15 @@ class Index:
         }
         self.cached = lru_cache(_CACHED_TARGETS)(self.select)
 
-    def select(self, op: str, target: str, folder: bool) -> list[tuple[str, list[Node]]]:
+    def select(
+        self, op: str, target: str, folder: bool, incidental: bool = False
+    ) -> list[tuple[str, list[Node]]]:
         """The rules that are about a canonical target, by effect, the strongest first."""
         groups = self._clues[op].candidates(outline(OPS[op], target))
+        if isinstance(target, Command) and target.unknown:
+            groups = self._groups[op].copy()
+        if incidental:  # only a deny or defer that names it
+            groups = [g for g in groups if g.effect != "permit" and g.pattern is not EVERYTHING]
         if folder:  # a permit may match only further down, where the folder's name gives no clue
             groups += [group for group in self._groups[op] if group.effect == "permit"]
         found: dict[str, list[Node]] = {}

@@ -9,10 +9,12 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from libos.capabilities.action import OPS, Action
+from libos.capabilities.commands import Command, parts
 from libos.capabilities.targets import canonical, refusal
 from libos.documents import Document, read_text
 from libos.policy.baseline import PRIVATE_NET, is_private
-from libos.policy.index import DECIDING_RULES, Index
+from libos.policy.conditions import Facts
+from libos.policy.index import DECIDING_RULES, Index, Node
 from libos.policy.rules import Reader, Rule
 
 _CACHED_CHARS = 512  # a longer target is looked up afresh, so that the cache stays small
@@ -85,23 +87,49 @@ class Policy:
             target = canonical(OPS[op], written) if op in OPS else None
             if target is None:
                 return Decision("deny", [], f"No rule can permit this: {refusal(action)}.")
+            if op == "exec":
+                return self._decide_line(target, args, context, now)
             select = self._index.cached if len(target) <= _CACHED_CHARS else self._index.select
             facts = op, target, args, context, now
-            for effect, nodes in select(op, target, folder):
-                hits: list[int] = []
-                for node in nodes:
-                    node.collect(args, facts, hits)
-                if op == "net" and effect == "deny" and (named or not is_private(target)):
-                    hits = [at for at in hits if self._ids[at] != PRIVATE_NET]
-                if not hits:
-                    continue
-                if len(hits) > 1:
-                    hits = sorted(set(hits))[:DECIDING_RULES]
-                reason = "" if effect == "permit" else _reason(self._all[hits[0]], args)
-                return Decision(effect, [self._ids[at] for at in hits], reason)
-            return Decision(self.default, [], _DEFAULTS[self.default])
+            return self._first(select(op, target, folder), facts, named, self.default)
         except Exception as error:
             return Decision("deny", [], f"The rules failed on this action: {type(error).__name__}.")
+
+    def _first(
+        self, selected: list[tuple[str, list[Node]]], facts: Facts, named: bool, default: str
+    ) -> Decision:
+        op, target, args, _, _ = facts
+        for effect, nodes in selected:
+            hits: list[int] = []
+            for node in nodes:
+                node.collect(args, facts, hits)
+            if op == "net" and effect == "deny" and (named or not is_private(target)):
+                hits = [at for at in hits if self._ids[at] != PRIVATE_NET]
+            if not hits:
+                continue
+            if len(hits) > 1:
+                hits = sorted(set(hits))[:DECIDING_RULES]
+            reason = "" if effect == "permit" else _reason(self._all[hits[0]], args)
+            return Decision(effect, [self._ids[at] for at in hits], reason)
+        return Decision(default, [], _DEFAULTS[default])
+
+    def _decide_line(
+        self, line: str, args: Mapping[str, Any], context: Mapping[str, Any], now: int
+    ) -> Decision:
+        """The strictest of the decisions on its commands."""
+        decisions = []
+        for command, incidental in parts(line, args):
+            selected = self._index.select("exec", command, False, incidental)
+            default = "permit" if incidental else self.default
+            decision = self._first(selected, ("exec", command, args, context, now), False, default)
+            if decision.verdict != "permit":
+                decision = decision._replace(reason=decision.reason + _naming(command, line))
+            if decision.verdict == "deny":
+                return decision
+            decisions.append(decision)
+        deciding = [each for each in decisions if each.verdict == "defer"] or decisions
+        rules = dict.fromkeys(id for each in deciding for id in each.rules)
+        return deciding[0]._replace(rules=list(rules))
 
     def fingerprint(self, rule_ids: Iterable[str]) -> str:
         """Changes when one of these rules changes its meaning or goes; for none, the default."""
@@ -116,3 +144,9 @@ def _reason(rule: Rule, args: Mapping[str, Any]) -> str:
         if test.answer(args) is None:
             return f"{reason} The argument {test.field} is missing or of the wrong type."
     return reason
+
+
+def _naming(command: Command, line: str) -> str:
+    # A target is a payload, which must remain erasable, so a reason doesn't just repeat it.
+    name = "" if command == line else f" The command is `{command:.200}`."
+    return name + (" What it runs can't be told from its text; spell it out." * command.unknown)
