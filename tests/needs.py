@@ -1,6 +1,7 @@
 """Marks for tests that need a program. With CI=true a missing one is a failure, never a skip."""
 
 import os
+import pwd
 import shutil
 
 import pytest
@@ -24,6 +25,11 @@ def _bubblewrap_lack():
 
 def needs_program(name):
     return _needs(None if shutil.which(name) else f"{name} is not installed: run .ci/packages")
+
+
+def needs_user(name):
+    known = any(entry.pw_name == name for entry in pwd.getpwall())
+    return _needs(None if known else f"there is no user {name}: run .ci/packages")
 
 
 needs_bubblewrap = _needs(_bubblewrap_lack())

@@ -1,6 +1,7 @@
 """The default back end: the host's own programs, in fresh namespaces, under seccomp."""
 
 import contextlib
+import ctypes
 import functools
 import json
 import os
@@ -10,20 +11,22 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 from libos.errors import SandboxError
 from libos.sandbox.container import cgroups, hostfs, janitor, listeners, remedy, seccomp, view
-from libos.sandbox.container.running import KILLED, Running
+from libos.sandbox.container.running import KILLED, Running, within_rlimit
 from libos.sandbox.container.spec import Spec
 from libos.sandbox.container.streams import Streams
 
 ISOLATION = (
     *("--unshare-user", "--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts"),
     *("--unshare-cgroup", "--cap-drop", "ALL", "--new-session", "--die-with-parent"),
-    *("--hostname", hostfs.HOSTNAME),
+    *("--hostname", view.HOSTNAME),
 )
+CLONE_NEWNS = 0x20000
+MS_RDONLY, MS_NOSUID, MS_REMOUNT, MS_BIND, MS_REC, MS_SLAVE = 1, 2, 32, 1 << 12, 1 << 14, 1 << 19
 
 
 def program() -> str:
@@ -34,7 +37,7 @@ def program() -> str:
 
 def start(spec: Spec, streams: Streams, stack: ExitStack) -> Running:
     """Bubblewrap waits twice, for its options and at a gate, while limits are put on it."""
-    bwrap = program()
+    bwrap, as_root = program(), os.getuid() == 0
     # Only a process in a session of its own, inside, can take the pty as its terminal.
     argv = ["setsid", "-c", *spec.argv] if streams.interactive else spec.argv
     group = stack.enter_context(cgroups.fresh())
@@ -65,8 +68,16 @@ def start(spec: Spec, streams: Streams, stack: ExitStack) -> Running:
         # As options, these reach neither the process list nor bubblewrap's own dynamic linker.
         for name, value in {**view.environment(spec), **layout.env, **spec.env}.items():
             words += ["--setenv", name, value]
-        with group.spawning() if group else contextlib.nullcontext():
-            process = streams.spawn(command, env={}, pass_fds=fds)
+
+        def spawn() -> subprocess.Popen[bytes]:
+            if as_root:
+                _protect_devices()
+            with group.spawning() if group else contextlib.nullcontext():
+                return streams.spawn(command, env={}, pass_fds=fds)
+
+        if as_root:  # on a thread that stays, as bubblewrap dies with the one that started it
+            apart = stack.enter_context(ThreadPoolExecutor(1, "libos-bwrap"))
+        process = apart.submit(spawn).result() if as_root else spawn()
 
     stack.callback(_reap, process)
     stack.enter_context(janitor.covering(f"kill -KILL -{process.pid}"))
@@ -82,7 +93,8 @@ def start(spec: Spec, streams: Streams, stack: ExitStack) -> Running:
     try:
         handle = os.pidfd_open(init)
         stack.callback(os.close, handle)
-        stack.callback(_end, init, handle)
+        end = stack.enter_context(ExitStack())
+        end.callback(_end, init, handle)
         stack.enter_context(janitor.covering(f"kill -KILL {init}"))
         _restrict(init, spec, counted=group is not None)
         listeners.serve(init, spec.listeners, stack)
@@ -94,7 +106,7 @@ def start(spec: Spec, streams: Streams, stack: ExitStack) -> Running:
     def finish(printed: bytes) -> int:
         report = status.readall()
         process.wait()
-        _end(init, handle)
+        end.close()
         # Bubblewrap reports an exit code only for a command that it did start.
         if b"exit-code" in report:
             return int(json.loads(report.splitlines()[-1])["exit-code"])
@@ -111,6 +123,24 @@ def start(spec: Spec, streams: Streams, stack: ExitStack) -> Running:
 @functools.lru_cache(8)
 def _which(path: str) -> str | None:
     return shutil.which("bwrap", path=":".join(p for p in path.split(":") if p.startswith("/")))
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def _protect_devices() -> None:
+    """Make /dev read-only for this thread and its children. Devices can still be written.
+
+    Bubblewrap binds the host's /dev/null and the like, and root could chmod them as their owner.
+    """
+    if _libc().unshare(CLONE_NEWNS):
+        return  # root without CAP_SYS_ADMIN is in a container, whose /dev is not the host's
+    sealed = MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID
+    for path, flags in ((b"/", MS_REC | MS_SLAVE), (b"/dev", sealed)):
+        if _libc().mount(None, path, None, ctypes.c_ulong(flags), None):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
 
 
 def _memory(data: bytes) -> int:
@@ -137,9 +167,7 @@ def _restrict(init: int, spec: Spec, counted: bool) -> None:
     if not counted:  # with room to pass the limit, so that polling sees it and names it
         wanted[resource.RLIMIT_NPROC] = spec.limits.processes + 16
     for kind, most in wanted.items():
-        hard = resource.getrlimit(kind)[1]
-        most = most if hard == resource.RLIM_INFINITY else min(most, hard)
-        resource.prlimit(init, kind, (most, most))
+        resource.prlimit(init, kind, (within_rlimit(kind, most),) * 2)
 
 
 def _kill(handle: int) -> None:
@@ -150,8 +178,8 @@ def _kill(handle: int) -> None:
 def _end(init: int, handle: int) -> None:
     """Kill the sandbox's init, and wait for it unless all it has left to do is unmount."""
     _kill(handle)
-    with contextlib.suppress(OSError):
-        if not Path(f"/proc/{init}/task/{init}/children").read_bytes():
+    with contextlib.suppress(OSError), open(f"/proc/{init}/task/{init}/children", "rb", 0) as file:
+        if not file.read(1):
             return
     gone = select.poll()
     gone.register(handle, select.POLLIN)

@@ -1,8 +1,6 @@
 """Run one command in a sandbox until it ends, passes a limit or is stopped."""
 
 import contextlib
-import os
-import stat
 import threading
 import time
 from collections.abc import Iterator
@@ -11,7 +9,7 @@ from contextlib import ExitStack
 
 from libos.errors import SandboxError
 from libos.limits import MIB
-from libos.sandbox.container import bubblewrap, oci
+from libos.sandbox.container import bubblewrap, oci, scratch
 from libos.sandbox.container.running import KILLED, Running
 from libos.sandbox.container.spec import Ended, Limits, Spec
 from libos.sandbox.container.streams import Streams
@@ -36,9 +34,8 @@ class Command:
         if self._limit:
             return Ended(KILLED, b"", b"", self._limit, _explain(self._limit, spec.limits), {}, "")
         with ExitStack() as stack:
-            stack.callback(self._unlock_scratch)
             try:
-                usage = Usage(spec)
+                usage = Usage(spec, stack.enter_context(scratch.folders(spec.scratch)))
                 streams = Streams(spec, stack)
                 running = (oci if spec.sandbox.image else bubblewrap).start(spec, streams, stack)
             except OSError as error:
@@ -85,15 +82,18 @@ class Command:
             if self._limit:
                 running.kill()
         watcher, over = None, threading.Event()
-        # The thread is started late, as most commands are over by then.
-        due = time.monotonic() + POLL_SECONDS
-        with ThreadPoolExecutor(1, "libos-limits") as pool:
+        # The thread starts late, as most commands are over by then.
+        due = time.monotonic() + (0 if self._spec.inherit else POLL_SECONDS)
+        with ExitStack() as threads:
             try:
-                while streams.relay(running.ended, POLL_SECONDS):
+                while True:
+                    if not watcher and time.monotonic() >= due:
+                        pool = threads.enter_context(ThreadPoolExecutor(1, "libos-limits"))
+                        watcher = pool.submit(self._watch, running, usage, over)
+                    if not streams.relay(running.ended, POLL_SECONDS):
+                        break
                     if self._overflow(streams):
                         self._end("output")
-                    if not watcher and (self._spec.inherit or time.monotonic() >= due):
-                        watcher = pool.submit(self._watch, running, usage, over)
             finally:
                 over.set()
                 with self._lock:
@@ -133,15 +133,6 @@ class Command:
     def _overflow(self, streams: Streams) -> str | None:
         cut = streams.out.cut or streams.err.cut
         return "output" if cut and not self._spec.inherit else None
-
-    def _unlock_scratch(self) -> None:
-        """Let the owner remove folders that the command left read-only, as Go's cache is."""
-        folders = [f"{self._spec.scratch}/home", f"{self._spec.scratch}/tmp"]
-        while folders:
-            with contextlib.suppress(OSError):
-                os.chmod(folder := folders.pop(), stat.S_IRWXU)
-                with os.scandir(folder) as entries:
-                    folders += [e.path for e in entries if e.is_dir(follow_symlinks=False)]
 
 
 def _explain(limit: str, limits: Limits) -> str:

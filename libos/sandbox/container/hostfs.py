@@ -4,7 +4,6 @@ import functools
 import glob
 import os
 import pwd
-import stat
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -15,15 +14,14 @@ from libos.sandbox.container.spec import Spec
 from libos.sandbox.container.toolchains import SYSTEM, real, within
 
 RESCAN_SECONDS = 10
-HOSTNAME = "libos"
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 ETC = (
-    *("alternatives", "ld.so.cache", "ld-musl-*", "localtime", "os-release", "debian_version"),
-    *("protocols", "services", "mime.types", "ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf"),
-    *("pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust/extracted", "ca-certificates/extracted"),
-    *("crypto-policies", "java", "java-*", "fonts", "maven/m2.conf", "maven/logging"),
+    *("alternatives", "ld.so.cache", "ld-musl-*", "localtime", "os-release", "protocols"),
+    *("services", "ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/certs"),
+    *("pki/tls/cert.pem", "pki/ca-trust/extracted", "ca-certificates/extracted"),
+    *("crypto-policies", "java", "java-*", "maven/m2.conf"),
 )
-DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+SETTINGS = (Path("/usr/etc"), Path("/usr/local/etc"))
 
 Step = tuple[str, ...]
 """One option of bubblewrap, whose last word is a path in the sandbox."""
@@ -40,7 +38,7 @@ class Layout(NamedTuple):
 
 def layout(spec: Spec) -> Layout:
     mounted = tuple(mount.at for mount in spec.mounts)
-    masked = (*spec.masked, *view.exposed_sockets(spec.expose))
+    masked = (*filter(os.path.exists, spec.masked), *view.exposed_sockets(spec.expose))
     user = (os.environ.get("PATH", ""), os.path.expanduser("~"), os.environ.get("RUSTUP_HOME"))
     period = int(time.monotonic() / RESCAN_SECONDS)
     host = _scan(*user, mounted, tuple(spec.expose), masked, period)
@@ -51,11 +49,14 @@ def layout(spec: Spec) -> Layout:
         *host.steps,
         *map(_mount, spec.mounts),
     ]
+    seals = list(host.seals)
+    for at, secret in view.masked_in_mounts(spec).items():
+        _hide(at, secret.is_dir(), steps, seals)
     steps.sort(key=lambda step: step[-1].count("/"))
     name = host.env["USER"]
     passwd = f"{name}:x:{os.getuid()}:{os.getgid()}::{home}:/bin/sh\n"
     files = {"/etc/passwd": os.fsencode(passwd)} if "/etc/group" in host.files else {}
-    return Layout(steps, host.seals, {**host.files, **files}, host.env)
+    return Layout(steps, seals, {**host.files, **files}, host.env)
 
 
 def _mount(mount: Mount) -> Step:
@@ -82,9 +83,9 @@ def _scan(
     tools = toolchains.find(entries, home, workspaces)
     etc = [Path(name) for pattern in ETC for name in glob.glob(f"/etc/{pattern}")]
     folders = [tool for tool in tools if not within(real(tool), SYSTEM)]
-    secrets = [secret for folder in folders for secret in toolchains.credentials(folder)]
+    secrets = [secret for top in (*folders, *SETTINGS) for secret in toolchains.credentials(top)]
     if os.getuid() == 0:
-        secrets += [p for top in (*etc, Path("/usr/local/etc")) for p in view.private(top)]
+        secrets += [p for top in (*etc, *SETTINGS) for p in view.private(top)]
     asked = [real(path) for path in expose]
     hide = [*masked, *(secret for secret in secrets if real(secret) not in asked)]
     seen = view.arrange([*SYSTEM, *etc, *tools, *expose], hide, workspaces)
@@ -94,18 +95,20 @@ def _scan(
     name = _user_name()
     files = {
         "/etc/group": os.fsencode(f"{name}:x:{os.getgid()}:\n"),
-        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n".encode(),
+        "/etc/hosts": view.HOSTS,
         "/etc/gitconfig": view.gitconfig(user_home, mounted[0] if mounted else Path("/")),
     }
-    files = {at: data for at, data in files.items() if not within(Path(at), seen.shown)}
-    steps += [("--ro-bind-try", str(path), str(path)) for path in seen.shown]
+    files = {
+        at: text for at, text in files.items() if not within(Path(at), [*seen.shown, *mounted])
+    }
+    for shown in seen.shown:
+        if shown in etc and shown.is_file() and os.access(shown, os.R_OK):
+            files[str(shown)] = shown.read_bytes()
+        else:
+            steps.append(("--ro-bind-try", str(shown), str(shown)))
     steps += [("--symlink", to, str(at)) for at, to in seen.links.items()]
-    for secret in (*seen.hidden, *(_root_only_in_proc() if os.getuid() == 0 else ())):
-        if secret.is_dir():
-            steps.append(("--tmpfs", str(secret)))
-            seals.insert(0, ("--remount-ro", str(secret)))
-        else:  # a device on a mount without devices, which can't be opened
-            steps.append(("--ro-bind", "/dev/null", str(secret)))
+    for secret in (*seen.hidden, *view.private_in_proc()):
+        _hide(secret, secret.is_dir(), steps, seals)
     usable = [str(entry) for entry in entries if within(real(entry), [*seen.shown, *workspaces])]
     env = {"PATH": ":".join(dict.fromkeys([*usable, *SYSTEM_PATH])), "USER": name}
     if rustup or os.path.isdir(home / ".rustup"):
@@ -113,10 +116,12 @@ def _scan(
     return Layout(steps, seals, files, env)
 
 
-@functools.cache
-def _root_only_in_proc() -> list[Path]:
-    entries = [path for path in Path("/proc").iterdir() if not path.name.isdigit()]
-    return [p for p in entries if p.lstat().st_mode & (stat.S_IRUSR | stat.S_IROTH) == stat.S_IRUSR]
+def _hide(at: Path, folder: bool, steps: list[Step], seals: list[Step]) -> None:
+    if folder:
+        steps.append(("--tmpfs", str(at)))
+        seals.append(("--remount-ro", str(at)))
+    else:  # a device on a mount without devices, which can't be opened
+        steps.append(("--ro-bind", "/dev/null", str(at)))
 
 
 def _user_name() -> str:

@@ -13,10 +13,10 @@ from libos.mounts import Mount
 from libos.sandbox.container import bubblewrap, cgroups, oci
 from libos.sandbox.container.command import Command
 from libos.sandbox.container.spec import Ended, Limits, Sandbox, Spec
+from libos.sandbox.container.view import OPAQUE
 
 PROBE_SECONDS = 60
 AT = Path("/run/probe")
-OPAQUE = "user.overlay.opaque"
 
 
 def oci_engine() -> str | None:

@@ -1,5 +1,6 @@
 """What either back end hands over once the command has started."""
 
+import resource
 import subprocess
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,3 +24,9 @@ class Running(NamedTuple):
     kill: Callable[[], None]
     finish: Callable[[bytes], int]
     """Given what was printed, end what is left and return the exit code, or raise SandboxError."""
+
+
+def within_rlimit(kind: int, wanted: int) -> int:
+    """A sandbox can't be given more than this process's own hard limit."""
+    hard = resource.getrlimit(kind)[1]
+    return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)

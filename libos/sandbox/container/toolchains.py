@@ -18,11 +18,11 @@ PARTS = (
     *("*-conda-linux-gnu", "conf", "release", "pkg", "src", "go.env", "Cellar", "opt", "boot"),
 )
 PYTHON_PARTS = PARTS[:9]
-# Beside `shims`, in pyenv and its relatives.
+# Beside `shims`, in rbenv and its relatives.
 SHIM_PARTS = ("shims", "bin", "libexec", "plugins", "versions", "version", "installs", "*env.d")
 CREDENTIALS = (
     *(".npmrc", "npmrc", ".pypirc", "pip.conf", ".condarc", ".netrc", ".env", ".env.*"),
-    *("credentials", "credentials.*", "settings.xml", ".git"),
+    *("credentials", "credentials.*", "settings.xml"),
 )
 
 
@@ -58,10 +58,12 @@ def within(path: Path, folders: list[Path] | tuple[Path, ...]) -> bool:
 def _installation(entry: Path, home: Path) -> list[Path]:
     prefix = entry.parent
     if entry.name == "shims":
-        return _matching(prefix, SHIM_PARTS)
+        # A mount costs 0.15 ms, and the folders of pyenv and rustup hold nothing but programs.
+        whole = os.path.exists(prefix / "libexec/pyenv")
+        return [prefix] if whole else _matching(prefix, SHIM_PARTS)
     if os.path.exists(entry / "rustup"):
         rustup = Path(os.environ.get("RUSTUP_HOME") or home / ".rustup")
-        return [entry, *_matching(rustup, ("toolchains", "settings.toml"))]
+        return [entry, rustup] if os.path.isdir(rustup / "toolchains") else [entry]
     if real(prefix) == home / ".local":  # `share` holds keyrings and history
         return [entry, *_matching(prefix, ("lib",))]
     if entry.name != "bin" or real(prefix) == home or not _marked(prefix, MARKS):

@@ -11,20 +11,18 @@ from libos.sandbox.container.running import Running
 from libos.sandbox.container.spec import Spec
 
 WALK_SECONDS = 0.005  # of each poll; a large tree is walked over many
+HURRIED_WALK_SECONDS = 0.1  # once the disk has lost more than the limit, to anyone
 ENTRY_BYTES = 4096  # the least that a file counts for, so that empty ones are bounded too
 PAGE = os.sysconf("SC_PAGE_SIZE")
 TICK_MS = 1000 // os.sysconf("SC_CLK_TCK")
 
 
 class Usage:
-    def __init__(self, spec: Spec) -> None:
-        """Make the command's home and /tmp. Files changed from now on are the command's."""
+    def __init__(self, spec: Spec, own: list[str]) -> None:
+        """Files that changed after its `own` folders were made are the command's."""
         self.peak: dict[str, int] = {}
         self._limits = spec.limits
         self._scratch = spec.scratch
-        own = [f"{spec.scratch}/home", f"{spec.scratch}/tmp"]
-        for folder in own:
-            os.mkdir(folder)
         self._folders = [*own, *(str(mount.source) for mount in spec.mounts if mount.writable)]
         self._since = os.stat(own[-1]).st_ctime_ns
         self._free = self._free_bytes()
@@ -35,7 +33,8 @@ class Usage:
         if running.init:
             with contextlib.suppress(OSError):  # it has just ended, or is the engine's to see
                 self._processes(running, f"/proc/{running.init}/root")
-        until = time.monotonic() + WALK_SECONDS
+        filling = self._free - self._free_bytes() > self._limits.disk
+        until = time.monotonic() + (HURRIED_WALK_SECONDS if filling else WALK_SECONDS)
         for size in self._walk:
             self._note("disk", size + self._unlinked)
             if time.monotonic() > until:
@@ -49,7 +48,7 @@ class Usage:
         passed = self._passed(running)
         for name, figure in (running.group.peak() if running.group else {}).items():
             if figure:
-                self.peak[name] = figure
+                self.peak[name] = figure - (running.overhead if name == "processes" else 0)
         return passed
 
     def _passed(self, running: Running) -> str | None:
@@ -76,8 +75,8 @@ class Usage:
                 unlinked |= _unlinked(folder)
         self._unlinked = sum(unlinked.values())
         self._note("cpu_ms", ticks * TICK_MS)
-        self._note("processes", threads - running.overhead)
         if not running.group:
+            self._note("processes", threads - running.overhead)
             if resident > self._limits.memory:  # shared pages were counted in each process
                 resident = sum(map(_share, folders))
             memory = [os.statvfs(f"{root}/{name}") for name in ("dev", "dev/shm")]

@@ -1,6 +1,8 @@
 """What a command sees of the host: its environment, and which paths are shown or hidden."""
 
+import contextlib
 import functools
+import itertools
 import os
 import shutil
 import stat
@@ -15,6 +17,9 @@ from libos.sandbox.container.spec import Spec
 from libos.sandbox.container.toolchains import SYSTEM, real, within
 
 SPARE_HOME = Path("/run/home")
+HOSTNAME = "libos"
+HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n".encode()
+OPAQUE = "user.overlay.opaque"
 RESERVED = (*SYSTEM, Path("/etc"), Path("/dev"), Path("/proc"), Path("/sys"))
 
 
@@ -37,6 +42,21 @@ def arrange(wanted: Iterable[Path], hide: Iterable[Path], mounted: list[Path]) -
         {at: to for at, to in links.items() if not within(at, [*shown, *hidden, *mounted])},
         [path for path in hidden if within(path, shown) and not within(path, mounted)],
     )
+
+
+def masked_in_mounts(spec: Spec) -> dict[Path, Path]:
+    """Where a mount would show a masked path, as when the store lies in the user's folder."""
+    found = {}
+    masked = [os.path.realpath(path) for path in spec.masked if os.path.exists(path)]
+    for mount in spec.mounts if masked else ():
+        layers = [os.path.realpath(layer) for layer in (mount.source, *mount.lowers)]
+        for path, (depth, layer) in itertools.product(masked, enumerate(layers)):
+            if path.startswith(f"{layer}/"):
+                inner = Path(path).relative_to(layer)
+                # To mask what a layer above has deleted would create it again.
+                if not any(_deletes(Path(above), inner) for above in layers[:depth]):
+                    found[mount.at / inner] = Path(path)
+    return {at: found[at] for at in _outermost(found)}
 
 
 def exposed_sockets(expose: Iterable[Path]) -> list[Path]:
@@ -89,6 +109,27 @@ def private(path: Path) -> list[Path]:
         return [p for child in path.iterdir() for p in private(child)] if stat.S_ISDIR(mode) else []
     except FileNotFoundError:
         return []
+
+
+@functools.cache
+def private_in_proc() -> list[Path]:
+    """Kernel tables that only root can read. Those that also need a capability are left out."""
+    if os.getuid() or not os.path.isdir("/proc"):
+        return []
+    names = [name for name in os.listdir("/proc") if name not in ("kmsg", "kcore")]
+    paths = [Path("/proc", name) for name in names if not name.isdigit()]
+    return [p for p in paths if p.lstat().st_mode & (stat.S_IRUSR | stat.S_IROTH) == stat.S_IRUSR]
+
+
+def _deletes(layer: Path, inner: Path) -> bool:
+    for part in inner.parts:
+        layer /= part
+        if os.path.islink(layer) or not layer.is_dir():
+            return os.path.lexists(layer)
+        with contextlib.suppress(OSError):
+            if os.getxattr(layer, OPAQUE) == b"y":
+                return True
+    return False
 
 
 @functools.lru_cache(64)
