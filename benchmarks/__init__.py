@@ -1,0 +1,1 @@
+"""libos beside its peers. docs/performance.md gives the method of each row."""

@@ -1,0 +1,74 @@
+"""`python -m benchmarks [JOB...]`: progress on stderr, and a Markdown table on stdout."""
+
+import argparse
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from benchmarks import machine, table
+from benchmarks.jobs import run_apart
+
+# A job is the module of this name in benchmarks/jobs.
+JOBS = {
+    "calls": "durable calls, one after another",
+    "crowd": "durable calls from 100 agents at once",
+    "governed": "calls under a policy of 100 rules",
+    "decisions": "the policy alone, at 10 to 10,000 rules",
+    "code": "fresh sandboxed Python",
+    "conversation": "disk used by 1,000 turns",
+    "growth": "call 100,000 against call 100",
+    "opening": "opening and verifying a store of 1,000,000 records",
+    "history": "resume and replay",
+    "large": "a result of 10 MB",
+    "imports": "import time",
+}
+
+NO_TELEMETRY = {
+    "LANGSMITH_TRACING": "false",
+    "LANGSMITH_TRACING_V2": "false",
+    "LANGCHAIN_TRACING_V2": "false",
+    "OTEL_SDK_DISABLED": "true",
+}
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        epilog="jobs:\n" + "\n".join(f"  {name:14}{about}" for name, about in JOBS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help="all of them if left out")
+    parser.add_argument("--dir", type=Path, default="/var/tmp", help="where stores go (/var/tmp)")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.jobs if name not in JOBS]:
+        parser.error(f"there is no job {unknown[0]!r}; choose from {', '.join(JOBS)}")
+    if not arguments.dir.is_dir():
+        parser.error(f"{arguments.dir} is not a folder")
+    if machine.filesystem(arguments.dir) in ("tmpfs", "ramfs"):
+        parser.error(f"{arguments.dir} is in memory, where a sync is free; name a disk with --dir")
+    return arguments
+
+
+def main():
+    arguments = parse_arguments()
+    for name in [name for name in os.environ if name.startswith(("LIBOS_", "DBOS_"))]:
+        del os.environ[name]
+    os.environ.update(NO_TELEMETRY)
+    heading, rows = machine.describe(arguments.dir), []
+    for name in arguments.jobs or JOBS:
+        print(f"{name}: {JOBS[name]}", file=sys.stderr)
+        began = time.monotonic()
+        try:
+            rows += run_apart(name, arguments.dir.resolve())
+        except Exception:
+            traceback.print_exc()
+            rows.append(table.Row(JOBS[name].capitalize(), result=table.FAILED))
+        print(f"  took {time.monotonic() - began:.0f} s", file=sys.stderr)
+    print(f"{heading}\n\n{table.markdown(rows)}")
+    return int(any(row.result == table.FAILED for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

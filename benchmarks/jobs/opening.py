@@ -1,0 +1,43 @@
+"""Whether a store takes longer to open as it fills."""
+
+import asyncio
+from functools import partial
+
+import libos
+from benchmarks.lap import Lap, pay, pay_async
+from benchmarks.runtimes.on_libos import awaiting, kernel_at
+from benchmarks.table import Row, duration, within
+from benchmarks.timing import expect, race, timed
+
+RECORDS, ROUNDS = 1_000_000, 51
+
+
+def run(folder):
+    full, empty = folder / "full", folder / "empty"
+    fill(full)
+    use(empty)  # making a store and its key is not opening one
+    medians = race({"full": partial(use, full), "empty": partial(use, empty)}, ROUNDS)
+    with libos.Kernel(home=full) as kernel:
+        seconds, verified = timed(kernel.verify)
+    expect("enough verified records", verified.records >= RECORDS, True)
+    work = f"Opening a store of {RECORDS:,} records, one call, closing"
+    yield within(work, medians["full"], medians["empty"], "libos, nearly empty", 1.2)
+    yield Row("Verifying that store, per record", duration(seconds / verified.records))
+
+
+def fill(home):
+    with asyncio.Runner() as loop, kernel_at(home) as kernel:
+        records = 0
+        while records < RECORDS:
+            Lap(agents=100, calls=100).run(lambda lap: loop.run(awaiting(kernel, lap, pay_async)))
+            records = int(kernel.head().splitlines()[1])
+
+
+def use(home):
+    def once():
+        with libos.Kernel(home=home) as kernel, kernel.attach("visitor", tools=[pay]) as proc:
+            return proc.call_sync("pay", to="acct0", amount=1)
+
+    seconds, receipt = timed(once)
+    expect("receipt", receipt, "paid 1 to acct0")
+    return seconds

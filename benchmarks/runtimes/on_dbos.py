@@ -1,0 +1,60 @@
+"""DBOS on SQLite: a workflow whose steps are the payments."""
+
+import asyncio
+import sqlite3
+from contextlib import closing, contextmanager
+
+from dbos import DBOS
+
+from benchmarks.lap import Tally, pay, pay_async
+from benchmarks.timing import expect
+
+
+@contextmanager
+def sides(folder):
+    path, tally = folder / "dbos.db", Tally()
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA journal_mode = WAL")  # faster than its default, and the file keeps it
+    DBOS(
+        config={
+            "name": "bench",
+            "system_database_url": f"sqlite:///{path}",
+            # SQLite has one writer: more connections only sleep on its lock, and none goes stale.
+            "sys_db_pool_size": 1,
+            "db_engine_kwargs": {"pool_pre_ping": False},
+            "log_level": "ERROR",
+            "enable_otlp": False,
+        }
+    )
+    step, step_async = DBOS.step()(pay), DBOS.step()(pay_async)
+
+    # A workflow's arguments are stored, so the lap can't be one.
+    @DBOS.workflow()
+    def agent():
+        lap = tally.lap
+        lap.line()
+        for order in lap.orders:
+            step(**order)
+        lap.line()
+
+    @DBOS.workflow()
+    async def agent_async():
+        lap = tally.lap
+        await lap.line_async()
+        for order in lap.orders:
+            await step_async(**order)
+        await lap.line_async()
+
+    with asyncio.Runner() as loop:
+        DBOS.launch()
+        try:
+            yield {
+                "DBOS": tally(lambda lap: lap.on_threads(agent)),
+                "DBOS, async": tally(lambda lap: loop.run(lap.on_tasks(agent_async))),
+            }
+        finally:
+            DBOS.destroy()
+    with closing(sqlite3.connect(path)) as db:
+        (found,) = db.execute("SELECT count(*) FROM operation_outputs").fetchone()
+        expect("DBOS's recorded results", found, tally.calls)
+        expect("DBOS's journal", db.execute("PRAGMA journal_mode").fetchone(), ("wal",))
