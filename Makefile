@@ -17,13 +17,14 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
+	sh .ci/packages
 	$(BIN)/pytest -n 2
 
 quick: setup
 	$(BIN)/pytest -n 2 -m 'not slow'
 
 demo: setup
-	$(BIN)/python examples/demo/demo.py $(FOLDER)
+	$(BIN)/python examples/demo/demo.py $(if $(FOLDER),"$(FOLDER)")
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench

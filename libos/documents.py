@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
@@ -58,7 +58,8 @@ def describe(location: Location, message: str) -> str:
 class Document:
     """A parsed file. `data` holds dicts with text keys, lists, text, numbers, bools and None."""
 
-    def __init__(self, text: str, name: str) -> None:
+    def __init__(self, text: str | Mapping[str, Any], name: str) -> None:
+        """A mapping stands for a file that is already parsed, and has no lines."""
         import yaml
 
         self.name = name
@@ -68,6 +69,10 @@ class Document:
         self._anchors: dict[str, tuple[Any, int, int]] = {}
         self._nodes = self._deepest = 0
         self._faults: list[str] = []
+        self._has_lines = isinstance(text, str)
+        if not isinstance(text, str):
+            self.data = dict(text)
+            return
         raw = text.encode(errors="surrogatepass")
         try:
             # Events, because the C composer recurses and so can overflow the stack.
@@ -86,7 +91,8 @@ class Document:
             raise BadInput("\n".join(self._faults))
 
     def problem(self, location: Location, message: str) -> str:
-        return f"{self.name}:{self._find(location)[0]}: {describe(location, message)}"
+        line = f":{self._find(location)[0]}" if self._has_lines else ""
+        return f"{self.name}{line}: {describe(location, message)}"
 
     def error(self, problems: Iterable[Problem]) -> BadInput:
         """One error that lists these problems in the order of their lines."""

@@ -1,6 +1,7 @@
 """Every error that libos raises on purpose. Each message says what to do next."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class LibosError(Exception):
@@ -20,6 +21,9 @@ class Unrecordable(BadInput):
 
 class Denied(LibosError):
     """The gate refused an action. `rules` is empty when a grant or a permit rule is missing."""
+
+    result: Any = None
+    """If what was refused is the changes of a command, how that command ended."""
 
     def __init__(self, reason: str, rules: Iterable[str] = ()) -> None:
         super().__init__(reason)

@@ -41,6 +41,14 @@ CODE_MEMORY_BYTES = 512 * MIB
 CODE_OUTPUT_BYTES = 1 * MIB
 CODE_SLOTS = 8  # guests that run at once
 
+# Commands: each call's limits, unless the image or the call says otherwise
+EXEC_SECONDS = 600
+EXEC_MEMORY_BYTES = 4 * GIB
+EXEC_PROCESSES = 1024  # threads count too
+EXEC_DISK_BYTES = 8 * GIB
+EXEC_OUTPUT_BYTES = 8 * MIB  # of each stream
+EXEC_RAISE = 4  # how many times that an agent may ask for, unless its budget says otherwise
+
 # Models
 MODEL_RETRIES = 3
 MODEL_SECONDS = 600

@@ -1,5 +1,6 @@
 """Reading records back. Each is checked against its seal, and a payload against its leaf."""
 
+from collections.abc import Iterator
 from hashlib import sha256
 from typing import Any
 
@@ -20,6 +21,7 @@ _CHAIN = f"""WITH RECURSIVE chain(position) AS (
         SELECT ? UNION ALL SELECT previous FROM records JOIN chain USING (position)
         WHERE previous < position)
     SELECT position, {_SEALED} FROM chain JOIN records r USING (position)"""
+_PAGE = f"SELECT position, {_SEALED} FROM records r WHERE position >= ? ORDER BY 1 LIMIT 1000"
 _PAYLOAD = f"SELECT {_SEALED}, CAST(payload AS BLOB) FROM records r WHERE position = ?"
 
 
@@ -46,6 +48,16 @@ class Records:
         ):
             raise self.store.tampered(f"a record is missing before record {last}")
         return records
+
+    def scan(self) -> Iterator[tuple[int, Leaf]]:
+        """Every record of the log."""
+        expected = 0
+        while rows := self._query(_PAGE, expected):
+            for row in rows:
+                if row[0] != expected:
+                    raise self.store.tampered(f"record {expected} is missing")
+                yield expected, self._unseal(*row)
+                expected += 1
 
     def read(self, position: int) -> tuple[Leaf, Any]:
         """A record's leaf and the value of its payload."""

@@ -67,6 +67,17 @@ def canonical(value: Any) -> bytes:
     return cbor2.dumps(_wire(value, -limits.VALUE_DEPTH, None), canonical=True)
 
 
+def map_text(value: Any, change: Callable[[bytes], bytes]) -> Any:
+    """A thawed value, with `change` made to all text and bytes in it."""
+    if isinstance(value, str | bytes):
+        return change(value) if isinstance(value, bytes) else change(value.encode()).decode()
+    if isinstance(value, dict):
+        return {map_text(key, change): map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return type(value)(map_text(item, change) for item in value)
+    return value
+
+
 def _wire(value: Any, depth: int, simplify: Simplify | None) -> Any:
     kind = type(value)
     if kind in _SCALARS:

@@ -3,23 +3,32 @@
 from collections.abc import Mapping
 from typing import Any
 
+from libos.capabilities.allowances import USUAL, parse_limit
 from libos.errors import BadInput
 
 SCALE = {"calls": 1, "tokens": 1, "processes": 1, "usd": 1_000_000}
+SCALE |= {f"exec.{name}": 1000 if name == "time" else 1 for name in USUAL}  # of each command
 """Records hold integers, so money is counted in millionths."""
 
 
 def parse_budget(spec: Mapping[str, Any]) -> dict[str, int]:
     if not isinstance(spec, Mapping):
         raise BadInput(f"budget: expected a mapping such as {{calls: 200}}, not {spec!r}.")
-    for name, amount in spec.items():
-        if name not in SCALE:
-            raise BadInput(f"budget.{name}: unknown. Use one of {', '.join(SCALE)}.")
-        kinds = (int, float) if name == "usd" else (int,)
-        if type(amount) not in kinds or not 0 <= amount <= 10**12:
-            kind = "number" if name == "usd" else "whole number"
-            raise BadInput(f"budget.{name}: expected a {kind} from 0 to 10^12, not {amount!r}.")
-    return {name: round(amount * SCALE[name]) for name, amount in spec.items()}
+    return {name: _parse_amount(name, amount) for name, amount in spec.items()}
+
+
+def _parse_amount(name: str, amount: Any) -> int:
+    if name not in SCALE:
+        raise BadInput(f"budget.{name}: unknown. Use one of {', '.join(SCALE)}.")
+    if name.startswith("exec."):
+        try:
+            return parse_limit(name.removeprefix("exec."), amount)
+        except BadInput as error:
+            raise BadInput(f"budget.{name}: {error}.") from None
+    if type(amount) not in ((int, float) if name == "usd" else (int,)) or not 0 <= amount <= 10**12:
+        kind = "number" if name == "usd" else "whole number"
+        raise BadInput(f"budget.{name}: expected a {kind} from 0 to 10^12, not {amount!r}.")
+    return int(round(amount * SCALE[name]))
 
 
 class Account:
@@ -39,11 +48,9 @@ class Account:
         if "charges" in leaf:
             for name, amount in leaf["charges"].items():
                 self.spent[name] = self.spent.get(name, 0) + amount
-        kind = leaf["kind"]
-        if kind == "call":
-            for grant in leaf.get("uses", ()):
-                self.used[grant] = self.used.get(grant, 0) + 1
-        elif kind != "outcome":
+        for grant in leaf.get("uses", ()):
+            self.used[grant] = self.used.get(grant, 0) + 1
+        if (kind := leaf["kind"]) not in ("call", "outcome"):
             self._fold_authority(kind, leaf["pid"], leaf)
 
     def _fold_authority(self, kind: str, pid: str, leaf: Mapping[str, Any]) -> None:

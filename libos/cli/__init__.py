@@ -7,6 +7,7 @@ from importlib import import_module
 _MODULES = (
     "init",
     "running",
+    "sandboxed",
     "inspecting",
     "requests",
     "control",

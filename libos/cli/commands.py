@@ -51,12 +51,16 @@ def group(name: str, help: str) -> typer.Typer:
     return commands
 
 
-def command(parent: typer.Typer) -> Callable[[Command], Command]:
+def command(parent: typer.Typer, passes_through: bool = False) -> Callable[[Command], Command]:
+    """One that `passes_through` leaves stdout, and the options after its first word, to another."""
+
     def register(function: Command) -> Command:
         @functools.wraps(function)
         def invoke(json: bool, verbose: bool, **arguments: Any) -> None:
             output.prepare()
             _switches(json, verbose)
+            if passes_through:
+                output.switch_back()
             try:
                 status = function(**arguments) or FINE
             except Exception as error:
@@ -65,7 +69,7 @@ def command(parent: typer.Typer) -> Callable[[Command], Command]:
 
         own = inspect.signature(function).parameters.values()
         vars(invoke)["__signature__"] = inspect.Signature([*own, *_SWITCHES])
-        parent.command()(invoke)
+        parent.command(context_settings={"allow_interspersed_args": not passes_through})(invoke)
         return function
 
     return register

@@ -51,7 +51,7 @@ def grant(
     spec |= {"args": None if args is None else parse_args(args), "uses": uses, "expires": expires}
     spec = {key: value for key, value in spec.items() if value is not None}
     totals = {
-        name: parse_json(f"--budget {name}", amount)
+        name: amount if name.startswith("exec.") else parse_json(f"--budget {name}", amount)
         for name, amount in parse_pairs("--budget", budget).items()
     }
     if not (op and target) and (spec or not totals):

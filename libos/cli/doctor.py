@@ -5,6 +5,7 @@ import platform
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,6 +18,8 @@ from libos.cli.output import emit, table
 @command(app)
 def doctor(
     build: Annotated[bool, typer.Option("--build", help="Build the sandbox if need be.")] = False,
+    image: Annotated[str | None, typer.Option(metavar="NAME", help="An OCI image to try.")] = None,
+    runtime: Annotated[str | None, typer.Option(metavar="NAME", help="And its runtime.")] = None,
 ) -> int:
     """Try what libos needs, and say how to mend what fails."""
     trials: dict[str, Callable[[], str]] = {
@@ -25,7 +28,10 @@ def doctor(
         "permissions": _permissions,
         "head": _head,
         "sync": _sync,
+        "apply": _apply,
         "sandbox": lambda: _sandbox(build),
+        "bubblewrap": _bubblewrap,
+        "oci": lambda: _oci(image, runtime),
     }
     checks = [{"name": name, **_try(trial)} for name, trial in trials.items()]
     healthy = all(check["ok"] for check in checks)
@@ -87,6 +93,35 @@ def _head() -> str:
         if not kernel.ps(all=True):
             return "nothing has run yet"
         return f"signed over {kernel.head().splitlines()[1]} records; `audit verify` checks each"
+
+
+def _apply() -> str:
+    with libos.Kernel() as kernel:
+        kernel.recover()
+    return "none is half done"
+
+
+def _bubblewrap() -> str:
+    import tempfile
+
+    from libos.sandbox.container import probe
+    from libos.sandbox.container.spec import Sandbox
+
+    started, home = probe.check(Sandbox()), libos.Kernel().home
+    with tempfile.TemporaryDirectory(dir=home if home.exists() else None) as folder:
+        overlay = probe.overlay_works(Sandbox(), Path(folder))
+    return f"{started}; workspaces are {'overlays' if overlay else 'copied for each command'}"
+
+
+def _oci(image: str | None, runtime: str | None) -> str:
+    from libos.sandbox.container import probe
+    from libos.sandbox.container.spec import Sandbox
+
+    if image or runtime:
+        return probe.check(Sandbox(image, runtime))
+    if engine := probe.oci_engine():
+        return f"{engine} is installed, and not tried: `doctor --image NAME` starts an image"
+    return "neither podman nor Docker is installed; only `sandbox: {image: ...}` needs one"
 
 
 def _sync() -> str:

@@ -31,6 +31,12 @@ def switch_to_json() -> None:
         os.dup2(_STDERR, 1)
 
 
+def switch_back() -> None:
+    global _json
+    os.dup2(_stdout, 1)
+    _json = False
+
+
 def is_json() -> bool:
     return _json
 
@@ -60,6 +66,11 @@ def tell(text: str, style: str = "", end: str = "\n") -> None:
         text = Style.parse(style).render(text)
     with suppress(OSError):  # an agent must not fail because nobody is reading its progress
         _write(_STDERR, text + end)
+
+
+def new_line() -> None:
+    with suppress(OSError):
+        _write(_STDERR, "\r\n" if os.isatty(_STDERR) else "\n")
 
 
 def _write(descriptor: int, text: str) -> None:

@@ -1,14 +1,15 @@
 """A running process's steps and its model's words, on stderr as they happen."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import libos
-from libos.cli.output import tell
-from libos.cli.rendering import action, brief
+from libos.cli.output import new_line, tell
+from libos.cli.rendering import action, brief, one_line, request_text
 
 _UNEVENTFUL = ("now", "random", "catalog")
+_NAMED = 20
 
 
 class Progress:
@@ -37,6 +38,34 @@ class Progress:
             self.line(f"{line}: {brief(step.error, 400)}", "yellow")
         else:
             self.line(line, "dim")
+
+    def refusal(self, step: "libos.StepReport") -> None:
+        """Beside a command's own output, only what the command can't be trusted to mention."""
+        if step.parent and step.outcome in ("denied", "rejected"):
+            self._beside(f"libos refused {brief(action(step.op, step.target))}: {step.error}")
+        elif step.op == "exec" and isinstance(step.result, dict):
+            for note in step.result["notes"]:
+                if " was not kept: " in note:
+                    self.line(one_line(note), "yellow")
+
+    def hidden(self, paths: list[str]) -> None:
+        more = f" and {len(paths) - _NAMED} more" if len(paths) > _NAMED else ""
+        self.line(f"Hidden from it: {one_line(', '.join(paths[:_NAMED]))}{more}.", "dim")
+
+    def beside_command(
+        self, ask: Callable[["libos.Request"], None] | None, request: "libos.Request"
+    ) -> None:
+        """While a command runs it reads the terminal, so its requests are answered elsewhere."""
+        if request.op == "net":
+            self._beside(f"{request_text(request)}\nIn another terminal: {request.advice}")
+        elif ask:
+            ask(request)
+
+    def _beside(self, text: str) -> None:
+        with self._lock:
+            for line in text.split("\n"):  # the terminal may be in raw mode
+                tell(line, "yellow", end="")
+                new_line()
 
     def line(self, text: str, style: str = "") -> None:
         with self._lock:

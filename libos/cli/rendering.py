@@ -121,3 +121,12 @@ def _plain(value: Any) -> Any:
 
 def _key(key: Any) -> str:
     return plain if isinstance(plain := _plain(key), str) else to_json(plain)
+
+
+def applied_text(paths: list[str], verb: str) -> str:
+    """A line per path, but one for all of git's own data."""
+    own = [path for path in paths if "/.git/" not in f"/{path}/"]
+    lines = [f"{verb} {one_line(path)}" for path in own]
+    if git := len(paths) - len(own):
+        lines.append(f"{verb} {git} of git's own files")
+    return "\n".join(lines)

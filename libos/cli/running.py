@@ -1,6 +1,7 @@
 """Running a process, and saying how that ended and what to type next."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -10,7 +11,7 @@ from libos.cli import output
 from libos.cli.arguments import Context, Pid, parse_pairs
 from libos.cli.commands import FAILED, FINE, INTERRUPTED, WAITING, app, command
 from libos.cli.output import emit, tell
-from libos.cli.rendering import fields, one_line, request_text, result_text
+from libos.cli.rendering import applied_text, fields, one_line, request_text, result_text
 
 PolicyFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="The policy, instead of the agent's own.")
@@ -40,14 +41,14 @@ def run(
     with libos.Kernel(policy) as kernel:
         pid = kernel.start(image, goal, workspace=workspace, context=facts)
         tell(f"Started process {pid}.", "bold")
-        return _carry_on(kernel, pid, apply, wait)
+        return carry_on(kernel, pid, apply, wait)
 
 
 @command(app)
 def resume(pid: Pid, policy: PolicyFile = None, apply: Apply = False, wait: Wait = False) -> int:
     """Carry on a process from where it stopped."""
     with libos.Kernel(policy) as kernel:
-        return _carry_on(kernel, kernel.show(pid).pid, apply, wait)
+        return carry_on(kernel, kernel.show(pid).pid, apply, wait)
 
 
 @command(app)
@@ -59,7 +60,7 @@ def wait(pid: Pid) -> int:
     return _conclude(report, [], apply=False)
 
 
-def _carry_on(kernel: "libos.Kernel", pid: str, apply: bool, wait: bool) -> int:
+def carry_on(kernel: "libos.Kernel", pid: str, apply: bool, wait: bool) -> int:
     from libos.cli.attendant import Attendant, has_terminal
     from libos.cli.diagnostics import Culprits, mute_interrupts
     from libos.cli.progress import Progress
@@ -67,7 +68,11 @@ def _carry_on(kernel: "libos.Kernel", pid: str, apply: bool, wait: bool) -> int:
     mute_interrupts()
     culprits, progress, interrupted = Culprits(), Progress(), False
     attendant = Attendant(kernel, pid, progress) if wait or has_terminal() else None
+    is_command = kernel.show(pid).command
     watch = libos.Watch(progress.text, progress.step, attendant.requests.put if attendant else None)
+    if is_command:  # which has the terminal to itself
+        asks = partial(progress.beside_command, watch.request)
+        watch = libos.Watch(None, progress.refusal, asks, progress.hidden, terminal=True)
     try:
         with attendant or nullcontext():
             report = kernel.resume(pid, wait=attendant is not None, watch=watch)
@@ -76,7 +81,7 @@ def _carry_on(kernel: "libos.Kernel", pid: str, apply: bool, wait: bool) -> int:
     finally:
         progress.end_line()
     text = result_text(report.result)
-    if text == progress.last_reply and output.is_one_stream():
+    if is_command or (text == progress.last_reply and output.is_one_stream()):
         text = ""
     applied: list[str] = []
     conflict = None
@@ -89,9 +94,9 @@ def _carry_on(kernel: "libos.Kernel", pid: str, apply: bool, wait: bool) -> int:
     emit(
         fields(report) | {"applied": applied, "conflicts": conflict.paths if conflict else []}, text
     )
-    for path in applied:
-        tell(f"Applied {one_line(path)}")
-    status = _conclude(report, culprits.lines, apply)
+    if applied:
+        tell(applied_text(applied, "Applied"))
+    status = _conclude(report, [] if is_command else culprits.lines, apply)
     if conflict:
         tell(f"Error: {conflict}", "red")
         return FAILED
@@ -127,9 +132,14 @@ def _conclude(report: "libos.Report", culprits: list[str], apply: bool) -> int:
         )
     if not report.image:  # only the application that attached it can run it
         advice = [each for each in advice if each[0] != go_on[0]]
-    if report.changed:
+    if report.command and state == "failed":  # which would end in the same way again
+        advice = [steps]
+    if report.changed or report.asides:
         advice += [(f"diff {pid}", "see the files that it changed")]
+    if report.changed:
         advice += [(f"apply {pid}", "write them to the folder")]
+    if report.asides:
+        advice += [(f"apply {pid} --permitted", "take what is permitted of those set aside")]
     if advice:
         tell(output.table((f"  agentctl {line}", f"# {why}") for line, why in advice))
     return status

@@ -1,5 +1,6 @@
 """What a person is asked, and what their answer allows."""
 
+import os
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
@@ -120,7 +121,12 @@ def attach(
     rules = [id if id in judge.REASONS else policy.fingerprint([id]) for id in ruling.rules]
     if policy.default == "defer" and set(rules) <= judge.REASONS.keys():
         rules.append(policy.fingerprint([]))
-    bound = {"action": sha256(canonical(actions)).digest(), "rules": rules}
+    bound = {
+        "action": sha256(
+            canonical([(op, os.fsencode(at), args) for op, at, args in actions])
+        ).digest(),
+        "rules": rules,
+    }
     bound["state"] = call.binding(state) or ""
     if step and step.approval is not None:
         given, said = state.records.read(step.approval)

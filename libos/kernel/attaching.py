@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from libos.audit.records import Leaf
 from libos.capabilities.budget import parse_budget
 from libos.errors import BadInput
 from libos.kernel import index, lifecycle, policies
+from libos.kernel.enclosure import check_present, settle
 from libos.kernel.journal import Journal
 from libos.kernel.run import Run, Watch
 from libos.kernel.state import State
@@ -27,10 +30,11 @@ class Attaching:
         name: str,
         tools: dict[str, HostTool],
         grants: lifecycle.Specs | None,
-        budget: Mapping[str, float] | None,
+        budget: Mapping[str, float | str] | None,
         context: Mapping[str, Any] | None,
         workspace: str | os.PathLike[str] | None,
         mode: str,
+        enclosure: Mapping[str, Any],
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise BadInput(f"A process needs a name, not {name!r}.")
@@ -47,6 +51,7 @@ class Attaching:
             "budget": {**(budget or {})},
             "context": lifecycle.check_context(context),
             "workspace": None if workspace is None else lifecycle.check_workspace(workspace),
+            "enclosure": settle(enclosure, Path()),
             "session": mode == "session",
         }
 
@@ -78,18 +83,19 @@ class Attaching:
 
     def _start(self, journal: Journal) -> Run:
         policy = policies.for_start(self.policy)
-        record = lifecycle.prepare(journal, self._spec, policy, ())
+        secrets = check_present(self._spec["enclosure"])
 
-        def job(_: None) -> Run:
+        def job(record: tuple[Leaf, bytes]) -> Run:
             if self._mode != "new" and self._find(journal):
                 raise _Moved
             state = lifecycle.start(journal, record, policy)
-            return self._own(journal, state, Run(journal, state, policy, ()))
+            return self._own(journal, state, Run(journal, state, policy, (), secrets))
 
-        return journal.write(job)
+        with lifecycle.prepared(journal, self._spec, policy) as record:
+            return journal.write(job, record)
 
     def _take_up(self, journal: Journal, found: State) -> Run:
-        for name in ("context", "workspace"):
+        for name in ("context", "workspace", "enclosure"):
             if self._spec[name] and self._spec[name] != found.spec[name]:
                 raise BadInput(
                     f"Process {found.pid} started with the {name} {found.spec[name]!r}, which "
@@ -98,7 +104,7 @@ class Attaching:
         policy = policies.for_resume(
             self.policy, journal.store, found.policy_path, found.policy_digest
         )
-        run = Run(journal, found, policy, ())
+        run = Run(journal, found, policy, (), check_present(found.spec["enclosure"]))
         run.ceiling = lifecycle.ceiling(found, self._grants)
 
         def job(_: None) -> Run:

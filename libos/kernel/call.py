@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from libos.audit.records import Leaf
 from libos.audit.values import Simplify, freeze, pair, thaw
 from libos.capabilities.action import Action
-from libos.errors import Deferred, Diverged, LibosError, Stopped, StoreError
+from libos.errors import Deferred, Denied, Diverged, LibosError, Stopped, StoreError
 from libos.kernel import failures, recorded
 from libos.kernel.history import READ, Step
 from libos.kernel.state import State
@@ -34,6 +34,7 @@ class Call:
     judged = True  # needs a grant and the policy's consent
     leaves = False  # runs host code or leaves the machine, so its intent is synced first
     is_async = False  # `perform` gives an awaitable at once; otherwise it needs a thread
+    outlives = False  # even if it is aborted, it has something to put on record
     folder = False  # its target is a folder whose entries are judged one by one
 
     # What the gate fills in
@@ -73,6 +74,14 @@ class Call:
         """The canonical actions to judge, all of which must pass. Raises Denied if it has none."""
         return [Action(self.op, self.target, self.args)]
 
+    def annotate(self, actions: list[Action], notes: Leaf) -> None:
+        """Put on record what was judged, where that differs from the request as written."""
+        _, target, args = actions[0]
+        if target != self.target:
+            notes["resolved"] = target
+        if args is not self.args and args != self.args:
+            notes["args"] = args
+
     def binding(self, state: State) -> str | None:
         """What an approval depends on, besides the action."""
         return None
@@ -105,6 +114,9 @@ class Call:
         else:
             self.end_with(error)
 
+    def conclude(self, state: State, recorded: bool) -> None:
+        """In the job that settles it, before its outcome is, if that is to be `recorded`."""
+
     def present(self, value: Any, notes: Any) -> Any:
         return value
 
@@ -114,6 +126,8 @@ class Call:
         if kind:
             self.extras["error"] = kind
         self.ending = pair(value, _NO_NOTES if notes is None else freeze(notes))
+        if self.run.secrets:
+            self.ending = self.run.discreet(self.ending)
 
     def end_with(self, error: Exception) -> None:
         kind, arguments = failures.encode(error)
@@ -137,4 +151,6 @@ class Call:
         error = failures.decode(kind, value)
         if isinstance(error, LibosError):
             error.step = self.number
+        if notes and isinstance(error, Denied):
+            error.result = self.present(notes, None)
         raise error from self.cause

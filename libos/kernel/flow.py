@@ -1,11 +1,12 @@
 """A call from start to end: its record if it has one, or else the gate, then the effect."""
 
+import threading
 from asyncio import CancelledError
 from contextlib import nullcontext, suppress
 from typing import Any
 
 from libos import limits
-from libos.errors import Deferred, InvalidCall, LibosError
+from libos.errors import Deferred, InvalidCall, LibosError, Stopped
 from libos.kernel import approvals, gate
 from libos.kernel.call import Call, current
 from libos.kernel.callers import Caller
@@ -73,6 +74,8 @@ async def _wait(call: Call, caller: Caller) -> None:
     if request and run.watch.request and call.announced != request.id:
         call.announced = request.id
         run.watch.request(request)
+    if caller.loop is None and run.impatient == threading.get_ident():
+        run.stop(Stopped(f"Process {run.pid} was suspended."))
     run.notify()
     with call.parent.waiting() if call.parent else nullcontext():
         if parked:

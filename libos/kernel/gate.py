@@ -69,7 +69,9 @@ def settle(call: Call) -> None:
     call.run.leave(call)
     state = journal.state(call.run.pid)
     step = state.steps[call.number - 1]
-    if step.call != call.intent or step.status not in (RUNNING, UNKNOWN):
+    is_open = step.call == call.intent and step.status in (RUNNING, UNKNOWN)
+    call.conclude(state, recorded=is_open and call.ending is not None)
+    if not is_open:
         return
     if call.ending is not None:
         _conclude(call, state)
@@ -77,7 +79,11 @@ def settle(call: Call) -> None:
         leaf = {"kind": "interrupt", "step": call.number} | (
             {} if call.started else {"unstarted": 1}
         )
-        journal.append(state, leaf, freeze(failures.summary(call.cause) if call.cause else ""))
+        journal.append(
+            state,
+            leaf,
+            call.run.discreet(freeze(failures.summary(call.cause) if call.cause else "")),
+        )
 
 
 def cancel(call: Call) -> None:
@@ -158,7 +164,7 @@ def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ru
         if len(actions) == 1:
             ruling = authority.rule(actions[0], call.folder)
         else:
-            ruling = judge.combine(actions, authority.rule)
+            ruling = judge.combine(actions, authority.rule, call.target)
     except Denied as error:
         call.cause = error
         return actions, Ruling("deny", error.rules, error.reason, "call")
@@ -206,15 +212,7 @@ def _request(
     if call.key is not None:
         leaf["keyed"], notes["key"] = 1, call.key
     if actions:
-        _, target, args = actions[0]
-        if target != call.target:
-            notes["resolved"] = target
-        if args is not call.args and call.op != "model" and args != call.args:
-            notes["args"] = args
-        if len(actions) > 1:
-            notes["also"] = [[op, target, args["do"]] for op, target, args in actions[1:]]
-        if call.folder:
-            notes["folder"] = True
+        call.annotate(actions, notes)
     return leaf, notes
 
 

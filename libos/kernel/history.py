@@ -64,6 +64,8 @@ class History:
         self.messages: list[int] = []  # the records that add to the transcript
         self.checkpoints: dict[str, int] = {}
         self.tree: str | None = None
+        self.trees: list[tuple[int, str]] = []  # each that the branch has been, from a position on
+        self.asides: dict[int, int] = {}  # by step: the record of a command's uncommitted changes
         self.time = 0
 
     def _move(self, step: Step, status: str) -> None:
@@ -91,6 +93,10 @@ class History:
         step.refused = leaf["verdict"] != "permit" and "approval" not in leaf
         if not step.refused:
             step.uses = (*(step.uses or ()), *leaf.get("uses", ()))
+            if step.parent and step.effect == EXTERNAL and step.op == "net":
+                outer = self.steps[step.parent - 1]
+                if outer.op == "exec":  # running it again could repeat this in other words
+                    outer.effect = EXTERNAL
             self._move(step, ASKING if step.effect == QUESTION else RUNNING)
         else:
             step.approval = None
@@ -102,12 +108,21 @@ class History:
         if step.order is None:
             step.order = position
         if "tree" in leaf:
-            self.tree = leaf["tree"]
+            self.branch(position, leaf["tree"])
+            self.asides.pop(leaf.get("commits", step.number), None)
         if "messages" in leaf:
             self.messages.append(position)
         if "checkpoint" in leaf:
             self.checkpoints[leaf["checkpoint"]] = position
         self._end(step)
+
+    def on_aside(self, position: int, leaf: Leaf) -> None:
+        self.asides[leaf["step"]] = position
+
+    def branch(self, position: int, tree: str | None) -> None:
+        self.tree = tree
+        if tree:
+            self.trees.append((position, tree))
 
     def on_cancel(self, position: int, leaf: Leaf) -> None:
         step = self.steps[leaf["step"] - 1]

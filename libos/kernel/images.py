@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,11 +18,13 @@ from libos.capabilities.budget import parse_budget
 from libos.capabilities.grants import Grant
 from libos.documents import Document, Problem, read_text, unknown
 from libos.errors import BadInput
+from libos.kernel import enclosure
 from libos.kernel.failures import summary
 from libos.kernel.tools import HostTool, by_name
 from libos.models.providers import check_name
 
 LOOP = "libos.tools.loop"  # the program of a `model:` image; a layer above this one
+COMMAND = "libos.kernel.command"
 
 
 class Image(BaseModel):
@@ -31,19 +33,30 @@ class Image(BaseModel):
     name: str | None = None
     program: str | None = None
     model: str | None = None
+    command: str | list[str] | None = None
     instructions: str = ""
     tools: list[str] = []
     policy: str | None = None
     grants: list[dict[str, Any]] | None = None
     budget: dict[str, Any] = {}
+    sandbox: Any = {}
+    limits: Any = {}
+    env: Any = []
+    expose: Any = []
+    forward: Any = []
+    secrets: Any = {}
+
+    def enclosure(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in enclosure.KEYS}
 
 
 class Loaded:
     """An image with its code imported."""
 
     def __init__(self, path: Path, image: Image, fault: Callable[[Problem], BadInput]) -> None:
+        """`path` is the image's file or, if it has none, the folder that its paths start from."""
         self.path, self.image = path, image
-        self.files = [path]
+        self.folder, self.files = (path, []) if path.is_dir() else (path.parent, [path])
         self._fault = fault
         functions = [self._find(("tools", at), ref) for at, ref in enumerate(image.tools)]
         try:
@@ -51,7 +64,7 @@ class Loaded:
         except BadInput as error:
             raise fault((("tools",), str(error))) from None
         if image.program is None:
-            self.program = importlib.import_module(LOOP).main
+            self.program = importlib.import_module(LOOP if image.model else COMMAND).main
             return
         self.program = self._find(("program",), image.program)
         try:
@@ -63,8 +76,11 @@ class Loaded:
             raise fault((("program",), "must be `async def main(proc, goal)`"))
 
     @classmethod
-    def read(cls, file: str | os.PathLike[str]) -> "Loaded":
-        document = Document(read_text(Path(file)), os.fspath(file))
+    def read(cls, file: str | os.PathLike[str] | Mapping[str, Any]) -> "Loaded":
+        if isinstance(file, Mapping):
+            document, file = Document(file, "image"), Path.cwd()
+        else:
+            document = Document(read_text(Path(file)), os.fspath(file))
         if isinstance(document.data, dict):  # a key with nothing after it is a key left out
             for key in [key for key, value in document.data.items() if value is None]:
                 if key in Image.model_fields and key not in ("grants", "policy"):
@@ -85,19 +101,21 @@ class Loaded:
         """The image's part of a start record."""
         image = self.image
         grants = [{"op": "tool", "target": name} for name in self.tools]
-        kept = image.model_dump(include={"program", "model", "instructions", "tools"})
+        kept = image.model_dump(include={"program", "model", "command", "instructions", "tools"})
         return {
             "name": image.name or self.path.stem,
             "image": {"path": str(self.path), **kept},
             "grants": (grants if image.grants is None else image.grants)
-            + ([{"op": "model", "target": image.model}] if image.model else []),
+            + ([{"op": "model", "target": image.model}] if image.model else [])
+            + ([{"op": "exec", "target": "*"}] if image.command else []),
+            "enclosure": enclosure.settle(image.enclosure(), self.folder),
             "grants_left_out": image.grants is None,
             "budget": ({"calls": limits.MODEL_CALLS} if image.model else {}) | image.budget,
         }
 
     def _find(self, where: tuple[str | int, ...], reference: str) -> Any:
         file, _, name = reference.rpartition(":")
-        path = self.path.parent / file
+        path = self.folder / file
         if not file.endswith(".py") or not name.isidentifier():
             raise self._fault((where, f"write FILE.py:FUNCTION, not {reference!r}"))
         if not path.is_file():
@@ -116,9 +134,13 @@ class Loaded:
 
 
 def _problems(image: Image) -> Iterator[Problem]:
-    if (image.program is None) == (image.model is None):
-        where = ("model",) if image.model else ()
-        yield where, "an image has either `program: FILE.py:FUNCTION` or `model: PROVIDER:NAME`"
+    kinds = [key for key in ("program", "model", "command") if getattr(image, key) is not None]
+    if len(kinds) != 1:
+        choice = "`program: FILE.py:FUNCTION`, `model: PROVIDER:NAME` and `command: COMMAND`"
+        yield tuple(kinds[-1:]), f"an image has exactly one of {choice}"
+    if image.command is not None and not "".join(image.command).strip():
+        yield ("command",), "is empty"
+    yield from enclosure.problems(image.enclosure())
     if image.instructions and image.model is None:
         yield ("instructions",), "only a `model:` image has instructions"
     for key in ("grants", "policy"):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from libos.audit.store import Store
 from libos.errors import BadInput
+from libos.kernel.failures import printable
 from libos.kernel.state import State
 
 
@@ -57,7 +58,7 @@ def rows(store: Store, where: str = "1", *values: Any) -> list[Row]:
 
 def find_pid(store: Store, text: str) -> str:
     """A process by its id, by a unique start of it, or by a name that only one has."""
-    text = text.strip()
+    text = printable(str(text)).strip()
     found = rows(store, "pid = ?", text) or rows(store, "name = ?", text)
     if re.fullmatch("[0-9a-fA-F]{1,12}", text):
         found = list({*found, *rows(store, "pid BETWEEN ?1 AND ?1 || 'g'", text.lower())})

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -20,7 +20,6 @@ from libos.kernel.state import ENDS, State
 
 if TYPE_CHECKING:
     from libos.audit.verify import Verified
-    from libos.memory.changes import Change
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -86,10 +85,11 @@ class Inspector:
             pid, lambda j, state: reports.report(state, j.account(state), is_orphaned(j, state))
         )
 
-    def log(self, pid: str) -> list[StepReport]:
+    def log(self, pid: str, steps: Container[int] | None = None) -> list[StepReport]:
         def job(journal: Journal, state: State) -> list[StepReport]:
             orphaned = is_orphaned(journal, state)
-            return [reports.report_step(state, step, orphaned) for step in state.steps]
+            wanted = (step for step in state.steps if steps is None or step.number in steps)
+            return [reports.report_step(state, step, orphaned) for step in wanted]
 
         return self._read(pid, job)
 
@@ -120,18 +120,6 @@ class Inspector:
             ]
 
         return sorted(journal.read(job), key=lambda request: request.time)
-
-    def diff(self, pid: str) -> list["Change"]:
-        """What `apply` would change, and with `.ignored` what it would only if asked."""
-        from libos.memory.changes import diff
-
-        folder, base, tree = self._read(pid, lambda _, state: branch_of(state))
-        return diff(self._journal().store, folder, base, tree)
-
-    def patch(self, change: "Change") -> str:
-        from libos.memory.changes import patch
-
-        return patch(self._existing().store, change)
 
     def key(self) -> str:
         """The public key, in the text form of C2SP `signed-note`."""
@@ -169,9 +157,3 @@ def asking(journal: Journal, prefix: str = "") -> list[str]:
         owned = index.rows(journal.store, "owner IS NOT NULL")
         pids += [row.pid for row in owned if not has_owner(journal, row.pid, row.owner)]
     return list(dict.fromkeys(pids))
-
-
-def branch_of(state: State) -> tuple[Path, str, str]:
-    if not (state.spec["workspace"] and state.base and state.tree):
-        raise BadInput(f"Process {state.pid} has no workspace, so it has no files.")
-    return Path(state.spec["workspace"]), state.base, state.tree

@@ -1,6 +1,7 @@
 """The verdict on a call: capability table, then policy, then budget. It does no I/O of its own."""
 
 from collections.abc import Callable, Container, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from libos.capabilities.action import Action
@@ -10,6 +11,8 @@ from libos.capabilities.hosts import naming
 from libos.errors import BudgetExceeded, Denied
 from libos.kernel.protected import Protected
 from libos.policy.policy import Policy
+
+STRICTNESS = ("permit", "defer", "deny")
 
 # Rules of the kernel's own, which no policy can disable.
 FORK, TWIN = "fork-rehearsal", "unknown-outcome"
@@ -75,24 +78,56 @@ class Authority(NamedTuple):
     def hides(self, path: str, folder: bool) -> bool:
         return self.reading(path, folder).verdict == "deny"
 
+    def veils(self, path: str, folder: bool) -> bool:
+        """Unless reading it needs no approval and spends no use, no search or command sees it."""
+        ruling = self.reading(path, folder)
+        return ruling.verdict != "permit" or bool(ruling.uses)
+
+    def reaches(self, op: str) -> bool:
+        return any(op in grant.ops for grant in self.grants.values())
+
+    def view(self, purpose: str) -> str:
+        """Changes whenever `reading` could rule otherwise, so that its answers can be kept."""
+        grants = [
+            (g.id, g.spec, g.id in self.revoked, g.uses is not None and self.used.get(g.id, 0))
+            for g in (*self.grants.values(), *(self.ceiling or ()))
+            if "fs.read" in g.ops and (g.expires is None or self.now < g.expires)
+        ]
+        clock = self.now if _reads_the_clock(self.policy) else 0
+        rest = self.ceiling is None, self.protected.sealed, self.policy.digest, self.context, clock
+        return ascii((purpose, grants, rest))
+
     def frozen(self) -> "Authority":
         """A copy for use outside the log's lock."""
         revoked = {id for id in self.grants if id in self.revoked}
         return self._replace(grants={**self.grants}, used={**self.used}, revoked=revoked)
 
 
-def combine(actions: list[Action], rule: Callable[[Action], Ruling]) -> Ruling:
-    """One ruling for a call of several actions, such as a move: the strictest."""
+@lru_cache(maxsize=32)
+def _reads_the_clock(policy: Policy) -> bool:
+    rules = (rule for rule in policy.rules if "fs.read" in rule.selector.ops)
+    return any(rule.when and "now" in rule.when.text for rule in rules)
+
+
+def combine(actions: list[Action], rule: Callable[[Action], Ruling], target: str) -> Ruling:
+    """One ruling for a call of several actions, such as a move or a pipeline."""
     rulings = []
     for action in actions:
-        ruling = rule(action)
+        rulings.append(ruling := rule(action))
+        if ruling.verdict != "permit" and action.target != target:
+            reason = f"{ruling.reason} That is for {action.op} {action.target[:200]!r}."
+            rulings[-1] = ruling._replace(reason=reason)
         if ruling.verdict == "deny":
-            where = "" if action is actions[0] else f" It needs {action.op} on {action.target!r}."
-            return ruling._replace(reason=ruling.reason + where)
-        rulings.append(ruling)
-    deciding = [ruling for ruling in rulings if ruling.verdict == "defer"] or rulings
-    rules = dict.fromkeys(id for ruling in deciding for id in ruling.rules)
-    uses = dict.fromkeys(id for ruling in rulings for id in ruling.uses)
+            break
+    return merge(rulings)
+
+
+def merge(rulings: list[Ruling]) -> Ruling:
+    """The strictest, with the rules of all that agree with it."""
+    verdict = max((each.verdict for each in rulings), key=STRICTNESS.index, default="permit")
+    deciding = [each for each in rulings if each.verdict == verdict] or [Ruling("permit", [])]
+    rules = dict.fromkeys(id for each in deciding for id in each.rules)
+    uses = dict.fromkeys(id for each in rulings for id in each.uses)
     return deciding[0]._replace(rules=list(rules), uses=tuple(uses))
 
 

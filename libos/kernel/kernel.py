@@ -5,17 +5,18 @@ import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, Unpack
 
 from libos.audit.records import Leaf
 from libos.errors import BadInput
 from libos.kernel import lifecycle, policies
 from libos.kernel.attached import Attached
 from libos.kernel.attaching import Attaching
+from libos.kernel.branches import Branches
 from libos.kernel.callers import forget_loops
+from libos.kernel.enclosure import Enclosure, check_present
 from libos.kernel.inspector import PathLike
 from libos.kernel.journal import Journal
-from libos.kernel.operator import Operator
 from libos.kernel.primitives.model import close_clients
 from libos.kernel.process import Process
 from libos.kernel.replay import Changed, Replayed, replay, what_if
@@ -24,13 +25,14 @@ from libos.kernel.run import Run, Watch
 from libos.kernel.runner import Program, run_to_end
 from libos.kernel.state import State, fold_state
 from libos.kernel.tools import by_name
+from libos.network.secrets import NONE, Secrets
 from libos.policy.policy import Policy
 
 T = TypeVar("T")
 Tools = Iterable[Callable[..., Any]]
 
 
-class Kernel(Operator):
+class Kernel(Branches):
     """One store, made on first use. Safe to share between threads and across `fork()`."""
 
     def __init__(
@@ -52,13 +54,14 @@ class Kernel(Operator):
         tools: Tools = (),
         *,
         grants: lifecycle.Specs | None = None,
-        budget: Mapping[str, float] | None = None,
+        budget: Mapping[str, float | str] | None = None,
         context: Mapping[str, Any] | None = None,
         workspace: PathLike | None = None,
         resume: bool = False,
         session: bool = False,
         on_defer: Literal["wait", "raise"] = "wait",
         watch: Watch | None = None,
+        **enclosure: Unpack[Enclosure],
     ) -> Attached:
         """Make the calling code a process.
 
@@ -70,32 +73,40 @@ class Kernel(Operator):
         if resume and session:
             raise BadInput("Give resume=True or session=True, not both.")
         mode = "session" if session else "resume" if resume else "new"
-        attaching = Attaching(name, by_name(tools), grants, budget, context, workspace, mode)
+        attaching = Attaching(
+            name, by_name(tools), grants, budget, context, workspace, mode, enclosure
+        )
         attaching.policy, attaching.on_defer, attaching.watch = self._policy, on_defer, watch
         journal = self._journal()
+        if workspace is not None:
+            self.recover()
         process = Attached(lambda: attaching.claim(journal), session)
         self._attached.add(process)
         return process
 
     def start(
         self,
-        image: PathLike,
+        image: PathLike | Mapping[str, Any],
         goal: str = "",
         *,
         workspace: PathLike | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> str:
-        """Create a process from an image, ready for `resume` to run it, and return its pid."""
+        """Create a process, ready for `resume` to run it, and return its pid.
+
+        `image` is a file, or a mapping with the same keys and paths from the current folder.
+        """
         from libos.kernel.images import Loaded
 
         loaded = Loaded.read(image)
-        own = loaded.image.policy and loaded.path.parent / loaded.image.policy
+        own = loaded.image.policy and loaded.folder / loaded.image.policy
         policy = policies.for_start(self._policy, own)
         spec = loaded.spec() | {"goal": goal, "context": lifecycle.check_context(context)}
         spec |= {"workspace": _workspace(workspace, spec), "session": False}
         journal = self._journal()
-        record = lifecycle.prepare(journal, spec, policy, loaded.files)
-        return journal.write(lambda _: lifecycle.start(journal, record, policy)).pid
+        self.recover()
+        with lifecycle.prepared(journal, spec, policy) as record:
+            return journal.write(lambda _: lifecycle.start(journal, record, policy)).pid
 
     async def resume_async(
         self, pid: str, *, wait: bool = False, watch: Watch | None = None
@@ -116,7 +127,9 @@ class Kernel(Operator):
         policy = policies.for_resume(
             self._policy, journal.store, state.policy_path, state.policy_digest
         )
-        process, program = self._load(journal, state, policy)
+        process, program = self._load(
+            journal, state, policy, check_present(state.spec["enclosure"])
+        )
         process.run.watch = watch or Watch()
 
         def claim(journal: Journal, state: State) -> None:
@@ -130,7 +143,7 @@ class Kernel(Operator):
 
     async def run_async(
         self,
-        image: PathLike,
+        image: PathLike | Mapping[str, Any],
         goal: str = "",
         *,
         workspace: PathLike | None = None,
@@ -151,15 +164,15 @@ class Kernel(Operator):
         journal = self._existing()
         state = self._read(pid, lambda j, state: fold_state(j.log, j.chain, state.pid))
         if program is None:
-            process, program = self._load(journal, state, Policy.permissive())
+            process, program = self._load(journal, state, Policy.permissive(), NONE)
         else:
-            process = Process(Run(journal, state, Policy.permissive(), ()))
+            process = Process(Run(journal, state, Policy.permissive()))
             process.run.tools = by_name(tools)
         return await replay(process, program, state)
 
     def run(
         self,
-        image: PathLike,
+        image: PathLike | Mapping[str, Any],
         goal: str = "",
         *,
         workspace: PathLike | None = None,
@@ -195,7 +208,9 @@ class Kernel(Operator):
 
         return asyncio.run(main())
 
-    def _load(self, journal: Journal, state: State, policy: Policy) -> tuple[Process, Program]:
+    def _load(
+        self, journal: Journal, state: State, policy: Policy, secrets: Secrets
+    ) -> tuple[Process, Program]:
         from libos.kernel.images import Loaded
 
         if not state.spec["image"]:
@@ -205,7 +220,7 @@ class Kernel(Operator):
                 f"it: kernel.attach({state.pid!r}, {mode}=True), or kernel.replay(pid, program)."
             )
         loaded = Loaded.recorded(state.spec["image"])
-        process = Process(Run(journal, state, policy, loaded.files))
+        process = Process(Run(journal, state, policy, loaded.files, secrets))
         process.image, process.run.tools = loaded.image, dict(loaded.tools)
         return process, loaded.program
 

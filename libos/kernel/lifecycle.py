@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from libos.capabilities.budget import parse_budget
 from libos.capabilities.grants import Grant
 from libos.errors import BadInput, Diverged, LibosError, Stopped
 from libos.kernel import failures
+from libos.kernel.enclosure import check_present
 from libos.kernel.journal import Journal
 from libos.kernel.judge import Authority
 from libos.kernel.protected import Protected
@@ -57,24 +59,27 @@ def default_model(spec: Leaf) -> str:
     raise BadInput('Name the model, and grant it: proc.model(messages, model="openai:NAME").')
 
 
-def prepare(
-    journal: Journal, spec: Leaf, policy: Policy, loaded: Iterable[str | Path]
-) -> tuple[Leaf, bytes]:
-    """A start record. The snapshot is taken here, outside the lock, and of readable files only."""
+@contextmanager
+def prepared(journal: Journal, spec: Leaf, policy: Policy) -> Iterator[tuple[Leaf, bytes]]:
+    """A start record, to commit within the block. Its snapshot is of the readable files only."""
     now = int(journal.clock() * 1000)
     grants = check_grants(spec["grants"], now=now)
     leaf: Leaf = {"kind": "start", "grants": list(grants), "policy": policy.digest}
     leaf |= {"budget": parse_budget(spec["budget"]), "charges": {"processes": 1}}
     spec = {**spec, "policy": policy.path and str(policy.path)}
     payload = freeze(spec, "The process")
-    if spec["workspace"]:
-        from libos.memory.snapshot import snapshot
+    secrets = check_present(spec["enclosure"])
+    with ExitStack() as held:
+        if spec["workspace"]:
+            from libos.memory.private import pinned
+            from libos.memory.snapshot import snapshot
 
-        folder = Path(spec["workspace"])
-        protected = Protected(folder, journal.store.home, loaded)
-        authority = Authority(grants, None, 0, {}, (), protected, policy, spec["context"], now)
-        leaf["tree"] = snapshot(journal.store, folder, authority.hides)
-    return leaf, payload
+            folder = Path(spec["workspace"])
+            protected = Protected(folder, [journal.store.home, *secrets.files], ())
+            reader = Authority(grants, None, 0, {}, (), protected, policy, spec["context"], now)
+            held.enter_context(pinned(journal.store))
+            leaf["tree"] = snapshot(journal.store, folder, reader.hides, reader.view("snapshot"))
+        yield leaf, payload
 
 
 # Inside a job
@@ -208,7 +213,9 @@ def release(run: Run, fields: Leaf | None = None, said: Leaf | None = None) -> N
         state = journal.state(run.pid)
         if state.epoch == run.epoch and state.owner and state.owner == journal.owners.mine:
             journal.append(
-                state, {"kind": "release", **(fields or {})}, freeze(said) if said else None
+                state,
+                {"kind": "release", **(fields or {})},
+                run.discreet(freeze(said)) if said else None,
             )
 
     try:

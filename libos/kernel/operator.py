@@ -11,8 +11,9 @@ from libos.audit.values import freeze, thaw
 from libos.errors import BadInput, BudgetExceeded
 from libos.kernel import approvals, index, lifecycle
 from libos.kernel.approvals import Request
+from libos.kernel.failures import printable
 from libos.kernel.history import Step
-from libos.kernel.inspector import Inspector, asking, branch_of, is_orphaned
+from libos.kernel.inspector import Inspector, asking, is_orphaned
 from libos.kernel.journal import Journal
 from libos.kernel.primitives.ambient import checkpoint_problem
 from libos.kernel.state import State
@@ -21,7 +22,7 @@ from libos.kernel.tools import simplify
 T = TypeVar("T")
 
 
-def _who(by: str | None) -> str:
+def who(by: str | None) -> str:
     if by is not None and not (isinstance(by, str) and by.strip()):
         raise BadInput("`by` names the person who decides. Leave it out for the current user.")
     try:
@@ -44,7 +45,7 @@ class Operator(Inspector):
 
     def _note(self, pid: str, leaf: Leaf, by: str | None, **said: Any) -> None:
         """Put a decision on record, for a process that can still go on."""
-        payload = freeze({"by": _who(by), **said})
+        payload = freeze({"by": who(by), **said})
         self._write(pid, lambda journal, state: journal.append(_open(state), leaf, payload))
 
     def approve(self, id: str, by: str | None = None, note: str = "") -> Request:
@@ -74,8 +75,8 @@ class Operator(Inspector):
     def _answer(
         self, id: str, answer: str, by: str | None, note: str, value: Any = None
     ) -> Request:
-        journal, prefix = self._existing(), str(id).strip().lower()
-        said = {"by": _who(by), "note": note, "value": thaw(freeze(value, "result", simplify))}
+        journal, prefix = self._existing(), printable(str(id)).strip().lower()
+        said = {"by": who(by), "note": note, "value": thaw(freeze(value, "result", simplify))}
 
         def find(_: None) -> tuple[State, Step]:
             states = map(journal.state, asking(journal, prefix))
@@ -102,18 +103,19 @@ class Operator(Inspector):
         self,
         pid: str,
         *grants: Mapping[str, Any],
-        budget: Mapping[str, float] | None = None,
+        budget: Mapping[str, float | str] | None = None,
         by: str | None = None,
     ) -> list[str]:
         """Add grants, and return their ids. `budget` sets new totals, shared with its forks."""
-        who = _who(by)
+        person = who(by)
         return self._write(
-            pid, lambda j, state: lifecycle.grant(j, _open(state), grants, {**(budget or {})}, who)
+            pid,
+            lambda j, state: lifecycle.grant(j, _open(state), grants, {**(budget or {})}, person),
         )
 
     def revoke(self, pid: str, *ids: str, by: str | None = None) -> None:
         """For good, and in every fork of the process. `show` lists the ids."""
-        payload = freeze({"by": _who(by)})
+        payload = freeze({"by": who(by)})
 
         def job(journal: Journal, state: State) -> None:
             if not ids or (set(ids) - state.grants.keys()):
@@ -131,7 +133,7 @@ class Operator(Inspector):
         self._note(pid, {"kind": "unpause"}, by)
 
     def kill(self, pid: str, by: str | None = None) -> None:
-        self._note(pid, {"kind": "kill"}, by, error=f"Killed by {_who(by)}.")
+        self._note(pid, {"kind": "kill"}, by, error=f"Killed by {who(by)}.")
 
     def checkpoint(self, pid: str, name: str) -> None:
         """Name the process's present point, for `fork`."""
@@ -146,40 +148,18 @@ class Operator(Inspector):
         def job(journal: Journal, state: State) -> str:
             if journal.account(state).exhausted("processes"):
                 raise BudgetExceeded("The `processes` budget is spent, and a fork counts as one.")
-            leaf = {"kind": "fork", "source": state.pid, "root": state.root, "cut": _cut(state, at)}
+            leaf = {
+                "kind": "fork",
+                "source": state.pid,
+                "root": state.root,
+                "cut": cut_of(state, at),
+            }
             leaf |= {"policy": state.policy_digest, "charges": {"processes": 1}}
             return journal.create(
                 leaf | ({"live": 1} if live else {}), freeze(state.policy_path)
             ).pid
 
         return self._write(pid, job)
-
-    def apply(self, pid: str, ignored: bool = False) -> list[str]:
-        """Write the branch's changes to the folder, or raise Conflict and write nothing."""
-        from libos.memory.apply import apply
-        from libos.memory.changes import diff, without
-
-        pid, (folder, base, tree) = self._read(pid, lambda _, state: (state.pid, branch_of(state)))
-        store = self._journal().store
-        changes = diff(store, folder, base, tree)
-        left = [change for change in changes if change.ignored and not ignored]
-        if len(left) == len(changes):
-            return []
-        self._write(pid, lambda journal, state: None)  # if the log can't be written, stop here
-        written = apply(store, folder, [each for each in changes if ignored or not each.ignored])
-        leaf = {"kind": "apply", "tree": without(store, tree, left)}
-        payload = freeze({"by": _who(None), "paths": [*map(os.fsencode, written)]})
-        self._write(pid, lambda journal, state: journal.append(state, leaf, payload))
-        return written
-
-    def discard(self, pid: str) -> None:
-        """Drop the branch's changes. A fork from an earlier step still has them."""
-
-        def job(journal: Journal, state: State) -> None:
-            branch_of(state)
-            journal.append(state, {"kind": "discard"})
-
-        self._write(pid, job)
 
 
 def _open(state: State) -> State:
@@ -188,7 +168,7 @@ def _open(state: State) -> State:
     return state
 
 
-def _cut(state: State, at: int | str | None) -> int:
+def cut_of(state: State, at: int | str | None) -> int:
     """The position of the last record that the fork inherits."""
     if at is None:
         return state.last

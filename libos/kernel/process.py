@@ -20,15 +20,18 @@ from libos.kernel.flow import make
 from libos.kernel.primitives.ambient import Catalog, Checkpoint, Now, Random, Sleep
 from libos.kernel.primitives.ask import Ask
 from libos.kernel.primitives.code import CodeCall, CodeResult
+from libos.kernel.primitives.exec import ExecCall, ExecResult, execute
 from libos.kernel.primitives.fs import FileRead, FileWrite, PathLike
 from libos.kernel.primitives.model import ModelCall
 from libos.kernel.primitives.tool import ToolCall
 from libos.kernel.run import Run
 from libos.kernel.tools import Function, host_tool, simplify
 from libos.models.reply import Reply
+from libos.network.secrets import placeholders
 
 if TYPE_CHECKING:
     from libos.kernel.images import Image
+    from libos.network.messages import Response
 
 T = TypeVar("T")
 _blocking: ContextVar[int] = ContextVar("libos.blocking", default=0)  # the thread inside `sync`
@@ -54,6 +57,11 @@ class Process:
     @property
     def context(self) -> Mapping[str, Any]:
         return MappingProxyType(thaw(freeze(self.run.spec["context"])))
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """A placeholder for each secret, which becomes its value in a header for its hosts."""
+        return placeholders(self.run.spec["enclosure"].get("secrets", {}))
 
     @property
     def fs(self) -> "Files":
@@ -132,6 +140,33 @@ class Process:
         self, source: str, language: str = "python", timeout: float | None = None
     ) -> CodeResult:
         return cast(CodeResult, await self._make(CodeCall(self, source, language, timeout)))
+
+    async def exec(
+        self,
+        command: str | Sequence[PathLike],
+        timeout: float | str | None = None,
+        *,
+        stdin: str | bytes | None = None,
+        memory: int | str | None = None,
+        processes: int | None = None,
+        disk: int | str | None = None,
+        output: int | str | None = None,
+    ) -> ExecResult:
+        """Run a command in the container: text under bash, or a list of words with no shell."""
+        limits = {"memory": memory, "processes": processes, "disk": disk, "output": output}
+        call = ExecCall(self, command, {"timeout": timeout, "stdin": stdin, **limits})
+        return await execute(self, call)
+
+    async def fetch(
+        self,
+        url: str,
+        method: str = "GET",
+        headers: Mapping[str, str] | None = None,
+        body: str | bytes | None = None,
+    ) -> "Response":
+        from libos.kernel.primitives.net import fetch
+
+        return await fetch(self, url, method, headers, body)
 
     async def model(
         self,

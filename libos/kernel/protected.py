@@ -4,12 +4,13 @@ import os
 import sys
 import unicodedata
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 
 from libos.capabilities.action import Action
 from libos.errors import BadInput
 
-STORE = "libos-store", "This is libos's own store, which no grant reaches."
+STORE = "libos-store", "This is libos's own store or a brokered secret, which no grant reaches."
 LOADED = "loaded-code", "This is the agent's own image, code or policy, which no grant can write."
 
 
@@ -19,24 +20,31 @@ def _fold(path: str) -> str:
 
 
 class Protected:
-    def __init__(self, workspace: Path | None, home: Path, loaded: Iterable[str | Path]) -> None:
-        self._sealed: tuple[str, ...] = ()
+    def __init__(
+        self, workspace: Path | None, secret: list[Path], loaded: Iterable[str | Path]
+    ) -> None:
+        """`secret` has the store, and the files that brokered secrets come from."""
+        self._secret = secret
+        self.sealed: tuple[str, ...] = ()
         self._loaded: set[str] = set()
         if workspace is None:
             return
+        if any(map(workspace.is_relative_to, self.private)):
+            raise BadInput(f"The workspace {workspace} is inside libos's store. Name another.")
+        self.sealed = tuple(f"{path}/" for path in _within(workspace, [*secret, *self.private]))
+        self._loaded = set(_within(workspace, [*loaded, *_modules()]))
+
+    @cached_property
+    def private(self) -> list[Path]:
         from libos.sandbox.build import cache_folder
 
-        private = [Path(os.path.realpath(folder)) for folder in (home, cache_folder())]
-        if any(map(workspace.is_relative_to, private)):
-            raise BadInput(f"The workspace {workspace} is inside libos's store. Name another.")
-        self._sealed = tuple(f"{path}/" for path in _within(workspace, [home, *private]))
-        self._loaded = set(_within(workspace, [*loaded, *_modules()]))
+        return [Path(os.path.realpath(path)) for path in (*self._secret, cache_folder())]
 
     def refusal(self, action: Action) -> tuple[str, str] | None:
         if not action.op.startswith("fs."):
             return None
         path = _fold(action.target)
-        if f"{path}/".startswith(self._sealed):
+        if f"{path}/".startswith(self.sealed):
             return STORE
         return LOADED if action.op == "fs.write" and path in self._loaded else None
 

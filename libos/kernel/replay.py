@@ -1,5 +1,6 @@
 """Going over a recorded run again without touching anything."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,6 @@ from libos.kernel.runner import Program, drive
 from libos.kernel.state import State
 from libos.kernel.tape import Tape
 from libos.policy.policy import Policy
-
-_STRICTNESS = ("permit", "defer", "deny")
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,8 @@ async def replay(process: Process, program: Program, state: State) -> Replayed:
     tape, was = run.journal.read(load)
     run.scope.tape = tape
     _, result, error = await drive(process, program, wait=True)
+    if isinstance(error, KeyboardInterrupt):
+        raise error
     finished = state.ended in ("done", "failed")
     if finished or not tape.played:  # else the record just stops, and so does the replay
         fields, now = lifecycle.ending(run, result, error)
@@ -78,15 +79,13 @@ def what_if(state: State, policy: Policy) -> list[Changed]:
         if "policy" not in leaf or "by" in leaf:
             continue  # needs no consent, or was refused whatever the policy says
         action = request.action()
-        actions = [
-            action,
-            *(Action(op, path, {"do": do}) for op, path, do in notes.get("also", ())),
-        ]
+        actions = [Action(op, os.fsdecode(at), {"do": do}) for op, at, do in notes.get("also", ())]
+        actions += [] if step.op == "fs.write" and action.args["do"] == "commit" else [action]
+        how = {flag: flag in notes for flag in ("folder", "named")}
         decisions = [
-            policy.decide(each, state.spec["context"], now=leaf["time"], folder="folder" in notes)
-            for each in actions
+            policy.decide(each, state.spec["context"], now=leaf["time"], **how) for each in actions
         ]
-        now, rules, _ = max(decisions, key=lambda each: _STRICTNESS.index(each.verdict))
+        now, rules, _ = max(decisions, key=lambda each: judge.STRICTNESS.index(each.verdict))
         if now == "permit" and not judge.REASONS.keys().isdisjoint(leaf["rules"]):
             now = "defer"
         if now != leaf["verdict"]:

@@ -1,5 +1,6 @@
 """A process and its steps as an operator sees them. Built inside a job, from checked records."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,15 @@ class GrantReport:
 
 
 @dataclass(frozen=True)
+class Aside:
+    """A command's changes that were not committed. No permit covered the `held` paths."""
+
+    step: int
+    reason: str
+    held: list[str]
+
+
+@dataclass(frozen=True)
 class Report(Summary):
     result: Any
     error: str | None
@@ -47,6 +57,9 @@ class Report(Summary):
     workspace: str | None
     changed: bool
     """Whether its branch has changes that are not applied."""
+    asides: list[Aside]
+    command: bool
+    """Whether it is a `command:` image."""
     owned: bool
     grants: list[GrantReport]
     budget: dict[str, float]
@@ -102,6 +115,8 @@ def report(state: State, account: Account, orphaned: bool) -> Report:
         policy=state.policy_path,
         workspace=spec["workspace"],
         changed=state.tree != state.base,
+        asides=[_aside(step, state.records.read(at)[1]) for step, at in state.asides.items()],
+        command=bool(spec["image"] and spec["image"]["command"]),
         owned=bool(state.owner) and not orphaned,
         grants=[
             GrantReport(id, {**grant.spec}, account.used.get(id, 0), grant.expires, id in revoked)
@@ -114,6 +129,10 @@ def report(state: State, account: Account, orphaned: bool) -> Report:
     )
 
 
+def _aside(step: int, said: dict[str, Any]) -> Aside:
+    return Aside(step, said["reason"], [*map(os.fsdecode, said["held"])])
+
+
 def _unscaled(amounts: dict[str, int]) -> dict[str, float]:
     return {name: n if SCALE[name] == 1 else n / SCALE[name] for name, n in amounts.items()}
 
@@ -124,10 +143,10 @@ def report_step(state: State, step: Step, orphaned: bool = False) -> StepReport:
     outcome, result, error = _status(step, orphaned), None, None
     answer = step.answer or request.leaf.get("approval")
     if step.outcome is not None:
-        leaf, (value, _) = state.records.read(step.outcome)
+        leaf, (value, notes) = state.records.read(step.outcome)
         answer, outcome, result = leaf.get("answer", answer), "ok", value
         if kind := leaf.get("error"):
-            result, error = None, str(failures.decode(kind, value))
+            result, error = notes, str(failures.decode(kind, value))
             refusal = "rejected" if "answer" in leaf else "denied"
             outcome = refusal if kind in _REFUSALS else "error"
     return StepReport(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from libos.audit.values import freeze, map_text, thaw
 from libos.capabilities.budget import Account
 from libos.capabilities.grants import Grant
 from libos.documents import read_text
@@ -20,6 +21,7 @@ from libos.kernel.protected import Protected
 from libos.kernel.reports import StepReport, report_step
 from libos.kernel.state import State
 from libos.kernel.tape import Tape
+from libos.network.secrets import NONE, Secrets
 from libos.policy.policy import Policy
 
 if TYPE_CHECKING:
@@ -34,6 +36,10 @@ class Watch:
     """A piece of a model's reply, before the reply is recorded."""
     step: Callable[[StepReport], None] | None = None
     request: Callable[[Request], None] | None = None
+    hidden: Callable[[list[str]], None] | None = None
+    """The paths that a command which is about to start will not see."""
+    terminal: bool = False
+    """A `command:` image gets this OS process's own stdin, stdout and stderr."""
 
 
 class Scope:
@@ -47,18 +53,25 @@ class Scope:
 
 class Run:
     def __init__(
-        self, journal: Journal, state: State, policy: Policy, loaded: Iterable[str | Path]
+        self,
+        journal: Journal,
+        state: State,
+        policy: Policy,
+        loaded: Iterable[str | Path] = (),
+        secrets: Secrets = NONE,
     ) -> None:
+        self.secrets = secrets
         self.journal, self.policy = journal, policy
         self.pid, self.spec, self.epoch = state.pid, state.spec, state.epoch
         self.workspace = Path(state.spec["workspace"]) if state.spec["workspace"] else None
         files = [*loaded, *([policy.path] if policy.path else [])]
-        self.protected = Protected(self.workspace, journal.store.home, files)
+        self.protected = Protected(self.workspace, [journal.store.home, *secrets.files], files)
         self.tools: dict[str, HostTool] = {}
         self.ceiling: list[Grant] | None = None
         self.watch = Watch()
         self.on_defer = "wait"
         self.replaying = False
+        self.impatient: int | None = None  # a thread that must not block: it would suspend the run
         self.scope = Scope()
         self.claimed: dict[int, Call] = {}  # by step
         self.parked: set[Call] = set()
@@ -82,7 +95,7 @@ class Run:
         """Whether only a person can move it on, and it could be resumed from here."""
 
         def waits(call: Call) -> bool:
-            inner = [*call.scope.calls] if call.scope and call.effect != EXTERNAL else []
+            inner = [*call.scope.calls] if call.scope and call.step.effect != EXTERNAL else []
             return call in self.parked or (bool(inner) and all(map(waits, inner)))
 
         calls = [*self.scope.calls]
@@ -101,6 +114,12 @@ class Run:
         if self.parked:
             self.parked.discard(call)
             self.notify()
+
+    def discreet(self, frozen: bytes) -> bytes:
+        """A frozen value without any brokered secret, whichever tool or file it came from."""
+        if not self.secrets or self.secrets.scrub(frozen) == frozen:
+            return frozen
+        return freeze(map_text(thaw(frozen), self.secrets.scrub))
 
     def report(self, call: Call) -> None:
         def read(_: None) -> StepReport:

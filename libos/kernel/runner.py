@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -32,11 +33,11 @@ async def drive(process: Process, program: Program, wait: bool) -> tuple[bool, A
         current.set(None)
         try:
             return await program(process, run.spec["goal"]), None
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
             log.debug("program failed", exc_info=error, extra={"pid": run.pid})
             return None, error
 
-    run.notify = notify
+    run.notify, run.impatient = notify, None if wait else threading.get_ident()
     task = loop.create_task(main())
     task.add_done_callback(lambda _: stirred.set())
     try:
@@ -72,7 +73,7 @@ async def run_to_end(process: Process, program: Program, wait: bool) -> None:
     fields = said = None
     try:
         ended, result, error = await drive(process, program, wait)
-        if isinstance(error, StoreError):
+        if isinstance(error, StoreError | KeyboardInterrupt):
             raise error
         if isinstance(run.stopped, Diverged) or (ended and not run.stopped):
             fields, said = lifecycle.ending(run, result, error)
@@ -85,13 +86,14 @@ async def run_to_end(process: Process, program: Program, wait: bool) -> None:
 
 
 def is_late(run: Run) -> bool:
-    return any(call.effect == EXTERNAL for call in [*run.performing])
+    return any(call.effect == EXTERNAL or call.outlives for call in [*run.performing])
 
 
 async def late_outcomes(run: Run) -> None:
     """An external call that is left behind becomes unknown, so it is worth a wait."""
     deadline = time.monotonic() + limits.LATE_OUTCOME_SECONDS
     for call in [*run.performing]:
-        call.abort()
+        if call.effect != EXTERNAL:
+            call.abort()
     while is_late(run) and time.monotonic() < deadline:
         await asyncio.sleep(limits.TICK_SECONDS / 4)

@@ -24,6 +24,7 @@ class State(History):
         self.spec: dict[str, Any] = {}  # the name, image, goal, context and so on, as at the start
         self.grants: dict[str, Grant] = {}
         self.base: str | None = None  # the tree that the user's folder is taken to have
+        self.applied: list[tuple[str, str | None]] = []  # each apply's undo, and the base before it
         self.policy_path: str | None = None
         self.policy_digest = ""
         self.owner: str | None = None
@@ -53,13 +54,15 @@ class State(History):
     def on_start(self, position: int, leaf: Leaf) -> None:
         self.pid = self.root = leaf["pid"]
         self.first, self.started = position, leaf["time"]
-        self.tree = self.base = leaf.get("tree")
+        self.base = leaf.get("tree")
+        self.branch(position, self.base)
         self.spec = self.records.read(position)[1]
         self._add_grants(leaf, self.spec["grants"])
         self.policy_path, self.policy_digest = self.spec["policy"], leaf["policy"]
 
     def on_fork(self, position: int, leaf: Leaf) -> None:
         self.cut()
+        self.applied = []
         self.pid, self.source = leaf["pid"], leaf["source"]
         self.first, self.started = position, leaf["time"]
         self.owner = self.ended = self.ending = None
@@ -112,10 +115,19 @@ class State(History):
             self.grants[id] = Grant.parse(spec, id, leaf["time"])
 
     def on_apply(self, position: int, leaf: Leaf) -> None:
+        self.applied.append((leaf["undo"], self.base))
         self.base = leaf["tree"]
 
+    def on_undo(self, position: int, leaf: Leaf) -> None:
+        self.base = self.applied.pop()[1]
+
     def on_discard(self, position: int, leaf: Leaf) -> None:
-        self.tree = self.base
+        self.branch(position, self.base)
+        self.asides.clear()
+
+    def on_salvage(self, position: int, leaf: Leaf) -> None:
+        self.branch(position, leaf["tree"])
+        self.asides.clear()
 
     def on_account(self, position: int, leaf: Leaf) -> None:
         """These change only the account, which is shared with forks and folded apart."""
@@ -123,6 +135,8 @@ class State(History):
     TRANSITIONS: ClassVar[dict[str, Callable[["State", int, Leaf], None]]] = {
         "call": History.on_call,
         "outcome": History.on_outcome,
+        "aside": History.on_aside,
+        "salvage": on_salvage,
         "cancel": History.on_cancel,
         "interrupt": History.on_interrupt,
         "answer": History.on_answer,
@@ -137,6 +151,7 @@ class State(History):
         "grant": on_grant,
         "revoke": on_account,
         "apply": on_apply,
+        "undo": on_undo,
         "discard": on_discard,
     }
 

@@ -27,7 +27,7 @@ def verify(home: Path, key: str | None, head: str | None) -> Verified:
             raise store.tampered(f"record {position} is linked to the wrong one before it")
         if position:
             last[leaf["pid"]] = position
-        blobs.update(leaf[name] for name in ("policy", "tree") if name in leaf)
+        blobs.update(leaf[name] for name in ("policy", "tree", "aside") if name in leaf)
 
     # A connection of its own, as a log that fails its checks can't be opened for use.
     with closing(Store(home)) as store, store.transaction(write=False):

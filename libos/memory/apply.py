@@ -1,131 +1,213 @@
-"""The only code that writes to the user's folder: check, stage, then rename."""
+"""The only way into the user's folder: check, journal, stage, then rename. All or nothing."""
 
-import errno
 import fcntl
 import os
-import shutil
-import stat
-from collections.abc import Sequence
-from contextlib import suppress
-from hashlib import sha256
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from libos.audit.store import Store
-from libos.errors import BadInput
-from libos.memory import disk, paths
+from libos.errors import BadInput, LibosError
+from libos.memory import backup, disk, gitdata, paths, private, swaps
+from libos.memory.backup import Content
 from libos.memory.changes import Change
 from libos.memory.nodes import Entry
 from libos.memory.plan import Plan
-
-# A folder left behind loses nothing, whereas stopping would leave the changes half made.
-_FOLDER_STAYS = (errno.ENOTEMPTY, errno.EACCES, errno.EPERM, errno.EBUSY, *disk.ABSENT)
+from libos.memory.swaps import Journal
 
 
-def apply(store: Store, folder: Path, changes: Sequence[Change]) -> list[str]:
-    """Makes the changes that the folder doesn't have yet, and returns their paths."""
+class Applied(NamedTuple):
+    paths: list[str]
+    undo: str
+    label: str = ""
+    undone: bool = False
+    """Whether it is the undoing of that apply that was finished."""
+
+
+Record = Callable[[Applied], object]
+"""Called once the folder has changed. Until it returns, `recover` would report the same."""
+
+
+def apply(
+    store: Store, folder: Path, changes: Sequence[Change], *, label: str, record: Record = bool
+) -> Applied:
+    """Makes the changes that the folder doesn't have yet. `label` is for `recover` to give back."""
     home = os.path.relpath(os.path.realpath(store.home), os.path.realpath(folder))
+    linked = gitdata.shared_folder(folder)
     for change in changes:
-        if home in paths.lineage(change.path):
-            raise BadInput(f"Nothing was applied, because {change.path!r} is inside the store.")
-    if not os.path.isdir(folder):
-        raise BadInput(f"Nothing was applied, because the workspace {folder} no longer exists.")
-    with open(store.home / "apply.lock", "ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        # What a killed apply had staged.
-        for path in {step for c in changes if c.new for step in paths.lineage(c.path)}:
-            _unstage(folder, path)
-        plan = Plan(store, folder, changes)
-        tops = sorted({top for top, _, _ in plan.create})
-        try:
-            _stage(store, folder, plan)
-            plan.confirm()
-            removed = _commit(folder, plan, tops)
-        except BaseException:
-            for top in tops:
-                _unstage(folder, top)
-            raise
-    written = {change.path for _, change, _ in plan.create}
-    removed &= {change.path for change in changes}
-    return sorted(written | removed | plan.unlink | plan.chmod.keys())
+        path, refusal = change.path, ""
+        if home in paths.lineage(path):
+            refusal = "is inside the store"
+        elif change.new and change.new.live and not change.is_folder:
+            refusal = "has content that is not in the store"
+        elif linked and change.old and re.fullmatch(r"\.git/worktrees/[^/]+/gitdir", path):
+            refusal = "ties a worktree to its repository"
+        if refusal:
+            raise BadInput(f"Nothing was applied, because {path!r} {refusal}.")
+    # Files get the present time, so that build tools notice them, but keep their order.
+    times = sorted({change.new.time for change in changes if change.new})
+    now = dict(zip(times, range(time.time_ns() - len(times), 2**64), strict=False))
+    changes = [replace(c, new=c.new and c.new._replace(time=now[c.new.time])) for c in changes]
+
+    def content(entry: Entry) -> Iterator[bytes]:
+        yield store.blob(entry.digest.hex())
+
+    with _alone(store):
+        return _report(store, _transact(store.home, folder, changes, content, label, None), record)
 
 
-def _staged(path: str) -> str:
-    """Beside its destination, so on the same file system, and the same name on every attempt."""
-    return paths.join(paths.parent(path), f".libos-{sha256(os.fsencode(path)).hexdigest()[:32]}")
+def undo(store: Store, folder: Path, undo: str, *, record: Record = bool) -> list[str]:
+    """Puts back what an apply replaced, or raises Conflict and changes nothing."""
+    with _alone(store):
+        place = store.home / "undo" / undo
+        if not re.fullmatch("[0-9a-f]+", undo) or not (place / "changes").exists():
+            raise BadInput("There is nothing to undo: that apply was undone already, or freed.")
+        applied = swaps.read(store.home, undo)
+        if applied.folder != Path(os.path.realpath(folder)):
+            raise BadInput(f"Nothing was undone, because that was applied to {applied.folder}.")
+        journal = _transact(store.home, folder, *backup.restoring(place), applied.label, undo)
+        return _report(store, journal, record).paths
 
 
-def _stage(store: Store, folder: Path, plan: Plan) -> None:
+def recover(store: Store, *, record: Record = bool) -> list[Applied]:
+    """Finishes or takes back what a kill interrupted, and returns what it finished."""
+    if not swaps.pending(store.home):
+        return []
+    with _alone(store):
+        done = [id for id, step in swaps.pending(store.home).items() if step == "done"]
+        return [_report(store, swaps.read(store.home, id), record) for id in done]
+
+
+@contextmanager
+def _alone(store: Store) -> Iterator[None]:
+    """With the lock, whatever is pending was left by a dead process."""
+    home = store.home
+    try:
+        with private.pinned(store), open(home / "apply.lock", "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for id, step in swaps.pending(home).items():
+                journal = swaps.read(home, id)
+                if step == "staging":
+                    _abandon(home, journal)
+                elif step == "swapping" and journal.folder.is_dir():
+                    try:
+                        _swap(home, journal, strict=False)
+                    except BadInput:
+                        continue  # it was taken back
+                elif step == "done":
+                    swaps.tidy(journal)
+            yield
+    except OSError as error:
+        raise LibosError(
+            f"An apply was interrupted: {error}. Mend that and run `agentctl doctor`, which "
+            "finishes it or takes it back."
+        ) from error
+
+
+def _transact(
+    home: Path,
+    folder: Path,
+    changes: Sequence[Change],
+    content: Content,
+    label: str,
+    undoes: str | None,
+) -> Journal:
+    folder = Path(os.path.realpath(folder))
+    if not folder.is_dir():
+        raise BadInput(f"Nothing was changed, because the workspace {folder} no longer exists.")
+    journal = None
+    try:
+        plan = Plan(folder, changes, lambda entry: b"".join(content(entry)))
+        id = f"{time.time_ns():016x}{secrets.token_hex(4)}"
+        journal = Journal(id, label, folder, plan.paths, plan.swaps, plan.chmod, undoes)
+        swaps.begin(home, journal)
+        written = _stage(journal, plan, content)
+        if not undoes:
+            backup.keep(home / "undo" / id, journal, written, content)
+        plan.confirm()
+    except BaseException as error:
+        if journal:
+            _abandon(home, journal)
+        raise _explained(error) from None
+    swaps.advance(home, id, "staging", "swapping")
+    _swap(home, journal, strict=True)
+    return journal
+
+
+def _swap(home: Path, journal: Journal, strict: bool) -> None:
+    try:
+        swaps.forward(journal, strict)
+    except BaseException as error:
+        swaps.backward(journal)
+        swaps.advance(home, journal.id, "swapping", "staging")
+        _abandon(home, journal)
+        raise _explained(error) from None
+    swaps.advance(home, journal.id, "swapping", "done")
+    swaps.tidy(journal)
+
+
+def _abandon(home: Path, journal: Journal) -> None:
+    swaps.tidy(journal)
+    (home / "applying" / f"{journal.id}.staging").unlink(missing_ok=True)
+    private.remove(home / "undo" / journal.id)
+
+
+def _report(store: Store, journal: Journal, record: Record) -> Applied:
+    home = store.home
+    applied = Applied(
+        journal.paths, journal.undoes or journal.id, journal.label, bool(journal.undoes)
+    )
+    record(applied)
+    swaps.advance(home, journal.id, "done", None)
+    if journal.undoes:
+        (home / "applying" / f"{journal.undoes}.done").unlink(missing_ok=True)
+        private.remove(home / "undo" / journal.undoes)
+        private.remove(home / "undo" / journal.id)
+    return applied
+
+
+def _explained(error: BaseException) -> BaseException:
+    if isinstance(error, OSError):
+        return BadInput(f"Nothing was changed: {error}. Check free space and permissions.")
+    return error
+
+
+def _stage(journal: Journal, plan: Plan, content: Content) -> dict[str, Entry]:
     """Writes all that needs space. A new folder is staged whole, with its contents."""
-    made: set[str] = set()
+    staged = {swap.path: journal.staged(number) for number, swap in enumerate(journal.swaps)}
+    written: dict[str, Entry] = {}
+    folders = set()
     for top, change, new in plan.create:
         entries = [*(Entry("folder", mode) for mode in change.parents), new]
         steps = list(zip(paths.lineage(change.path), entries, strict=True))
         for step, entry in steps[top.count("/") :]:
-            path = _staged(top) + step[len(top) :]
-            if path not in made:
-                with disk.opened(folder, paths.parent(path), step) as handle:
-                    _create(store, handle, paths.name(path), entry)
+            if step not in written:
+                written[step], path = entry, staged[top] + step[len(top) :]
+                with disk.opened(journal.folder, paths.parent(path), step) as handle:
+                    _create(handle, paths.name(path), entry, content)
                 if entry.kind == "folder":
-                    _chmod(folder, path, entry.mode)
-                    made.add(path)
-    _sync(folder, made)
+                    swaps.chmod(journal.folder, path, entry.mode)
+                folders.add(paths.parent(path))
+    swaps.sync(journal.folder, folders)
+    return written
 
 
-def _create(store: Store, handle: int, name: str, entry: Entry) -> None:
+def _create(handle: int, name: str, entry: Entry, content: Content) -> None:
     if entry.kind == "folder":
         os.mkdir(name, 0o700, dir_fd=handle)
     elif entry.kind == "link":
-        os.symlink(store.blob(entry.digest.hex()), os.fsencode(name), dir_fd=handle)
+        os.symlink(b"".join(content(entry)), os.fsencode(name), dir_fd=handle)
+        os.utime(name, ns=(entry.time, entry.time), dir_fd=handle, follow_symlinks=False)
     else:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with open(os.open(name, flags, 0o600, dir_fd=handle), "wb") as file:
-            file.write(store.blob(entry.digest.hex()))
+            file.writelines(content(entry))
             file.flush()
             os.fchmod(file.fileno(), entry.mode)
+            os.utime(file.fileno(), ns=(entry.time, entry.time))
             os.fsync(file.fileno())
-
-
-def _commit(folder: Path, plan: Plan, tops: list[str]) -> set[str]:
-    """Returns the folders that it removed."""
-    for path in plan.unlink:
-        with disk.opened(folder, paths.parent(path), path) as handle:
-            os.unlink(paths.name(path), dir_fd=handle)
-    removed = set()
-    for path in sorted(plan.vacate, reverse=True):
-        try:
-            with disk.opened(folder, paths.parent(path), path) as handle:
-                os.rmdir(paths.name(path), dir_fd=handle)
-            removed.add(path)
-        except OSError as error:
-            if error.errno not in _FOLDER_STAYS:
-                raise
-    for path in tops:
-        with disk.opened(folder, paths.parent(path), path) as handle:
-            staged = paths.name(_staged(path))
-            os.rename(staged, paths.name(path), src_dir_fd=handle, dst_dir_fd=handle)
-    for path, mode in plan.chmod.items():
-        _chmod(folder, path, mode)
-    _sync(folder, {paths.parent(path) for path in (*plan.unlink, *removed, *tops)} - removed)
-    return removed
-
-
-def _chmod(folder: Path, path: str, mode: int) -> None:
-    """A folder stays open to its owner, and keeps the group bit that it inherited."""
-    with disk.opened(folder, path) as handle:
-        os.fchmod(handle, mode | stat.S_IRWXU | os.fstat(handle).st_mode & stat.S_ISGID)
-
-
-def _sync(folder: Path, folders: set[str]) -> None:
-    for path in folders:
-        with disk.opened(folder, path) as handle:
-            os.fsync(handle)
-
-
-def _unstage(folder: Path, path: str) -> None:
-    staged = _staged(path)
-    if found := disk.look(folder, staged):
-        with suppress(FileNotFoundError), disk.opened(folder, paths.parent(path)) as handle:
-            if found.kind == "folder":
-                shutil.rmtree(paths.name(staged), dir_fd=handle)
-            else:
-                os.unlink(paths.name(staged), dir_fd=handle)

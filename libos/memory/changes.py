@@ -12,7 +12,10 @@ from libos.memory import gitdata, paths
 from libos.memory.compare import Pair, compare
 from libos.memory.ignores import Ignores
 from libos.memory.nodes import LIVE, Entry, Root, alike, held, is_folder, table_of
+from libos.memory.rebase import rebase
 from libos.memory.trees import Trees
+
+__all__ = ["Change", "diff", "patch", "rebase", "touched", "without"]
 
 PATCH_BYTES = 1 * limits.MIB
 

@@ -123,7 +123,7 @@ def _entry(found: os.stat_result) -> Entry:
     mode = found.st_mode & 0o777
     if stat.S_ISDIR(found.st_mode):
         return Entry("folder", mode, live=True, time=found.st_mtime_ns)
-    facts = (found.st_mode, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-    fingerprint = sha256(b"%d %d %d %d %d" % facts).digest()
+    # Only what `undo` can put back, so that a branch can be applied again after it.
+    fingerprint = sha256(b"%d %d %d" % (found.st_mode, found.st_size, found.st_mtime_ns)).digest()
     kind = "link" if stat.S_ISLNK(found.st_mode) else "file"
     return Entry(kind, mode, fingerprint, live=True, time=found.st_ctime_ns)

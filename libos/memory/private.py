@@ -48,10 +48,10 @@ def sweep(home: Path) -> None:
                     remove(home / "stages" / name)
 
 
-def remove(folder: Path) -> None:
+def remove(folder: Path | str, outer: int | None = None) -> None:
     """Whatever its modes and depth: each subfolder moves to the top, and is emptied there."""
     with suppress(OSError), ExitStack() as held:  # what stays is left to the next sweep
-        top = os.open(folder, FOLDER_FLAGS)
+        top = os.open(folder, FOLDER_FLAGS, dir_fd=outer)
         held.callback(os.close, top)
         waiting = _empty(top, top)
         while waiting:
@@ -61,7 +61,7 @@ def remove(folder: Path) -> None:
             finally:
                 os.close(handle)
             os.rmdir(name, dir_fd=top)
-        os.rmdir(folder)
+        os.rmdir(folder, dir_fd=outer)
 
 
 def _empty(handle: int, top: int) -> list[str]:

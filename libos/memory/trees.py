@@ -1,7 +1,7 @@
 """Persistent tables of entries. A table is a hash trie, so a change stores only a few nodes."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
 from weakref import WeakKeyDictionary
 
@@ -66,6 +66,21 @@ class Trees:
         if not edits:
             return table
         return self._update(table, {os.fsencode(name): edits[name] for name in edits}, ())[0]
+
+    def reach(self, digests: Iterable[bytes]) -> set[bytes]:
+        """These nodes, and every blob beneath them."""
+        waiting, visited, contents = list(digests), {EMPTY}, set()
+        while waiting:
+            if (digest := waiting.pop()) in visited:
+                continue
+            visited.add(digest)
+            node = self._load(digest)
+            if isinstance(node, dict):
+                waiting += [entry.digest for entry in node.values() if entry.kind == "folder"]
+                contents.update(entry.digest for entry in node.values() if not entry.live)
+            else:
+                waiting += node.slots if isinstance(node, Fan) else node
+        return visited | contents
 
     def add(self, data: bytes) -> bytes:
         digest = sha256(data).digest()

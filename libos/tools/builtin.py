@@ -6,6 +6,7 @@ from typing import ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from libos import limits
+from libos.errors import Denied
 from libos.kernel.process import Process
 
 NOTE_CHARS = 200  # room in a result for saying where to read on
@@ -153,6 +154,59 @@ class RunPython(Builtin):
         return ["."]
 
 
+class RunCommand(Builtin):
+    """Run a bash command in a sandbox, in the workspace. Its changes to files are kept if all of
+    them are permitted. Nothing else lasts: no variable, current folder or background job."""
+
+    op = "exec"
+    command: str
+    timeout: float | None = Field(None, gt=0, description="In seconds, to raise the usual limit.")
+    memory: str | None = Field(None, description="Such as 8GiB, to raise the usual limit.")
+    disk: str | None = Field(None, description="Likewise.")
+    processes: int | None = Field(None, description="Likewise.")
+
+    async def run(self, proc: Process) -> str:
+        try:
+            ran = await proc.exec(**self.model_dump())
+            said = [ran.error and f"{ran.error} Its changes to files were not kept."]
+        except Denied as error:
+            if error.result is None:
+                raise
+            ran, said = error.result, [f"Denied: {error}"]
+        # The end of a long output is where a build or a test run says what went wrong.
+        room = (limits.TOOL_RESULT_CHARS - 20 * NOTE_CHARS) // 2
+        streams = [_middle_cut(ran.stdout, room), _middle_cut(ran.stderr, room)]
+        streams[1] = streams[1] and f"stderr:\n{streams[1]}"
+        return "\n".join(
+            filter(None, [f"Exit status {ran.exit_code}.", *said, *ran.notes, *streams])
+        )
+
+    def paths(self) -> list[str]:
+        return ["."]
+
+
+def _middle_cut(text: str, room: int) -> str:
+    if len(text) <= room:
+        return text
+    return (
+        f"{text[: room // 4]}\n[{len(text) - room} characters are cut.]\n{text[-3 * room // 4 :]}"
+    )
+
+
+class Fetch(Builtin):
+    """Make an HTTP request, and see the status and text of the response."""
+
+    op = "net"
+    url: str
+    method: str = "GET"
+    headers: dict[str, str] | None = None
+    body: str | None = None
+
+    async def run(self, proc: Process) -> str:
+        response = await proc.fetch(self.url, self.method, self.headers, self.body)
+        return f"Status {response.status}.\n{response.text}"
+
+
 class AskUser(Builtin):
     """Ask a person a question, and wait for the answer."""
 
@@ -172,5 +226,7 @@ BUILTINS: dict[str, type[Builtin]] = {
     "delete_file": DeleteFile,
     "move_file": MoveFile,
     "run_python": RunPython,
+    "run_command": RunCommand,
+    "fetch": Fetch,
     "ask_user": AskUser,
 }

@@ -13,6 +13,7 @@ from libos.models.draft import Json, legal_name
 from libos.models.reply import ToolCall
 from libos.tools.builtin import BUILTINS, Builtin
 
+_TARGETS = {"fs.read": "paths", "fs.write": "paths", "exec": "commands", "net": "URLs"}
 Segments = tuple[str, ...]
 
 
@@ -49,7 +50,7 @@ class Toolbox:
         for name, builtin in BUILTINS.items():
             if {builtin.op, builtin.also or builtin.op} <= ops and name not in self._hosted:
                 self._builtin[name] = builtin
-                self.specs.append(_spec(name, builtin, catalog["grants"]))
+                self.specs.append(_spec(name, builtin, catalog))
 
     def prepare(self, call: ToolCall) -> Job:
         """Raises InvalidCall or pydantic's ValidationError when there is nothing to run."""
@@ -74,12 +75,16 @@ def _segments(path: str) -> Segments:
     return () if parsed.is_absolute() or ".." in parsed.parts else parsed.parts
 
 
-def _spec(name: str, builtin: type[Builtin], grants: list[Json]) -> Json:
+def _spec(name: str, builtin: type[Builtin], catalog: Json) -> Json:
     schema = builtin.model_json_schema()
     description = " ".join(schema["description"].split())
-    if builtin.op.startswith("fs."):
-        scopes = [_scope(grant) for grant in grants if builtin.op in _listed(grant["op"])]
-        description += f" Granted paths: {'; '.join(scopes)}"
+    if what := _TARGETS.get(builtin.op):
+        grants = [grant for grant in catalog["grants"] if builtin.op in _listed(grant["op"])]
+        description += f" Granted {what}: {'; '.join(map(_scope, grants))}"
+    if builtin.op in ("exec", "net"):
+        for variable, (placeholder, hosts) in catalog["secrets"].items():
+            held = f"${variable}" if builtin.op == "exec" else placeholder
+            description += f"\nIn a header for {', '.join(_listed(hosts))}, {held} is a credential."
     parameters = {
         "type": "object",
         "properties": {field: _simple(entry) for field, entry in schema["properties"].items()},

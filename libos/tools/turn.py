@@ -3,7 +3,7 @@
 import asyncio
 
 from libos import limits
-from libos.errors import Denied, ToolError
+from libos.errors import Denied, NetError, ToolError
 from libos.kernel.process import Process
 from libos.models.draft import Json
 from libos.models.reply import ToolCall
@@ -11,7 +11,7 @@ from libos.tools.results import explain, show
 from libos.tools.toolbox import Job, Toolbox
 
 # What a model can do something about. Anything else is the process's own trouble.
-RECOVERABLE = (Denied, ToolError, OSError, ValueError)
+RECOVERABLE = (Denied, NetError, ToolError, OSError, ValueError)
 
 NOT_STARTED = "Cancelled: this call did not start."
 INTERRUPTED = "Cancelled: this call was interrupted, and may or may not have taken effect."

@@ -16,11 +16,13 @@ scalars = st.one_of(
 )
 hashables = scalars | st.tuples(scalars, st.frozensets(st.integers() | st.text()))
 values = st.deferred(
-    lambda: hashables
-    | st.sets(hashables, max_size=3)
-    | st.lists(values, max_size=3)
-    | st.tuples(values)
-    | st.dictionaries(hashables, values, max_size=3)
+    lambda: (
+        hashables
+        | st.sets(hashables, max_size=3)
+        | st.lists(values, max_size=3)
+        | st.tuples(values)
+        | st.dictionaries(hashables, values, max_size=3)
+    )
 )
 
 

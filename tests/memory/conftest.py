@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from libos.audit.store import Store
-from libos.memory.apply import apply
+from libos.memory.apply import apply, undo
 from libos.memory.branch import Branch
 from libos.memory.changes import diff
 from libos.memory.snapshot import snapshot
@@ -78,7 +78,11 @@ class Workspace:
         return diff(self.store, self.folder, self.base, branch.tree)
 
     def apply(self, branch):
-        return apply(self.store, self.folder, self.diff(branch))
+        self.applied = apply(self.store, self.folder, self.diff(branch), label="test")
+        return self.applied.paths
+
+    def undo(self):
+        return undo(self.store, self.folder, self.applied.undo)
 
     def state(self):
         """Every real path, with its mode and its content or target."""

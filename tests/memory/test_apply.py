@@ -4,11 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
-from libos.errors import Conflict
-from libos.memory.apply import apply
+from libos import limits
+from libos.errors import BadInput, Conflict
+from libos.memory import swaps
+from libos.memory.apply import apply, recover, undo
 from libos.memory.changes import patch, without
 
 FILES = {".gitignore": "deps/\n*.log\n", "a": "a\n", "d/b": "b\n", "deps/c": "c\n", "f": "f\n"}
@@ -123,7 +126,7 @@ def test_nothing_is_written_through_a_link(work, workspace):
 def test_ignored_changes_that_were_left_out_can_be_applied_later(work):
     branch = edited(work).write("deps/new", b"1")
     changes = work.diff(branch)
-    apply(work.store, work.folder, [change for change in changes if not change.ignored])
+    apply(work.store, work.folder, [change for change in changes if not change.ignored], label="")
     work.base = without(work.store, branch.tree, [c for c in changes if c.ignored])
     assert (work / "deps/c").read_text() == "c\n"
     branch = branch.write("a", b"again")
@@ -138,7 +141,18 @@ def test_a_folder_that_was_left_out_is_still_to_be_made(work):
     assert work.apply(branch.delete("d/deps/x")) == ["d/deps"]
 
 
-@pytest.mark.parametrize(("call", "good"), [("fsync", 0), ("fsync", 3), ("mkdir", 1)])
+@pytest.mark.parametrize(
+    ("call", "good"),
+    [
+        ("fsync", 0),
+        ("fsync", 7),
+        ("fsync", 13),
+        ("mkdir", 1),
+        ("mkdir", 4),
+        ("rename", 2),
+        ("rename", 8),
+    ],
+)
 def test_a_full_disk_harms_nothing(work, monkeypatch, call, good):
     branch, real, calls = edited(work), getattr(os, call), itertools.count()
     before = work.state()
@@ -149,43 +163,118 @@ def test_a_full_disk_harms_nothing(work, monkeypatch, call, good):
         return real(*args, **keywords)
 
     monkeypatch.setattr(os, call, filling)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(BadInput, match="No space"):
         work.apply(branch)
     assert work.state() == before
 
 
-DYING = """
-import itertools, os, sys
-from pathlib import Path
-from libos.audit.store import Store
-from libos.memory.apply import apply
-from libos.memory.changes import diff
+def test_undo_puts_back_hidden_live_and_large_files_and_the_branch_applies_again(work, monkeypatch):
+    monkeypatch.setattr(limits, "FILE_BYTES", 20)
+    work.fill({"d/.env": "MARKER-7f3a", "deps/big": "x" * 30})
+    (work / "deps/link").symlink_to("c")
+    (work / "d/empty").mkdir(0o700)
+    branch, before = edited(work).delete("deps"), work.state()
+    written, time = work.apply(branch), (work / "a").stat().st_mtime_ns
+    after = work.state()
+    assert not work.store.query("SELECT 1 FROM blobs WHERE instr(CAST(data AS TEXT), 'MARKER')")
+    assert set(written) <= set(work.undo())
+    assert work.state() == before and (work / "a").stat().st_mtime_ns < time
+    assert b"MARKER" not in work.stored()
+    with pytest.raises(BadInput, match="nothing to undo"):
+        work.undo()
+    assert (work.apply(branch), work.state()) == (written, after)
 
-home, folder, base, tree, fatal = sys.argv[1:]
-store, calls = Store(Path(home)), itertools.count()
-changes = diff(store, Path(folder), base, tree)
 
-def hook(event, args):
-    if event in ("os.mkdir", "os.chmod", "os.remove", "os.rmdir", "os.rename"):
-        if next(calls) == int(fatal):
-            os.kill(os.getpid(), 9)
+@pytest.mark.parametrize("path", ["a", "d", "new/deep/n", "deps/c"])
+def test_undo_refuses_if_the_user_has_changed_a_path_since(work, path):
+    work.apply(edited(work))
+    work.fill({path: "mine"})
+    before = work.state()
+    with pytest.raises(Conflict) as caught:
+        work.undo()
+    assert path in caught.value.paths and work.state() == before
 
-sys.addaudithook(hook)
-apply(store, Path(folder), changes)
-"""
+
+def test_undo_leaves_what_the_user_has_added(work):
+    work.apply(edited(work))
+    work.fill({"new/mine": ""})
+    work.undo()
+    assert os.listdir(work / "new") == ["mine"]
+
+
+def test_undo_is_for_one_folder_and_checks_its_copy(work, workspace):
+    work.apply(edited(work))
+    before = work.state()
+    for folder, id in ((workspace().folder, work.applied.undo), (work.folder, "../undo")):
+        with pytest.raises(BadInput):
+            undo(work.store, folder, id)
+    (work.store.home / "undo" / work.applied.undo / "content").write_text("other")
+    with pytest.raises(BadInput, match="damaged"):
+        work.undo()
+    assert work.state() == before
+
+
+def test_an_apply_that_was_not_recorded_is_reported_by_recover(work):
+    with pytest.raises(ZeroDivisionError):
+        apply(work.store, work.folder, work.diff(edited(work)), label="x", record=lambda _: 1 / 0)
+    assert [(found.label, found.undone) for found in recover(work.store)] == [("x", False)]
+    assert recover(work.store) == []
+
+
+def killed(function, fatal):
+    """Runs it in a child that is killed before its `fatal`th change to any folder."""
+    if not (child := os.fork()):
+        calls = itertools.count()
+
+        def hook(event, args):
+            changes = ("os.mkdir", "os.chmod", "os.remove", "os.rmdir", "os.rename")
+            if event in changes and next(calls) == fatal:
+                os.kill(os.getpid(), 9)
+
+        sys.addaudithook(hook)
+        try:
+            function()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, -9)
+    return bool(status)
 
 
 @pytest.mark.slow
-def test_applying_again_finishes_an_apply_killed_at_any_point(workspace):
-    whole = workspace()
-    whole.apply(edited(whole))
+@pytest.mark.parametrize("undoing", [False, True])
+def test_a_kill_at_any_point_leaves_all_or_nothing(workspace, undoing):
+    whole, outcomes = workspace(), []
+    branch = edited(whole)
+    states = [whole.state(), whole.apply(branch) and whole.state()]
+    start, end = reversed(states) if undoing else states
     for fatal in itertools.count():
         work = workspace()
-        branch = edited(work)
-        arguments = [work.store.home, work.folder, work.base, branch.tree, str(fatal)]
-        status = subprocess.run([sys.executable, "-c", DYING, *arguments]).returncode
-        work.apply(branch)
-        assert work.state() == whole.state()
-        if status != -9:
+        step = partial(work.apply, edited(work))
+        if undoing and step():
+            step = work.undo
+        if not killed(step, fatal):
             break
-    assert (status, fatal > 15) == (0, True)
+        killed(partial(recover, work.store, record=lambda _: os.kill(os.getpid(), 9)), fatal % 3)
+        reports = [(found.label, found.undone) for found in recover(work.store)]
+        assert work.state() in ([end] if reports else [start, end])
+        assert reports in ([], [("test", undoing)])
+        outcomes.append("reported" if reports else "end" if work.state() == end else "start")
+    # The end goes unreported only once the killed call has itself recorded it.
+    assert [key for key, _ in itertools.groupby(outcomes)][:2] == ["start", "reported"]
+    assert outcomes.count("reported") > 8
+
+
+def test_recovery_keeps_what_the_user_saved_after_the_kill(work):
+    branch = work.start(FILES).write("a", b"A").write("f", b"F")
+
+    def dying():
+        swaps.forward = lambda *args: os.kill(os.getpid(), 9)
+        work.apply(branch)
+
+    assert killed(dying, None)
+    work.fill({"f": "mine"})
+    assert len(recover(work.store)) == 1
+    assert [(work / name).read_text() for name in "af"] == ["A", "mine"]
+    assert not list(work.folder.glob(".libos*"))

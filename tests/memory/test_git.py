@@ -2,9 +2,11 @@ import shutil
 
 import pytest
 
+from libos import Action, Policy
 from libos.errors import Conflict
 from libos.memory import gitdata
 from libos.memory.changes import touched
+from libos.memory.repositories import inert
 from tests.needs import needs_program
 
 pytestmark = needs_program("git")
@@ -38,6 +40,8 @@ def test_commits_reach_the_next_command_and_the_folder(repo):
     assert not any(change.ignored for change in changes)
     repo.apply(branch)
     assert repo.shell("git fsck; git status -s; git log --format=%s") == "third\nsecond\nfirst\n"
+    repo.undo()
+    assert repo.shell("git fsck; git status -s; git log --format=%s") == "first\n"
 
 
 def test_the_users_own_commit_is_a_conflict(repo):
@@ -80,7 +84,9 @@ def test_nested_repositories_and_a_submodule_stay_intact(box):
     branch = box.run(box.start(), f"(cd nested; {COMMIT}); (cd sub; {COMMIT}); git commit -qam up")
     box.shell(f"(cd nested; {REFRESH}); (cd sub; {REFRESH}); {REFRESH}")
     box.apply(branch)
-    check = "for r in . nested sub; do git -C $r fsck; git -C $r status -s; git -C $r log -1 --format=%s; done"
+    check = (
+        "for r in . nested sub; do (cd $r; git fsck; git status -s; git log -1 --format=%s); done"
+    )
     assert box.shell(check).split() == ["up", "second", "second"]
 
 
@@ -107,3 +113,37 @@ def test_only_a_refresh_leaves_what_an_index_stages(work, hash, version):
         seen.add(gitdata.staged(after))
     assert len(seen) == 5
     assert gitdata.staged(after[:-30]) not in seen
+
+
+def suspect(work, branch):
+    """The changes that the baseline denies, less those that are inert."""
+    policy = Policy.load(work.folder.parent / "policy.yaml")
+    return [
+        path
+        for path, _ in touched(work.store, work.base, branch.tree)
+        if policy.decide(Action("fs.write", path, {})).verdict == "deny"
+        and not inert(work.store, work.folder, branch.tree, path)
+    ]
+
+
+@pytest.mark.parametrize("overlay", ["copy"], indirect=True)
+@pytest.mark.parametrize(
+    ("script", "paths"),
+    [
+        ("git clone -q . copy; git config user.name 'A B'; git config user.email a@b", []),
+        ("git remote add origin 'http://[::1]:8000/a.git'", []),
+        ("git config core.fsmonitor ./x", ["new/.git/config"]),
+        ("git config include.path ../x", ["new/.git/config"]),
+        ("git remote add origin 'ext::./x'", ["new/.git/config"]),
+        ("echo '[user] name = a' >> .git/config", ["new/.git/config"]),
+        ("echo > .git/hooks/pre-commit", ["new/.git/hooks/pre-commit"]),
+        ("rm -r .git/hooks; ln -s .. .git/hooks", ["new/.git/hooks"]),
+        ("echo .. > .git/commondir", ["new/.git/commondir"]),
+        ("rm -r .git; echo 'gitdir: x' > .git", ["new/.git"]),
+        ("cd ..; git config user.name a", [".git/config"]),
+    ],
+)
+def test_a_new_repository_is_inert_unless_it_could_run_something(box, script, paths):
+    box.fill(FILES | {"../policy.yaml": "default: permit"})
+    box.shell(INIT)
+    assert suspect(box, box.run(box.start(), f"git init -q new; cd new; {script}")) == paths

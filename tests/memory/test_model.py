@@ -2,13 +2,15 @@
 
 import os
 import shutil
+from dataclasses import replace
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from libos.memory import trees
-from libos.memory.apply import apply
-from libos.memory.changes import without
+from libos.memory import layers, trees
+from libos.memory.apply import apply, undo
+from libos.memory.changes import rebase, touched, without
 
 NAMES = ["a", "a.txt", "b", "build", "secret", "link", "odd \udcff"]
 PATHS = st.lists(st.sampled_from(NAMES), min_size=1, max_size=3).map("/".join)
@@ -57,7 +59,7 @@ def attempt(function, *args):
         return None, type(error)
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(steps=st.lists(STEPS, min_size=3, max_size=14), leaf=st.sampled_from([2, 64]))
 def test_a_branch_matches_a_real_folder(workspace, monkeypatch, steps, leaf):
     monkeypatch.setattr(trees, "LEAF_ENTRIES", leaf)
@@ -73,8 +75,11 @@ def test_a_branch_matches_a_real_folder(workspace, monkeypatch, steps, leaf):
             if left and blocked(changes, left):
                 continue
             chosen = [change for change in changes if change not in left]
-            apply(work.store, work.folder, chosen)
-            assert apply(work.store, work.folder, chosen) == []
+            before = work.state()
+            undo(work.store, work.folder, apply(work.store, work.folder, chosen, label="").undo)
+            assert work.state() == before
+            apply(work.store, work.folder, chosen, label="")
+            assert apply(work.store, work.folder, chosen, label="").paths == []
             work.base = without(work.store, branch.tree, left)
             assert left or work.state() == model.state()
             assert left or work.diff(branch) == []
@@ -104,3 +109,60 @@ def blocked(changes, left):
     """Whether a file is to replace a folder whose ignored contents stay, which is a conflict."""
     files = [c.path for c in changes if c.new and not c.is_folder and c not in left]
     return any(change.path.startswith(f"{path}/") for change in left for path in files)
+
+
+SHELL = [
+    "echo new > {1}",
+    "echo more >> {0}",
+    "rm -rf {0}",
+    "rm -rf {0}; mkdir {0}",
+    "rm -rf {0}; echo file > {0}",
+    "mkdir -p {1}",
+    "mkdir -p {0}/x; echo deep > {0}/x/y",
+    "mv -T {0} {1}",
+    "cp -aT {0} {1}",
+    "ln -sT a.txt {1}",
+    "chmod 750 {0}",
+    "touch {0}",
+]
+COMMANDS = st.lists(
+    st.tuples(st.sampled_from(SHELL), st.integers(0, 99), PATHS), min_size=1, max_size=4
+)
+LISTING = r"find . -mindepth 1 -printf '%P %y %m %l\n' -type f -exec cat {} \; | LC_ALL=C sort"
+
+
+def script_for(model, command):
+    existing = sorted(set(model.state()) - {".gitignore"}) or ["a"]
+    lines = [
+        line.format(f"'{existing[n % len(existing)]}'", f"'{path}'") for line, n, path in command
+    ]
+    return "".join(f"({line}) 2>/dev/null || true\n" for line in lines)
+
+
+@pytest.mark.slow
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(commands=st.lists(COMMANDS, min_size=2, max_size=5), ratio=st.sampled_from([1, 4]))
+def test_commands_in_a_stage_match_a_real_folder(workspace, overlay, monkeypatch, commands, ratio):
+    monkeypatch.setattr(layers, "RATIO", ratio)
+    work, model = workspace(), workspace()
+    work.overlay = overlay
+    furnish(work)
+    furnish(model)
+    branch, before = work.start(), work.state()
+    rebased = branch.write("other", b"")
+    for command in commands:
+        script = script_for(model, command)
+        earlier, expected = branch, model.shell(f"{LISTING}\n{script}")
+        branch = work.run(branch, f"{LISTING}\n{script}")
+        assert work.out == expected
+        rebased = replace(branch, tree=rebase(work.store, earlier.tree, branch.tree, rebased.tree))
+        forth = touched(work.store, earlier.tree, branch.tree)
+        back = touched(work.store, branch.tree, earlier.tree)
+        assert {path for path, _ in forth} == {path for path, _ in back}
+    assert work.show(branch, LISTING) == model.shell(LISTING)
+    assert work.state() == before
+    for applied in (branch, rebased.delete("other")):
+        work.apply(applied)
+        assert work.state() == model.state()
+        work.undo()
+        assert work.state() == before

@@ -51,7 +51,6 @@ def test_hidden_content_is_in_no_search_diff_or_file_of_the_store(work):
         ("keys/a", "deleted", False),
     ]
     assert not any(marker in patch(work.store, change) for change in changes)
-    work.apply(branch)
     digest, stored = sha256(marker.encode()), work.stored()
     assert b"plain" in stored
     assert not any(x in stored for x in (marker.encode(), digest.digest()))

@@ -42,7 +42,26 @@ def walk(pattern, path, beneath):
     return pattern and fnmatchcase(path[0], pattern[0]) and walk(pattern[1:], path[1:], beneath)
 
 
+def runs(pattern, command, wide):
+    """For one command of plain words, short options and `$X`."""
+    if pattern == "*":
+        return True
+    if command.startswith("$X"):
+        return wide
+    if not wide:
+        return command.split()[: len(pattern.split())] == pattern.split()
+    (name, *wanted), (program, *words) = fold(pattern).split(), fold(command).split()
+
+    def atoms(words):
+        return {atom for w in words for atom in ([f"-{c}" for c in w[1:]] if w[0] == "-" else [w])}
+
+    same = posixpath.basename(name) == posixpath.basename(program)
+    return same and ("$x" in words or atoms(wanted) <= atoms(words))
+
+
 def meets(op, pattern, target, wide, beneath=False):
+    if op == "exec":
+        return runs(pattern, target, wide)
     if wide and meets(op, fold(pattern), fold(target), False, beneath):
         return True
     if op == "fs.read":
@@ -176,6 +195,33 @@ def test_a_grant_matches_as_a_permit_does(random, op, crowded):
         assert grant.matches(action, folder) == (
             decide("deny", [rule], action, folder)[0] == "permit"
         )
+
+
+def command(random, extra):
+    program = random.choice(["a", "A", "b", "./a", "/x/b", "é", "e\u0301", *extra])
+    words = random.choices(["x", "X", "y", "-p", "-q", "-qp", *extra], k=random.randint(0, 2))
+    return " ".join([program, *words])
+
+
+@settings(max_examples=200)
+@given(RANDOM, EFFECTS, st.sampled_from([1, 5, 20]))
+def test_a_line_gets_the_strictest_verdict_of_its_commands(random, effects, count):
+    rules = [make_rule(random, f"r{n}", "exec", effects, False) for n in range(count)]
+    for rule in rules:
+        for key in rule.keys() & {"target", "except"}:
+            rule[key] = ["*" if random.random() < 0.1 else command(random, []) for _ in rule[key]]
+    default = random.choice(["deny", "defer", "permit"])
+    policy = Policy.parse(json.dumps({"default": default, "rules": rules}))
+    for _ in range(20):
+        args = make_action(random, "exec").args
+        commands = [command(random, ["$X"]) for _ in some(random, "x", 3)]
+        line = random.choice(["; ", " | ", " && "]).join(commands)
+        line = random.choice(["{}", "({})", "sh -c '{}'", "cd x; {}"]).format(line)
+        each = [decide(default, rules, Action("exec", text, args), False) for text in commands]
+        verdict = min((v for v, _ in each), key=["deny", "defer", "permit"].index)
+        deciding = [ids for v, ids in each if v == verdict][: 1 if verdict == "deny" else None]
+        ids = list(dict.fromkeys(id for ids in deciding for id in ids))
+        assert policy.decide(Action("exec", line, args))[:2] == (verdict, ids)
 
 
 def test_the_index_finds_a_prefix_whose_accents_normalising_reorders():

@@ -9,6 +9,7 @@ from libos.errors import InvalidCall
 from libos.kernel.call import Call
 from libos.kernel.history import INTERNAL
 from libos.kernel.state import State
+from libos.network.secrets import placeholders
 
 
 class Ambient(Call):
@@ -63,7 +64,9 @@ class Catalog(Ambient):
             for name, tool in run.tools.items()
             if any("tool" in g.ops and g.selector.selects("tool", name, False) for g in grants)
         ]
-        return {"grants": [grant.spec for grant in grants], "tools": tools}
+        specs = run.spec["enclosure"].get("secrets", {})
+        secrets = {name: [held, specs[name]["hosts"]] for name, held in placeholders(specs).items()}
+        return {"grants": [grant.spec for grant in grants], "tools": tools, "secrets": secrets}
 
 
 class Sleep(Call):

@@ -33,6 +33,17 @@ class FileCall(Call):
         self.path = self.branch.resolve(self.target, follow)
         self.authority = run.authority(state, run.journal.account(state), None).frozen()
 
+    def annotate(self, actions: list[Action], notes: dict[str, Any]) -> None:
+        super().annotate(actions, notes)
+        if len(actions) > 1:
+            notes["also"] = also(actions[1:])
+        if self.folder:
+            notes["folder"] = True
+
+
+def also(actions: list[Action]) -> list[list[Any]]:
+    return [[op, os.fsencode(path), args["do"]] for op, path, args in actions]
+
 
 class FileRead(FileCall):
     op = "fs.read"
@@ -53,14 +64,10 @@ class FileRead(FileCall):
                 for name, kind in branch.list(path)
                 if not self.authority.hides(above + name, kind == "folder")
             ]
-        files = filter(self._is_open, branch.walk(path)) if self.folder else branch.walk(path)
+        veils = self.authority.veils
+        files = (file for file in branch.walk(path) if not (self.folder and veils(file, False)))
         found = search(branch, files, self.args["pattern"])
         return [{**match, "path": printable(match["path"])} for match in found]
-
-    def _is_open(self, path: str) -> bool:
-        """A search reads only what needs no approval and spends no use."""
-        ruling = self.authority.reading(path)
-        return ruling.verdict == "permit" and not ruling.uses
 
 
 class FileWrite(FileCall):

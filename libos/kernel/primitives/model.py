@@ -51,6 +51,9 @@ class ModelCall(Call):
             raise InvalidCall(str(error)) from None
         return [Action(self.op, self.target, self._plain)]
 
+    def annotate(self, actions: list[Action], notes: Leaf) -> None:
+        """What was judged is the request itself, thawed."""
+
     def pack(self, state: State, leaf: Leaf, notes: dict[str, Any]) -> bytes:
         new: dict[bytes, int] = {}
         runs = {name: state.transcript.pack(self.args[name], new) for name in CONVERSATION}

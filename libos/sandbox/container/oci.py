@@ -103,8 +103,8 @@ def start(spec: Spec, streams: Streams, stack: ExitStack) -> Running:
     threading.Thread(target=announce, name="libos-exec", daemon=True).start()
 
     def kill() -> None:
+        process.kill()  # first, or the engine waits for output that nobody is reading
         _call([tool, "kill", name])
-        process.kill()
 
     def finish(printed: bytes) -> int:
         code = process.wait()

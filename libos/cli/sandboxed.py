@@ -1,0 +1,87 @@
+"""`exec`: any command, as a process of its own, in the sandbox."""
+
+import os
+import shlex
+from typing import Annotated, Any
+
+import typer
+
+import libos
+from libos.cli.arguments import Context, parse_pairs
+from libos.cli.commands import FINE, app, command
+from libos.cli.output import tell
+from libos.cli.running import Apply, PolicyFile, Wait, carry_on
+
+
+def _many(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{help} Can be repeated.")
+
+
+@command(app, passes_through=True)
+def exec(
+    words: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run.")],
+    policy: PolicyFile = None,
+    workspace: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Its files, if not the current folder.")
+    ] = None,
+    allow_net: Annotated[list[str] | None, _many("URL", "What it may reach.")] = None,
+    env: Annotated[list[str] | None, _many("NAME", "A variable to pass in.")] = None,
+    secret: Annotated[
+        list[str] | None, _many("NAME=HOST", "A variable that only requests to HOST carry.")
+    ] = None,
+    expose: Annotated[list[str] | None, _many("PATH", "A host path to show, read-only.")] = None,
+    forward: Annotated[list[int] | None, _many("PORT", "A local port to pass in.")] = None,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Such as 10m. There is none otherwise.")
+    ] = None,
+    limit: Annotated[
+        list[str] | None, _many("NAME=AMOUNT", "Of memory, processes, disk or output.")
+    ] = None,
+    image: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Use this OCI image, not bubblewrap.")
+    ] = None,
+    runtime: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The OCI runtime, such as runsc.")
+    ] = None,
+    context: Context = None,
+    apply: Apply = False,
+    wait: Wait = False,
+) -> int:
+    """Run a command in the sandbox, on a branch of the folder."""
+    secrets = _secrets(secret or [])
+    urls = [*(allow_net or ()), *(host for each in secrets.values() for host in each["hosts"])]
+    sandbox = {"image": image, "runtime": runtime}
+    described = {
+        "name": os.path.basename(words[0]) or shlex.join(words),
+        "command": words,
+        "grants": [{"op": ["fs.read", "fs.write"], "target": "**"}]
+        + [{"op": "net", "target": url} for url in dict.fromkeys(urls)],
+        "limits": {"time": timeout or "none"} | parse_pairs("--limit", limit),
+        "sandbox": {key: value for key, value in sandbox.items() if value is not None},
+        "env": env or [],
+        "secrets": secrets,
+        "expose": expose or [],
+        "forward": forward or [],
+    }
+    facts = parse_pairs("--context", context)
+    with libos.Kernel(policy) as kernel:
+        pid = kernel.start(described, workspace=workspace, context=facts)
+        tell(f"Started process {pid}.", "bold")
+        status = carry_on(kernel, pid, apply, wait)
+        return _own_status(kernel, pid) or status or FINE
+
+
+def _secrets(texts: list[str]) -> dict[str, dict[str, list[str]]]:
+    secrets: dict[str, dict[str, list[str]]] = {}
+    for text in texts:
+        ((name, hosts),) = parse_pairs("--secret", [text]).items()
+        secrets.setdefault(name, {"hosts": []})["hosts"] += hosts.split(",")
+    return secrets
+
+
+def _own_status(kernel: "libos.Kernel", pid: str) -> int:
+    """The command's, if it ran to an end."""
+    if kernel.show(pid).state != "failed":
+        return FINE
+    result = kernel.log(pid, steps=[1])[0].result
+    return int(result["exit_code"]) if isinstance(result, dict) else FINE

@@ -1,0 +1,166 @@
+"""What an operator does with a process's files: see them, accept them, drop them, free them."""
+
+import os
+from bisect import bisect_right
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from libos.audit.values import freeze
+from libos.errors import BadInput
+from libos.kernel import changesets
+from libos.kernel.journal import Journal
+from libos.kernel.operator import Operator, cut_of, who
+from libos.kernel.state import State
+
+if TYPE_CHECKING:
+    from libos.memory.apply import Applied
+    from libos.memory.changes import Change
+    from libos.memory.gc import Freed
+
+
+class Branches(Operator):
+    def diff(self, pid: str, other: str | None = None) -> list["Change"]:
+        """What `apply` would change. With `other`, the changes that lead from `pid` to that.
+
+        Either may be `PID@STEP` or `PID@CHECKPOINT`, for the files as they were then.
+        """
+        from libos.memory.changes import diff
+
+        folder, base, tree = self._tree(pid)
+        if other is not None:
+            base, tree = tree, self._tree(other)[2]
+        return diff(self._journal().store, folder, base, tree)
+
+    def _tree(self, text: str) -> tuple[Path, str, str]:
+        pid, _, at = text.partition("@")
+
+        def job(_: Journal, state: State) -> tuple[Path, str, str]:
+            folder, base, tree = _branch(state)
+            if not at:
+                return folder, base, tree
+            found = bisect_right(state.trees, cut_of(state, at), key=lambda each: each[0])
+            return folder, state.trees[0][1], state.trees[found - 1][1]
+
+        return self._read(pid, job)
+
+    def diff_aside(self, pid: str) -> dict[int, list["Change"]]:
+        """By step, the changes of each command that were set aside and not committed."""
+        from libos.memory.changes import diff
+
+        def job(journal: Journal, state: State) -> dict[int, list["Change"]]:
+            leaves = {step: state.records.read(at)[0] for step, at in state.asides.items()}
+            return {
+                step: diff(journal.store, _branch(state)[0], leaf["before"], leaf["aside"])
+                for step, leaf in leaves.items()
+            }
+
+        return self._read(pid, job)
+
+    def patch(self, change: "Change") -> str:
+        from libos.memory.changes import patch
+
+        return patch(self._existing().store, change)
+
+    def apply(self, pid: str, ignored: bool = False, permitted: bool = False) -> list[str]:
+        """Write the branch's changes to the folder, or raise Conflict and write nothing.
+
+        `permitted` adds what was set aside, but for the paths that no permit covered.
+        """
+        from libos.memory.apply import apply
+        from libos.memory.changes import diff, without
+        from libos.memory.private import pinned
+
+        self.recover()
+        store = self._existing().store
+        with pinned(store):
+            # A write, so that nothing is applied if the log can't be written.
+            pid, (folder, base, tree) = self._write(pid, _salvage if permitted else _as_it_is)
+            changes = diff(store, folder, base, tree)
+            left = [change for change in changes if change.ignored and not ignored]
+            if len(left) == len(changes):
+                return []
+            label = f"{pid} {without(store, tree, left)}"
+            wanted = [change for change in changes if ignored or not change.ignored]
+            return apply(store, folder, wanted, label=label, record=self._record).paths
+
+    def undo(self, pid: str) -> list[str]:
+        """Take back the process's latest `apply`. Its branch keeps the changes."""
+        from libos.memory.apply import undo
+
+        def job(_: Journal, state: State) -> tuple[Path, str]:
+            if not state.applied:
+                raise BadInput(f"Process {state.pid} has applied nothing that could be undone.")
+            return _branch(state)[0], state.applied[-1][0]
+
+        self.recover()
+        folder, id = self._write(pid, job)
+        return undo(self._journal().store, folder, id, record=self._record)
+
+    def recover(self) -> None:
+        """Finish an `apply` that was killed. Starting, applying and undoing all do this first."""
+        from libos.memory.apply import recover
+
+        if self._exists():
+            recover(self._journal().store, record=self._record)
+
+    def _record(self, applied: "Applied") -> None:
+        """After a kill this can come twice for one apply."""
+        pid, base = applied.label.split()
+        leaf = {"kind": "undo"} if applied.undone else {"kind": "apply", "tree": base}
+
+        def job(journal: Journal, state: State) -> None:
+            if applied.undone == any(id == applied.undo for id, _ in state.applied):
+                journal.append(state, leaf | {"undo": applied.undo}, freeze({"by": who(None)}))
+
+        self._write(pid, job)
+
+    def discard(self, pid: str) -> None:
+        """Drop the branch's changes and those set aside. A fork from an earlier step has them."""
+
+        def job(journal: Journal, state: State) -> None:
+            _branch(state)
+            journal.append(state, {"kind": "discard"}, freeze({"by": who(None)}))
+
+        self._write(pid, job)
+
+    def gc(self) -> "Freed":
+        """Free the blobs and cached layers that no record refers to."""
+        from libos.memory.gc import collect
+
+        self.recover()
+        journal = self._existing()
+
+        def roots() -> tuple[set[str], set[str], set[str]]:
+            found: dict[str, set[str]] = {name: set() for name in _ROOTS}
+            for _, leaf in journal.log.scan():
+                for name in leaf.keys() & found.keys():
+                    found[name].add(leaf[name])
+            return found["tree"] | found["before"] | found["aside"], found["policy"], found["undo"]
+
+        return collect(journal.store, roots)
+
+
+_ROOTS = ("tree", "before", "aside", "policy", "undo")
+
+
+def _branch(state: State) -> tuple[Path, str, str]:
+    if not (state.spec["workspace"] and state.base and state.tree):
+        raise BadInput(f"Process {state.pid} has no workspace, so it has no files.")
+    return Path(state.spec["workspace"]), state.base, state.tree
+
+
+def _as_it_is(_: Journal, state: State) -> tuple[str, tuple[Path, str, str]]:
+    return state.pid, _branch(state)
+
+
+def _salvage(journal: Journal, state: State) -> tuple[str, tuple[Path, str, str]]:
+    tree = _branch(state)[2]
+    left: list[bytes] = []
+    for position in state.asides.values():
+        tree, paths = changesets.permitted(journal.store, tree, *state.records.read(position))
+        left += map(os.fsencode, paths)
+    if state.asides:
+        journal.append(
+            state, {"kind": "salvage", "tree": tree}, freeze({"by": who(None), "left": left})
+        )
+    return _as_it_is(journal, state)

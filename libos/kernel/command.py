@@ -1,0 +1,17 @@
+"""The program of a `command:` image: the whole agent is one command in the sandbox."""
+
+from typing import Any
+
+from libos.errors import LibosError
+from libos.kernel.primitives.exec import ExecCall, execute
+from libos.kernel.process import Process
+
+
+async def main(proc: Process, goal: str) -> dict[str, Any]:
+    command = proc.image.command or ""
+    call = ExecCall(proc, [*command, goal] if goal and isinstance(command, list) else command, {})
+    call.inherit = proc.run.watch.terminal
+    ran = await execute(proc, call)
+    if ran.exit_code:
+        raise LibosError(ran.error or f"The command exited with status {ran.exit_code}.")
+    return {"exit_code": ran.exit_code, "stdout": ran.stdout, "stderr": ran.stderr}

@@ -1,0 +1,295 @@
+"""`exec`: a real command in a container, on the process's branch, as one transaction."""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from libos.audit.records import Leaf
+from libos.audit.values import freeze
+from libos.capabilities import allowances
+from libos.capabilities.action import Action
+from libos.errors import BadInput, BudgetExceeded, Conflict, Denied, InvalidCall
+from libos.kernel import changesets
+from libos.kernel.call import Call
+from libos.kernel.changesets import ChangeSet
+from libos.kernel.failures import printable
+from libos.kernel.history import IDEMPOTENT, INTERNAL
+from libos.kernel.primitives.fs import also
+from libos.kernel.run import Run
+from libos.kernel.state import State
+
+if TYPE_CHECKING:
+    from libos.kernel.process import Process
+    from libos.memory.stage import Stage
+    from libos.sandbox.container.command import Command
+
+LISTED_PATHS = 100  # of those that were hidden or skipped, or that wait for approval
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    exit_code: int
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    limit: str | None
+    """What ended it, if it did not end by itself. Its changes are then set aside."""
+    error: str | None
+    peak: dict[str, int]
+    hidden: list[str]
+    """Paths of the workspace that it could not see."""
+    notes: list[str]
+    """Requests that the proxy refused, and files that a branch can't hold."""
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+
+class ExecCall(Call):
+    """Its only way to the outside is through the calls made inside it, so it can run again.
+
+    Once one of those is external, the fold counts this step as external too.
+    """
+
+    op = "exec"
+    effect = IDEMPOTENT
+    outlives = True
+    inherit = False  # it uses this OS process's own streams
+    deferred: ChangeSet | None = None
+    _command: "Command | None" = None
+    _changes: ChangeSet | None = None
+
+    def __init__(self, process: "Process", command: str | Sequence[Any], asked: Leaf) -> None:
+        self._process, self._held = process.bare, ExitStack()
+        args = {name: value for name, value in asked.items() if value is not None}
+        if isinstance(command, list | tuple):
+            args["argv"] = [os.fspath(w) if isinstance(w, os.PathLike) else w for w in command]
+            command = shlex.join(map(str, args["argv"]))
+        self._is_text = isinstance(command, str)
+        super().__init__(process.run, str(command), args)
+
+    def actions(self, state: State) -> list[Action]:
+        from libos.capabilities import commands
+
+        run, args = self.run, self.args
+        words = args.get("argv", [self.target])
+        if not (self._is_text and words and all(type(w) is str and "\0" not in w for w in words)):
+            raise InvalidCall("A command is text or a list of words, with no NUL character.")
+        if not words[0].strip() or not isinstance(args.get("stdin", ""), str | bytes):
+            raise InvalidCall("A command can't be empty, and its stdin is text or bytes.")
+        account = run.journal.account(state)
+        self._limits = {name: self._limit(name, account.budget) for name in allowances.USUAL}
+        self._tree, self._authority = state.tree, run.authority(state, account, None).frozen()
+        return commands.actions(args.get("argv", self.target), args)
+
+    def _limit(self, name: str, budget: dict[str, int]) -> int:
+        given = self.run.spec["enclosure"].get("limits", {}).get(name)
+        usual = allowances.USUAL[name] if given is None else allowances.parse_limit(name, given)
+        most = budget.get(f"exec.{name}", max(usual, allowances.MOST[name]))
+        asked = self.args.get("timeout" if name == "time" else name)
+        try:
+            amount = min(usual, most) if asked is None else allowances.parse_limit(name, asked)
+        except BadInput as error:
+            raise InvalidCall(f"{error}.") from None
+        if amount > most:
+            raise BudgetExceeded(
+                f"The budget allows a command a {name} limit of {allowances.show_limit(name, most)}"
+                f" at most. An operator can raise it: `agentctl grant PID --budget exec.{name}=N`."
+            )
+        return amount
+
+    def annotate(self, actions: list[Action], notes: Leaf) -> None:
+        """The command line is what the log shows, and its parts follow from it."""
+
+    def binding(self, state: State) -> str | None:
+        return state.tree
+
+    def perform(self) -> Leaf:
+        from libos.memory.private import claim, pinned
+        from libos.sandbox.container.spec import Sandbox
+
+        run, store = self.run, self.run.journal.store
+        sandbox = Sandbox(**run.spec["enclosure"].get("sandbox", {}))
+        self._held.enter_context(pinned(store))
+        with ExitStack() as stack:
+            if run.workspace is None or self._tree is None:
+                return self._run(sandbox, Path("/tmp"), [], claim(stack, store.home), [])
+            stage = stack.enter_context(self._stage(sandbox, run.workspace, self._tree))
+            hidden = [*map(printable, stage.hid[:LISTED_PATHS])]
+            if hidden and run.watch.hidden:
+                run.watch.hidden(stage.hid)
+            try:
+                value = self._run(sandbox, run.workspace, stage.mounts, stage.scratch, hidden)
+            finally:
+                if (after := stage.collect()) != self._tree:
+                    changes = ChangeSet(self._tree, after)
+                    self._writes, self._changes = changes.actions(store), changes
+            skipped = [*stage.skipped.items()][:LISTED_PATHS]
+            value["notes"] += [printable(f"{path} was not kept: {why}") for path, why in skipped]
+            return value
+
+    def _stage(self, sandbox: Any, folder: Path, tree: str) -> "Stage":
+        from libos.memory.stage import Stage, renamed_by
+        from libos.sandbox.container.probe import overlay_works
+
+        store, authority = self.run.journal.store, self._authority
+        overlay = overlay_works(sandbox, store.home)
+        view = authority.view("command")
+        return Stage(store, folder, tree, authority.veils, view, overlay, renamed_by(self.target))
+
+    def _run(self, sandbox: Any, cwd: Path, mounts: Any, scratch: Path, hidden: list[str]) -> Leaf:
+        from libos.sandbox.container.command import Command
+        from libos.sandbox.container.spec import Limits, Spec
+
+        run, enclosure, amounts = self.run, self.run.spec["enclosure"], {**self._limits}
+        time, stdin = amounts.pop("time"), self.args.get("stdin", b"")
+        env = {name: os.environ.get(name, "") for name in enclosure.get("env", ())}
+        env |= {"LIBOS_GOAL": run.spec["goal"].replace("\0", "")} if run.spec["goal"] else {}
+        with ExitStack() as stack:
+            egress = None
+            if enclosure.get("forward") or run.secrets or self._authority.reaches("net"):
+                from libos.kernel.egress import Egress
+
+                egress = Egress(self._process, self, enclosure.get("forward", ()))
+                stack.enter_context(egress)
+            spec = Spec(
+                argv=self.args.get("argv") or ["bash", "-c", self.target],
+                cwd=cwd,
+                scratch=scratch,
+                mounts=mounts,
+                env=env | run.secrets.env | (egress.env if egress else {}),
+                expose=[*map(Path, enclosure.get("expose", ()))],
+                masked=run.protected.private,
+                files=egress.files if egress else {},
+                listeners=egress.listeners if egress else {},
+                limits=Limits(None if time == allowances.UNLIMITED else time / 1000, **amounts),
+                sandbox=sandbox,
+                stdin=stdin.encode() if isinstance(stdin, str) else stdin,
+                inherit=self.inherit,
+                scrub=run.secrets.filter if run.secrets else None,
+            )
+            self._command = Command(spec)
+            if self.cancelled or run.stopped:
+                self._command.stop()
+            ended = self._command.run()
+        if egress and egress.unwinding:
+            raise egress.unwinding
+        self.extras.update(peak=ended.peak, sandbox=ended.backend)
+        return {
+            "exit_code": ended.exit_code,
+            "stdout_bytes": ended.stdout,
+            "stderr_bytes": ended.stderr,
+            "limit": ended.limit,
+            "error": ended.error,
+            "hidden": hidden,
+            "notes": [*egress.denials] if egress else [],
+            "peak": ended.peak,
+        }
+
+    def succeed(self, value: Any) -> None:
+        """A command that was stopped has no outcome: it runs again when its process does."""
+        self._value = value
+        if value["limit"] != "stopped":
+            super().succeed(value)
+
+    def abort(self) -> None:
+        if self._command:
+            self._command.stop()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        with self._command.paused() if self._command else ExitStack(), super().waiting():
+            yield
+
+    def conclude(self, state: State, recorded: bool) -> None:
+        """Commit the changes with the outcome, or put them on record as set aside."""
+        self._held.close()  # `gc` can't come between this job and its commit
+        if self._changes is None:
+            return
+        run, changes = self.run, self._changes
+        authority = run.authority(state, run.journal.account(state), None)
+        ruling, held = changesets.judge(self._writes, authority)
+        why = ruling.reason
+        if not recorded or state.ended or "error" in self.extras:
+            why = "The command was interrupted."
+        elif self._value["limit"]:
+            why = self._value["error"]
+        elif ruling.verdict == "defer":
+            self.end(None, freeze(self._value), {"deferred": [*changes]})
+        elif ruling.verdict == "deny":
+            self._refuse(why, ruling.rules)
+        else:
+            try:
+                tree = changes.onto(run.journal.store, state.tree)
+                return self.extras.update(
+                    {"tree": tree}, **{"uses": ruling.uses} if ruling.uses else {}
+                )
+            except Conflict as conflict:
+                why = f"Another call changed {printable(', '.join(conflict.paths[:5]))} meanwhile."
+                self._refuse(why, [])
+        leaf = {"kind": "aside", "step": self.number, "before": changes.before}
+        said = {"reason": why, "held": [*map(os.fsencode, held)]}
+        run.journal.append(state, leaf | {"aside": changes.after}, freeze(said))
+
+    def _refuse(self, why: str, rules: list[str]) -> None:
+        reason = f"{why} So none of the command's changes are on the branch: they are set aside."
+        self.end("Denied", freeze([reason, rules]), self._value)
+
+    def present(self, value: Any, notes: Any) -> ExecResult:
+        if not isinstance(value, dict) or "exit_code" not in value:  # a person's word that it ran
+            return ExecResult(0, str(value or "").encode(), b"", None, None, {}, [], [])
+        if notes:
+            self.deferred = ChangeSet(*notes["deferred"])
+        return ExecResult(**value)
+
+
+class Commit(Call):
+    """The changes of a command that has run, where a rule wants them approved first."""
+
+    op = "fs.write"
+    effect = INTERNAL
+
+    def __init__(self, run: Run, step: int, changes: ChangeSet) -> None:
+        super().__init__(run, ".", {"do": "commit", "step": step, "tree": changes.after})
+        self._changes = changes
+
+    def actions(self, state: State) -> list[Action]:
+        try:
+            self._tree = self._changes.onto(self.run.journal.store, state.tree)
+        except Conflict as conflict:
+            paths = printable(", ".join(conflict.paths[:5]))
+            raise Denied(f"Another call has changed {paths} since the command ran.") from None
+        return self._changes.actions(self.run.journal.store)
+
+    def annotate(self, actions: list[Action], notes: Leaf) -> None:
+        authority = self.run.authority(
+            state := self.run.state(), self.run.journal.account(state), None
+        )
+        asked = [action.target for action in actions if authority.rule(action).verdict != "permit"]
+        paths = [*map(printable, asked[:LISTED_PATHS])]
+        notes["args"] = {**self.args, "changes": len(actions), "held": len(asked), "paths": paths}
+        notes["also"] = also(actions)
+
+    def perform(self) -> None:
+        self.extras.update(tree=self._tree, commits=self.args["step"])
+
+
+async def execute(process: "Process", call: ExecCall) -> ExecResult:
+    result: ExecResult = await process._make(call)
+    if call.deferred:
+        if call.key is not None:
+            process = process.keyed(f"{call.key} (changes)")
+        try:
+            await process._make(Commit(process.run, call.number, call.deferred))
+        except Denied as error:
+            error.result = result
+            raise
+    return result

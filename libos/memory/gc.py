@@ -1,0 +1,77 @@
+"""Frees what the log doesn't refer to."""
+
+import fcntl
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from libos.audit.store import Store
+from libos.errors import LibosError
+from libos.memory import layers, private, statcache, swaps
+from libos.memory.private import pinned
+from libos.memory.trees import Trees
+
+__all__ = ["Freed", "collect", "pinned"]
+
+GC_WAIT_SECONDS = 30.0
+
+
+class Freed(NamedTuple):
+    blobs: int
+    bytes: int
+    """Of those blobs, and of the files that were removed."""
+
+
+def collect(store: Store, roots: Callable[[], tuple[set[str], set[str], set[str]]]) -> Freed:
+    """`roots` gives the trees, other blobs and undo ids to keep, inside the write transaction."""
+    home = store.home
+    with ExitStack() as held:
+        bin = private.claim(held, home)
+        with ExitStack() as alone:
+            _wait_for_pins(alone, home)
+            tables = [
+                layer.table
+                for family in home.glob("layers/*")
+                for layer in layers.evict(family, 0, bin)
+                if layer.table
+            ]
+            with store.transaction(write=True):
+                trees, blobs, undos = roots()
+                reached = Trees(store).reach([*map(bytes.fromhex, trees), *tables])
+                kept = blobs | {digest.hex() for digest in reached}
+                sizes = store.query("SELECT digest, length(data) FROM blobs")
+                unused = {digest: size for digest, size in sizes if digest not in kept}
+                store.write("DELETE FROM blobs WHERE digest = ?", zip(unused))
+                store.query("PRAGMA incremental_vacuum")
+            stale = [file for file in home.glob("stat-cache/*") if _table(file) not in reached]
+            undos = undos | swaps.pending(home).keys()
+            for path in stale + [undo for undo in home.glob("undo/*") if undo.name not in undos]:
+                path.rename(bin / path.name)
+        private.sweep(home)
+        files = sum(path.lstat().st_size for path in bin.rglob("*"))
+    return Freed(len(unused), sum(unused.values()) + files)
+
+
+def _wait_for_pins(held: ExitStack, home: Path) -> None:
+    deadline = time.monotonic() + GC_WAIT_SECONDS
+    while True:
+        with ExitStack() as attempt:
+            if private.lock(attempt, home, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                held.push(attempt.pop_all())
+                return
+        if time.monotonic() > deadline:
+            raise LibosError(
+                "Nothing was freed, because a snapshot or a command is still writing to the "
+                "store. Try again when it has ended."
+            )
+        time.sleep(0.02)
+
+
+def _table(file: Path) -> bytes | None:
+    """The top table of the snapshot that a stat cache describes."""
+    match statcache.load(file):
+        case (_, {".": (*_, bytes(table))}):
+            return table
+    return None
