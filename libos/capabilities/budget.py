@@ -28,7 +28,8 @@ def _parse_amount(name: str, amount: Any) -> int:
     if type(amount) not in ((int, float) if name == "usd" else (int,)) or not 0 <= amount <= 10**12:
         kind = "number" if name == "usd" else "whole number"
         raise BadInput(f"budget.{name}: expected a {kind} from 0 to 10^12, not {amount!r}.")
-    return int(round(amount * SCALE[name]))
+    scaled: int = round(amount * SCALE[name])
+    return scaled
 
 
 class Account:

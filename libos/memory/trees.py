@@ -69,7 +69,8 @@ class Trees:
 
     def reach(self, digests: Iterable[bytes]) -> set[bytes]:
         """These nodes, and every blob beneath them."""
-        waiting, visited, contents = list(digests), {EMPTY}, set()
+        waiting, visited = list(digests), {EMPTY}
+        contents: set[bytes] = set()
         while waiting:
             if (digest := waiting.pop()) in visited:
                 continue
