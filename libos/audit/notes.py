@@ -5,8 +5,9 @@ from base64 import b64decode, b64encode
 from hashlib import sha256
 from typing import NamedTuple
 
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from nacl.bindings import crypto_sign, crypto_sign_seed_keypair
+from nacl.exceptions import CryptoError
+from nacl.signing import VerifyKey
 
 ED25519 = b"\x01"
 
@@ -50,9 +51,8 @@ class Verifier:
             signature = b64decode(encoded, validate=True)
             if name == self.name and signature[:4] == self.id:
                 try:
-                    key = Ed25519PublicKey.from_public_bytes(self._public)
-                    key.verify(signature[4:], text.encode())
-                except InvalidSignature:
+                    VerifyKey(self._public).verify(text.encode(), signature[4:])
+                except CryptoError:
                     raise ValueError("its signature is wrong") from None
                 signed = True
         if not signed:
@@ -72,12 +72,11 @@ class Signer:
     """A private key, named after its public half."""
 
     def __init__(self, seed: bytes) -> None:
-        self._key = Ed25519PrivateKey.from_private_bytes(seed)
-        public = self._key.public_key().public_bytes_raw()
+        public, self._key = crypto_sign_seed_keypair(seed)
         self.verifier = Verifier(f"libos/{sha256(public).hexdigest()[:16]}", public)
 
     def sign_head(self, size: int, root: bytes) -> str:
         name = self.verifier.name
         text = f"{name}\n{size}\n{b64encode(root).decode()}\n"
-        signature = self.verifier.id + self._key.sign(text.encode())
+        signature = self.verifier.id + crypto_sign(text.encode(), self._key)[:64]
         return f"{text}\n— {name} {b64encode(signature).decode()}\n"

@@ -71,10 +71,10 @@ class Attaching:
     def _find(self, journal: Journal) -> State | None:
         """By pid, or else the latest unfinished one of this name. A session's fork is not it."""
         name, session = self._spec["name"], self._mode == "session"
-        if index.rows(journal.store, "pid = ?", name):
+        if index.listed(journal.store, "pid = ?", name):
             return journal.state(name)
         where = "name = ? AND state NOT IN ('done', 'killed')"
-        for row in reversed(index.rows(journal.store, where, name)):
+        for row in reversed(index.listed(journal.store, where, name)):
             state = journal.state(row.pid)
             fits = state.spec["session"] == session and not (session and state.source)
             if fits and state.spec["name"] == name and not state.spec["image"]:

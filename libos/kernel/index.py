@@ -1,6 +1,9 @@
 """The tables that find a process or a request. They commit with their records.
 
 Nothing in them gives authority: that always comes from the records that they lead to.
+
+A call that changes no state leaves its row alone, which halves the pages that it writes. So a row's
+`last` and `steps` hold up to the log's last whole `STRIDE`, and reading adds the records after it.
 """
 
 import re
@@ -11,6 +14,13 @@ from libos.audit.store import Store
 from libos.errors import BadInput
 from libos.kernel.failures import printable
 from libos.kernel.state import State
+
+STRIDE = 64
+_LATEST = """SELECT max(position), max(coalesce(json_extract(line, '$.step'), 0)),
+        json_extract(line, '$.pid') AS pid
+    FROM (SELECT position, CAST(leaf AS TEXT) AS line FROM records WHERE position >= {})
+    GROUP BY pid"""
+_TAIL = _LATEST.format(f"(SELECT (max(position) + 1) / {STRIDE} * {STRIDE} FROM records)")
 
 
 class Row(NamedTuple):
@@ -51,17 +61,35 @@ def update(store: Store, states: Collection[State]) -> None:
             state.requests_changed = False
 
 
-def rows(store: Store, where: str = "1", *values: Any) -> list[Row]:
+def advance(store: Store, before: int, after: int) -> None:
+    """The log has grown from one size to the other."""
+    if before // STRIDE != after // STRIDE:
+        latest = store.query(_LATEST.format("?"), (before // STRIDE * STRIDE,))
+        store.write("UPDATE processes SET last = ?, steps = max(steps, ?) WHERE pid = ?", latest)
+
+
+def listed(store: Store, where: str, *values: Any) -> list[Row]:
+    """For finding processes: `last` and `steps` may be behind."""
     found = store.query(f"SELECT * FROM processes WHERE {where} ORDER BY first", values)
     return [Row(*row) for row in found]
+
+
+def rows(store: Store, where: str = "1", *values: Any) -> list[Row]:
+    tail = {pid: (last, steps) for last, steps, pid in store.query(_TAIL)}
+    return [
+        row._replace(last=tail[row.pid][0], steps=max(row.steps, tail[row.pid][1]))
+        if row.pid in tail
+        else row
+        for row in listed(store, where, *values)
+    ]
 
 
 def find_pid(store: Store, text: str) -> str:
     """A process by its id, by a unique start of it, or by a name that only one has."""
     text = printable(str(text)).strip()
-    found = rows(store, "pid = ?", text) or rows(store, "name = ?", text)
+    found = listed(store, "pid = ?", text) or listed(store, "name = ?", text)
     if re.fullmatch("[0-9a-fA-F]{1,12}", text):
-        found = list({*found, *rows(store, "pid BETWEEN ?1 AND ?1 || 'g'", text.lower())})
+        found = list({*found, *listed(store, "pid BETWEEN ?1 AND ?1 || 'g'", text.lower())})
     return only([row.pid for row in found], text, "process", "agentctl ps --all")
 
 

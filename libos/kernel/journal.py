@@ -30,10 +30,11 @@ IDLE_STATES = 64  # kept folded after their last use, for sessions that come bac
 
 
 class Job:
-    __slots__ = ("argument", "error", "function", "result")
+    __slots__ = ("argument", "done", "error", "function", "result")
 
     def __init__(self, function: Callable[[Any], Any], argument: Any) -> None:
         self.function, self.argument = function, argument
+        self.done = False
         self.result: Any = None
         self.error: BaseException | None = None
 
@@ -51,6 +52,7 @@ class Journal:
         self._states: dict[str, State] = {}
         self._accounts: dict[str, Account] = {}
         self._written: dict[str, State] = {}
+        self._moved: set[State] = set()  # those of them whose row has to change
         self._watching: dict[str, Callable[[State], None]] = {}
         self._changed: set[str] = set()
         self._durable = self._inside = self._ticking = False
@@ -62,7 +64,9 @@ class Journal:
     def write(self, function: Callable[[Any], T], argument: Any = None) -> T:
         job = Job(function, argument)
         self.queue.append(job)
-        self.drain()
+        with self.store.lock:
+            if not job.done:
+                self.drain()
         return self._result(job)  # type: ignore[no-any-return]
 
     def read(self, function: Callable[[Any], T], argument: Any = None) -> T:
@@ -99,12 +103,13 @@ class Journal:
                 store.begin(write)
                 for position, leaf in log.catch_up():
                     self._fold(position, leaf)
-                self.now = int(self.clock() * 1000)
+                self.now, size = int(self.clock() * 1000), log.tree.size
                 for job in jobs:
                     self._attempt(job)
                 log.flush(sign=self._durable)
-                if self._written:
-                    index.update(store, self._written.values())
+                index.advance(store, size, log.tree.size)
+                if self._moved:
+                    index.update(store, self._moved)
                 store.commit()
             except BaseException:
                 log.rewind(mark)
@@ -123,11 +128,12 @@ class Journal:
                 raise
         finally:
             self._written.clear()
+            self._moved.clear()
             self._watching.clear()
             self._inside = self._durable = False
 
     def _attempt(self, job: Job) -> None:
-        size = self.log.tree.size
+        size, job.done = self.log.tree.size, True
         try:
             job.result = job.function(job.argument)
         except Exception as error:
@@ -217,7 +223,7 @@ class Journal:
     def account(self, state: State) -> Account:
         account = self._accounts.get(state.root)
         if account is None:
-            forks = index.rows(self.store, "parent IS NOT NULL AND root = ?", state.root)
+            forks = index.listed(self.store, "parent IS NOT NULL AND root = ?", state.root)
             family = {state.root, state.pid, *(fork.pid for fork in forks)}
             account = Account()
             for _, leaf in sorted(record for pid in family for record in self.chain(pid)):
@@ -236,6 +242,8 @@ class Journal:
             account.fold(leaf)
         self._written[pid] = state
         self._changed.add(pid)
+        if state.requests_changed or leaf["kind"] not in ("call", "outcome"):
+            self._moved.add(state)
         return position
 
     def create(self, leaf: Leaf, payload: bytes) -> State:
@@ -251,6 +259,8 @@ class Journal:
             account.fold(leaf)
         self._states[pid] = self._written[pid] = state
         index.insert(self.store, state)
+        if state.requests_changed:
+            self._moved.add(state)
         return state
 
     def _fold(self, position: int, leaf: Leaf) -> None:
