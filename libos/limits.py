@@ -10,6 +10,17 @@ DOCUMENT_DEPTH = 32
 DOCUMENT_NODES = 4_000_000  # with aliases expanded
 POLICY_RULES = 200_000
 PATTERN_CHARS = 4096  # a glob, a regular expression or a CEL expression
+WHEN_GROWTH = 100_000  # how many times over an expression's loops may copy a value
+WHEN_WORK = 1_000_000_000  # turns of its loops, times the bytes that each turn might scan
+WHEN_TURNS = 10_000  # fixed by cel-cpp, which ends an evaluation with an error after so many
+DECIDING_RULES = 8  # ids in one decision, since they go into every record
+
+# Command lines: past these, what a line runs is unknown
+COMMAND_CHARS = 1 * MIB  # of a line, and of all the commands found in it
+COMMAND_PARTS = 1000  # different commands in a line
+COMMAND_DEPTH = 40  # blocks, substitutions and wrappers inside one another
+COMMAND_STEPS = 500_000  # pieces of syntax tried in one line, which bounds the time
+COMMAND_OPTION_WORDS = 64  # of one wrapper, since getopt is quadratic
 
 # Calls
 VALUE_BYTES = 128 * MIB  # one call's arguments, or its result
@@ -40,6 +51,9 @@ CODE_MAX_SECONDS = 3600
 CODE_MEMORY_BYTES = 512 * MIB
 CODE_OUTPUT_BYTES = 1 * MIB
 CODE_SLOTS = 8  # guests that run at once
+CODE_ERROR_CHARS = 20_000
+CODE_REQUEST_ITEMS = 2_000_000  # parsed, an item takes twenty times the room of its text
+CODE_RANDOM_BYTES = 4096  # in one request; CPython asks for 256
 
 # Commands: each call's limits, unless the image or the call says otherwise
 EXEC_SECONDS = 600

@@ -12,8 +12,6 @@ from libos.capabilities.bash import BashReader
 from libos.capabilities.words import ANYTHING, HOLE, Findings, Simple, Unknowable, Word
 from libos.capabilities.wrappers import SETTERS, SHELL_OPTION, Inner, Words, program, unwrap
 
-COMMAND_CHARS = 1 * limits.MIB  # of a line, and of all the commands found in it
-COMMAND_PARTS = 1000  # different commands in a line
 _CACHED_CHARS = 512
 
 INCIDENTAL = "incidental"
@@ -85,7 +83,7 @@ def _split(line: str | list[str]) -> tuple[tuple[Command, bool], ...]:
     text = line if isinstance(line, str) else " ".join(line)
     splitter = _Splitter()
     try:
-        if len(text) > COMMAND_CHARS or HOLE in text:
+        if len(text) > limits.COMMAND_CHARS or HOLE in text:
             raise Unknowable
         if isinstance(line, str):
             splitter.script(line, posix=False)
@@ -147,7 +145,10 @@ class _Splitter:
     def _note(self, kind: str, command: Command) -> None:
         self._kinds[kind][command] = None
         self._chars += len(command)
-        if self._chars > COMMAND_CHARS or sum(map(len, self._kinds.values())) > COMMAND_PARTS:
+        if (
+            self._chars > limits.COMMAND_CHARS
+            or sum(map(len, self._kinds.values())) > limits.COMMAND_PARTS
+        ):
             raise Unknowable
 
     def result(self) -> tuple[tuple[Command, bool], ...]:

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
-COMMAND_DEPTH = 40  # blocks, substitutions and wrappers inside one another
-COMMAND_STEPS = 500_000  # pieces of syntax tried in one line, which bounds the time
+from libos import limits
 
 HOLE = "\0"
 """Stands for text that isn't known before the command runs. No real word can hold it."""
@@ -63,7 +62,7 @@ class Findings:
     @contextmanager
     def nested(self) -> Iterator[None]:
         self._depth += 1
-        if self._depth > COMMAND_DEPTH:
+        if self._depth > limits.COMMAND_DEPTH:
             raise Unknowable
         yield
         self._depth -= 1
@@ -87,7 +86,7 @@ class WordReader(ABC):
     def take(self, pattern: str, bash_only: bool = False) -> re.Match[str] | None:
         match = _compiled(pattern).match(self.text, self.at)
         self.found.steps += 1
-        if self.found.steps > COMMAND_STEPS or (match and bash_only and self.posix):
+        if self.found.steps > limits.COMMAND_STEPS or (match and bash_only and self.posix):
             raise Unknowable
         if match:
             self.at = match.end()

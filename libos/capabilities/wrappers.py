@@ -5,12 +5,12 @@ from getopt import GetoptError, getopt
 from itertools import pairwise
 from typing import NamedTuple
 
+from libos import limits
 from libos.capabilities.globs import clean, fold
 from libos.capabilities.words import ANYTHING, HOLE, NAME, Simple, Unknowable, Word
 
 Words = tuple[Word, ...]
 
-_OPTION_WORDS = 64  # getopt is quadratic
 # The options that each takes before its command, for getopt. Any other makes it unknowable.
 _WRAPPERS = {
     "builtin": "",
@@ -83,13 +83,13 @@ def _names_variable(name: str, words: Words) -> bool:
 
 def _options(spec: str, words: Words) -> tuple[dict[str, str], Words]:
     short, *long = spec.split(" ")
-    head = [word.value for word in words[:_OPTION_WORDS]]
+    head = [word.value for word in words[: limits.COMMAND_OPTION_WORDS]]
     try:
         options, rest = getopt(head, short, long)
     except GetoptError:
         raise Unknowable from None
     used = len(head) - len(rest)
-    if used == _OPTION_WORDS or any(word.many for word in words[:used]):
+    if used == limits.COMMAND_OPTION_WORDS or any(word.many for word in words[:used]):
         raise Unknowable
     return dict(options), words[used:]
 

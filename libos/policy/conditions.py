@@ -12,10 +12,6 @@ from libos import limits
 from libos.capabilities.commands import Command
 from libos.errors import BadInput
 
-WHEN_GROWTH = 100_000  # how many times over an expression's loops may copy a value
-WHEN_WORK = 1_000_000_000  # turns of its loops, times the bytes that each turn might scan
-_TURNS = 10_000  # cel-cpp ends an evaluation with an error after this many turns in all
-
 _TEXT = re.compile(
     r"""[rR](\"\"\"|'''|"|').*?\1|(\"\"\"|'''|"|')(?:\\.|[^\\])*?\2|//[^\n]*""", re.DOTALL
 )
@@ -42,7 +38,7 @@ class Condition:
         words = re.findall(r"\w+", code)
         loops = _LOOP.findall(code)
         # A chain such as .map(x, x + x).map(x, x + x) doubles a value in very few turns.
-        if math.prod(max(1, words.count(name) - 1) for name in loops) > WHEN_GROWTH:
+        if math.prod(max(1, words.count(name) - 1) for name in loops) > limits.WHEN_GROWTH:
             raise BadInput("has too many loops; split it into several rules")
         self._loops = len(loops)
         self._reads = [name for name in ("args", "context") if name in words]
@@ -58,7 +54,10 @@ class Condition:
         try:
             for name in self._reads:
                 data[name] = _plain(args if name == "args" else context, size)
-            if self._loops and min(size[0] ** self._loops, _TURNS) * sum(size) > WHEN_WORK:
+            if (
+                self._loops
+                and min(size[0] ** self._loops, limits.WHEN_TURNS) * sum(size) > limits.WHEN_WORK
+            ):
                 return None
             if self._timed:
                 data["now"] = datetime.fromtimestamp(now / 1000, UTC)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from libos import limits
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import MISSING, ArgumentTest, Glob, OneOf, Range, number
 from libos.capabilities.commands import Command
@@ -15,7 +16,6 @@ from libos.policy.clues import Clues
 from libos.policy.conditions import Condition, Facts
 from libos.policy.rules import EFFECTS, Rule
 
-DECIDING_RULES = 8  # ids in one decision, since they go into every record
 _FEW = 2  # so few rules are quicker to try than to look up
 _CACHED_TARGETS = 4096
 
@@ -42,12 +42,12 @@ class Node:
         self._plan: _Plan | None = None
 
     def collect(self, args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
-        """Adds the positions of rules that fire: at least the first DECIDING_RULES of them."""
+        """Adds the positions of rules that fire: at least the first limits.DECIDING_RULES of them."""
         certain, branches, rest = self._plan or self.split()
         hits += certain
         for branch in branches:
             branch(args, facts, hits)
-        room = DECIDING_RULES
+        room = limits.DECIDING_RULES
         for position, tests, when in rest:
             for test in tests:
                 if not test.holds(args):
@@ -73,7 +73,7 @@ class Node:
             else:
                 certain.append(entry.position)
         branches = [_BRANCHES[type(each[0][1])](each, self._wide) for each in members.values()]
-        self._plan = certain[:DECIDING_RULES], branches, rest
+        self._plan = certain[: limits.DECIDING_RULES], branches, rest
         return self._plan
 
 
@@ -117,9 +117,9 @@ def _by_range(members: _Members, wide: bool) -> _Branch:
             insort(active, position)
         else:
             del active[bisect_right(active, position) - 1]
-        firing.append(active[:DECIDING_RULES])
+        firing.append(active[: limits.DECIDING_RULES])
     bounds = [event[0] for event in events]
-    in_doubt = [entry.position for entry, _ in members[:DECIDING_RULES] if wide]
+    in_doubt = [entry.position for entry, _ in members[: limits.DECIDING_RULES] if wide]
 
     def branch(args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
         value = number(probe.read(args))

@@ -8,13 +8,14 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from libos import limits
 from libos.capabilities.action import OPS, Action
 from libos.capabilities.commands import Command, parts
 from libos.capabilities.targets import canonical, refusal
 from libos.documents import Document, read_text
 from libos.policy.baseline import PRIVATE_NET, is_private
 from libos.policy.conditions import Facts
-from libos.policy.index import DECIDING_RULES, Index, Node
+from libos.policy.index import Index, Node
 from libos.policy.rules import Reader, Rule
 
 _CACHED_CHARS = 512  # a longer target is looked up afresh, so that the cache stays small
@@ -108,7 +109,7 @@ class Policy:
             if not hits:
                 continue
             if len(hits) > 1:
-                hits = sorted(set(hits))[:DECIDING_RULES]
+                hits = sorted(set(hits))[: limits.DECIDING_RULES]
             reason = "" if effect == "permit" else _reason(self._all[hits[0]], args)
             return Decision(effect, [self._ids[at] for at in hits], reason)
         return Decision(default, [], _DEFAULTS[default])

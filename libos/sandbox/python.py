@@ -12,8 +12,6 @@ from libos.sandbox import slots, syscalls
 if TYPE_CHECKING:
     from libos.sandbox.machine import Job, Machine
 
-ERROR_CHARS = 20_000
-
 
 class Result(NamedTuple):
     ok: bool
@@ -141,8 +139,8 @@ class Guest:
         if job.trap:
             return f"The code was ended: {job.trap}."
         error = job.error
-        if len(error) > ERROR_CHARS:
-            error = f"{error[: ERROR_CHARS // 2]}\n[...]\n{error[-ERROR_CHARS // 2 :]}"
+        if len(error) > limits.CODE_ERROR_CHARS:
+            error = f"{error[: limits.CODE_ERROR_CHARS // 2]}\n[...]\n{error[-limits.CODE_ERROR_CHARS // 2 :]}"
         if error.rpartition("\n")[2].startswith("MemoryError"):
             error += f"\nThe code hit its {memory}. Work on the data in smaller pieces."
         return error or None

@@ -10,8 +10,6 @@ from libos import limits
 from libos.errors import BadInput, BudgetExceeded, Denied, InvalidCall, ToolError
 from libos.sandbox import wire
 
-REQUEST_ITEMS = 2_000_000  # parsed, an item takes twenty times the room of its text
-
 Syscall = Callable[[str, dict[str, Any]], Any]
 
 _SIGNATURES: dict[str, dict[str, tuple[type, ...]]] = {
@@ -68,12 +66,12 @@ def _parse(request: str) -> tuple[str, dict[str, Any]]:
 def _check_size(request: str) -> None:
     if len(request) > limits.VALUE_BYTES:
         raise ValueError(f"it is larger than {limits.VALUE_BYTES:,} bytes")
-    if len(request) > REQUEST_ITEMS:
+    if len(request) > limits.CODE_REQUEST_ITEMS:
         unescaped = request.replace("\\\\", "").replace('\\"', "")
-        pieces = unescaped.split('"', 4 * REQUEST_ITEMS)
+        pieces = unescaped.split('"', 4 * limits.CODE_REQUEST_ITEMS)
         outside_strings = "".join(pieces[::2])
-        if sum(map(outside_strings.count, ",[{")) > REQUEST_ITEMS:
-            raise ValueError(f"it has more than {REQUEST_ITEMS:,} items")
+        if sum(map(outside_strings.count, ",[{")) > limits.CODE_REQUEST_ITEMS:
+            raise ValueError(f"it has more than {limits.CODE_REQUEST_ITEMS:,} items")
 
 
 def _text_key(key: object) -> str:

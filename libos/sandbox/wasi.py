@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 from wasmtime import Engine, WasmtimeError
 from wasmtime.component import Component, ComponentInstanceType, FuncType, Linker, ResourceType
 
+from libos import limits
+
 # With an empty WasiConfig these lead nowhere: no folders, variables, arguments or input.
 _KEPT = ("wasi:io/", "wasi:cli/", "wasi:filesystem/")
 _READING_NS = 1_000_000  # each look at the clock moves it, so that a loop that waits on it ends
-_RANDOM_BYTES = 4096  # in one request; CPython asks for 256
 
 
 class World:
@@ -35,7 +36,7 @@ class World:
         return SimpleNamespace(seconds=seconds, nanoseconds=nanoseconds)
 
     def random(self, size: int) -> bytes:
-        if size > _RANDOM_BYTES:
+        if size > limits.CODE_RANDOM_BYTES:
             raise WasmtimeError("too many random bytes were asked for at once")
         self._draws += 1
         return hashlib.shake_256(self._seed + self._draws.to_bytes(8)).digest(size)

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from libos.capabilities.commands import COMMAND_CHARS, COMMAND_PARTS, INCIDENTAL, actions, parts
+from libos import limits
+from libos.capabilities.commands import INCIDENTAL, actions, parts
 
 
 def needed(line):
@@ -95,12 +96,12 @@ def test_a_large_here_document_is_normal(delimiter, body):
     "unit", ["(", "$(", '"${x:-', "$((", "a=(", "env ", "eval ", "{ ", "a ", "''", "\n", "f() "]
 )
 def test_a_line_past_the_limits_is_unknown(unit):
-    assert unknown(unit * (COMMAND_CHARS // len(unit) - 1) + "a")
+    assert unknown(unit * (limits.COMMAND_CHARS // len(unit) - 1) + "a")
 
 
 def test_too_long_a_line_and_too_many_commands_are_unknown():
-    assert unknown("a" * COMMAND_CHARS + "a")
-    assert unknown(";".join(f"a{n}" for n in range(COMMAND_PARTS + 1)))
+    assert unknown("a" * limits.COMMAND_CHARS + "a")
+    assert unknown(";".join(f"a{n}" for n in range(limits.COMMAND_PARTS + 1)))
     assert unknown("find . " + "-exec a " * 5000 + "';'")
 
 

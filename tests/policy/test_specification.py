@@ -11,10 +11,10 @@ from unicodedata import normalize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from libos import limits
 from libos.capabilities.action import Action
 from libos.capabilities.grants import Grant
 from libos.policy.baseline import BASELINE
-from libos.policy.index import DECIDING_RULES
 from libos.policy.policy import Policy
 
 ABSENT = object()
@@ -117,7 +117,7 @@ def decide(default, rules, action, folder):
             r["id"] for r in rules if r["effect"] == effect and fires(r, op, target, args, folder)
         ]
         if ids:
-            return effect, ids[:DECIDING_RULES]
+            return effect, ids[: limits.DECIDING_RULES]
     return default, []
 
 

@@ -62,7 +62,7 @@ def test_values_cross_without_loss(value):
         '["call", {"name": "t", "args": []}]',
         pytest.param("[" * 10**6, id="unclosed"),
         pytest.param(request("[" * limits.VALUE_DEPTH + "]" * limits.VALUE_DEPTH), id="deep"),
-        pytest.param(request("[" + "0," * syscalls.REQUEST_ITEMS + "0]"), id="wide"),
+        pytest.param(request("[" + "0," * limits.CODE_REQUEST_ITEMS + "0]"), id="wide"),
         request('"\\ud800"'),
         request('{"$": 1}'),
         request('{"$": ["bytes", "!"]}'),
@@ -83,7 +83,7 @@ def test_a_request_over_the_size_limit_is_refused(monkeypatch):
 
 
 def test_commas_in_strings_are_not_items():
-    text = '\\",' * syscalls.REQUEST_ITEMS * 2
+    text = '\\",' * limits.CODE_REQUEST_ITEMS * 2
     assert json.loads(syscalls.answer(request(json.dumps(text)), echo)) == {"value": text}
 
 
