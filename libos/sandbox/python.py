@@ -140,7 +140,8 @@ class Guest:
             return f"The code was ended: {job.trap}."
         error = job.error
         if len(error) > limits.CODE_ERROR_CHARS:
-            error = f"{error[: limits.CODE_ERROR_CHARS // 2]}\n[...]\n{error[-limits.CODE_ERROR_CHARS // 2 :]}"
+            half = limits.CODE_ERROR_CHARS // 2
+            error = f"{error[:half]}\n[...]\n{error[-half:]}"
         if error.rpartition("\n")[2].startswith("MemoryError"):
             error += f"\nThe code hit its {memory}. Work on the data in smaller pieces."
         return error or None
