@@ -1,159 +1,22 @@
 """The index: rules are grouped by target, and each group is a tree over its argument tests."""
 
-from bisect import bisect_right, insort
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from libos import limits
 from libos.capabilities.action import OPS
-from libos.capabilities.arguments import MISSING, ArgumentTest, Glob, OneOf, Range, number
 from libos.capabilities.commands import Command
 from libos.capabilities.globs import Pattern
-from libos.capabilities.targets import EVERYTHING, outline, selects
+from libos.capabilities.targets import EVERYTHING, canonical, outline, selects
 from libos.policy.clues import Clues
-from libos.policy.conditions import Condition, Facts
 from libos.policy.rules import EFFECTS, Rule
+from libos.policy.tree import Entry, Node
 
-_FEW = 2  # so few rules are quicker to try than to look up
 _CACHED_TARGETS = 4096
+_EFFORT = 16  # patterns tried at load for each target that is spelt out, on average
 
-
-class _Entry(NamedTuple):
-    position: int
-    tests: tuple[ArgumentTest, ...]  # those that the path through the tree has not settled
-    when: Condition | None
-
-    def without(self, test: ArgumentTest) -> "_Entry":
-        return self._replace(tests=tuple(each for each in self.tests if each is not test))
-
-
-_Members = list[tuple[_Entry, Any]]
-_Branch = Callable[[Mapping[str, Any], Facts, list[int]], None]
-_Plan = tuple[list[int], list[_Branch], list[_Entry]]  # sure to fire, looked up, tried in turn
-
-
-class Node:
-    """Rules of one effect. Inner nodes split on first use: `in` lists make a whole tree huge."""
-
-    def __init__(self, entries: list[_Entry], wide: bool) -> None:
-        self._entries, self._wide = entries, wide
-        self._plan: _Plan | None = None
-
-    def collect(self, args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
-        """Adds the positions of rules that fire: at least the first limits.DECIDING_RULES of them."""
-        certain, branches, rest = self._plan or self.split()
-        hits += certain
-        for branch in branches:
-            branch(args, facts, hits)
-        room = limits.DECIDING_RULES
-        for position, tests, when in rest:
-            for test in tests:
-                if not test.holds(args):
-                    break
-            else:
-                answer = True if when is None else when.answer(facts)
-                if answer or (answer is None and self._wide):
-                    hits.append(position)
-                    if not (room := room - 1):
-                        return
-
-    def split(self) -> _Plan:
-        certain, rest = [], []
-        offers = [(e, [(_axis(e, test), test) for test in e.tests]) for e in self._entries]
-        counts = Counter(axis for _, axes in offers for axis, _ in axes if axis)
-        members: dict[Hashable, _Members] = defaultdict(list)
-        for entry, axes in offers:
-            if shared := [(axis, test) for axis, test in axes if counts[axis] > _FEW]:
-                axis, test = max(shared, key=lambda offer: counts[offer[0]])
-                members[axis].append((entry, test))
-            elif entry.tests or entry.when:
-                rest.append(entry)
-            else:
-                certain.append(entry.position)
-        branches = [_BRANCHES[type(each[0][1])](each, self._wide) for each in members.values()]
-        self._plan = certain[: limits.DECIDING_RULES], branches, rest
-        return self._plan
-
-
-def _axis(entry: _Entry, test: ArgumentTest) -> Hashable:
-    """Tests on the same axis can share a branch."""
-    if not test.single:
-        return None
-    if isinstance(test, OneOf):
-        return test.field, test.sorts
-    if isinstance(test, Range):  # only as the last test, when being in range is enough to fire
-        return (test.field, "range") if len(entry.tests) == 1 and not entry.when else None
-    return (test.field, "glob") if isinstance(test, Glob) else None
-
-
-def _by_value(members: _Members, wide: bool) -> _Branch:
-    probe = members[0][1]
-    lists: dict[Hashable, list[_Entry]] = defaultdict(list)
-    for entry, test in members:
-        settled = entry.without(test)
-        for key in (*test.keys, MISSING) if wide else test.keys:
-            lists[key].append(settled)
-    nodes = {key: Node(entries, wide) for key, entries in lists.items()}
-
-    def branch(args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
-        if node := nodes.get(probe.key(probe.read(args))):
-            node.collect(args, facts, hits)
-
-    return branch
-
-
-def _by_range(members: _Members, wide: bool) -> _Branch:
-    """Sweeps the number line once, noting after each bound the first rules that then fire."""
-    probe = members[0][1]
-    events = [(test.low, entry.position, True) for entry, test in members]
-    events += [((test.high[0], test.high[1] + 1), entry.position, False) for entry, test in members]
-    events.sort(key=lambda event: (event[0], not event[2]))
-    active: list[int] = []
-    firing: list[list[int]] = [[]]
-    for _, position, starts in events:
-        if starts:
-            insort(active, position)
-        else:
-            del active[bisect_right(active, position) - 1]
-        firing.append(active[: limits.DECIDING_RULES])
-    bounds = [event[0] for event in events]
-    in_doubt = [entry.position for entry, _ in members[: limits.DECIDING_RULES] if wide]
-
-    def branch(args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
-        value = number(probe.read(args))
-        hits += in_doubt if value is None else firing[bisect_right(bounds, (value, 0))]
-
-    return branch
-
-
-def _by_glob(members: _Members, wide: bool) -> _Branch:
-    probe = members[0][1]
-    alike: dict[str, _Members] = defaultdict(list)
-    for entry, test in members:
-        alike[repr(test.operand)].append((entry.without(test), test))
-    choices = [(each[0][1], Node([entry for entry, _ in each], wide)) for each in alike.values()]
-    clues = Clues((pattern, (pattern, node)) for test, node in choices for pattern in test.patterns)
-    in_doubt = Node([entry.without(test) for entry, test in members if wide], wide)
-
-    def branch(args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
-        value = probe.read(args)
-        if type(value) is not str:
-            in_doubt.collect(args, facts, hits)
-            return
-        for pattern, node in clues.candidates(value):
-            if pattern.matches(value):
-                node.collect(args, facts, hits)
-
-    return branch
-
-
-_BRANCHES: dict[type, Callable[[_Members, bool], _Branch]] = {
-    OneOf: _by_value,
-    Range: _by_range,
-    Glob: _by_glob,
-}
+Selection = tuple[tuple[str, tuple[Node, ...]], ...]
 
 
 class _Group(NamedTuple):
@@ -165,9 +28,9 @@ class _Group(NamedTuple):
 
 class Index:
     def __init__(self, rules: Sequence[Rule]) -> None:
-        alike: dict[tuple[str, str, Pattern, tuple[Pattern, ...]], list[_Entry]] = defaultdict(list)
+        alike: dict[tuple[str, str, Pattern, tuple[Pattern, ...]], list[Entry]] = defaultdict(list)
         for position, rule in enumerate(rules):
-            entry = _Entry(position, rule.selector.tests, rule.when)
+            entry = Entry(position, rule.selector.tests, rule.when)
             for op, (patterns, exceptions) in rule.selector.patterns.items():
                 for pattern in set(patterns):
                     alike[op, rule.effect, pattern, exceptions].append(entry)
@@ -181,10 +44,22 @@ class Index:
             for op, groups in self._groups.items()
         }
         self.cached = lru_cache(_CACHED_TARGETS)(self.select)
+        self.spelt = {op: self._select_ahead(op, rules) for op in OPS if op not in ("exec", "net")}
+        """By op, the selection for canonical targets that rules spell out."""
 
-    def select(
-        self, op: str, target: str, folder: bool, incidental: bool = False
-    ) -> list[tuple[str, list[Node]]]:
+    def _select_ahead(self, op: str, rules: Sequence[Rule]) -> dict[str, Selection]:
+        """Stops short if many patterns meet each target, so that loading stays linear."""
+        selectors = (rule.selector for rule in rules if op in rule.selector.ops)
+        targets = dict.fromkeys(t for each in selectors for t in each.targets if "*" not in t)
+        effort, selections = _EFFORT * len(targets), {}
+        for target in targets:
+            if (effort := effort - len(self._clues[op].candidates(target))) < 0:
+                break
+            if canonical(OPS[op], target) == target:
+                selections[target] = self.select(op, target, False)
+        return selections
+
+    def select(self, op: str, target: str, folder: bool, incidental: bool = False) -> Selection:
         """The rules that are about a canonical target, by effect, the strongest first."""
         groups = self._clues[op].candidates(outline(OPS[op], target))
         if isinstance(target, Command) and target.unknown:
@@ -197,4 +72,4 @@ class Index:
         for effect, pattern, exceptions, node in groups:
             if selects(pattern, exceptions, target, effect != "permit", folder):
                 found.setdefault(effect, []).append(node)
-        return [(effect, found[effect]) for effect in EFFECTS if effect in found]
+        return tuple((effect, tuple(found[effect])) for effect in EFFECTS if effect in found)

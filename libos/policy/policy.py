@@ -15,16 +15,12 @@ from libos.capabilities.targets import canonical, refusal
 from libos.documents import Document, read_text
 from libos.policy.baseline import PRIVATE_NET, is_private
 from libos.policy.conditions import Facts
-from libos.policy.index import Index, Node
+from libos.policy.index import Index, Selection
 from libos.policy.rules import Reader, Rule
 
 _CACHED_CHARS = 512  # a longer target is looked up afresh, so that the cache stays small
 _VERBS = {"deny": "denies this", "defer": "asks for approval"}
-_DEFAULTS = {
-    "permit": "",
-    "deny": "No rule of the policy permits this action.",
-    "defer": "No rule of the policy permits this action, and its default is to ask for approval.",
-}
+_ENDINGS = {"deny": ".", "defer": ", and its default is to ask for approval."}
 
 
 class Decision(NamedTuple):
@@ -85,6 +81,9 @@ class Policy:
         """
         try:
             op, written, args = action
+            spelt = self._index.spelt.get(op)
+            if spelt and type(written) is str and not folder and (selected := spelt.get(written)):
+                return self._first(selected, (op, written, args, context, now), named, self.default)
             target = canonical(OPS[op], written) if op in OPS else None
             if target is None:
                 return Decision("deny", [], f"No rule can permit this: {refusal(action)}.")
@@ -96,9 +95,7 @@ class Policy:
         except Exception as error:
             return Decision("deny", [], f"The rules failed on this action: {type(error).__name__}.")
 
-    def _first(
-        self, selected: list[tuple[str, list[Node]]], facts: Facts, named: bool, default: str
-    ) -> Decision:
+    def _first(self, selected: Selection, facts: Facts, named: bool, default: str) -> Decision:
         op, target, args, _, _ = facts
         for effect, nodes in selected:
             hits: list[int] = []
@@ -108,11 +105,17 @@ class Policy:
                 hits = [at for at in hits if self._ids[at] != PRIVATE_NET]
             if not hits:
                 continue
-            if len(hits) > 1:
+            if len(hits) == 1:
+                ids = [self._ids[hits[0]]]
+            else:
                 hits = sorted(set(hits))[: limits.DECIDING_RULES]
+                ids = [*map(self._ids.__getitem__, hits)]
             reason = "" if effect == "permit" else _reason(self._all[hits[0]], args)
-            return Decision(effect, [self._ids[at] for at in hits], reason)
-        return Decision(default, [], _DEFAULTS[default])
+            return Decision(effect, ids, reason)
+        if default == "permit":
+            return Decision(default, [], "")
+        reason = f"No rule of the policy permits {op} {target[:200]!r}{_ENDINGS[default]}"
+        return Decision(default, [], reason)
 
     def _decide_line(
         self, line: str, args: Mapping[str, Any], context: Mapping[str, Any], now: int
@@ -124,7 +127,8 @@ class Policy:
             default = "permit" if incidental else self.default
             decision = self._first(selected, ("exec", command, args, context, now), False, default)
             if decision.verdict != "permit":
-                decision = decision._replace(reason=decision.reason + _naming(command, line))
+                naming = _naming(command, bool(decision.rules) and command != line)
+                decision = decision._replace(reason=decision.reason + naming)
             if decision.verdict == "deny":
                 return decision
             decisions.append(decision)
@@ -147,7 +151,6 @@ def _reason(rule: Rule, args: Mapping[str, Any]) -> str:
     return reason
 
 
-def _naming(command: Command, line: str) -> str:
-    # A target is a payload, which must remain erasable, so a reason doesn't just repeat it.
-    name = "" if command == line else f" The command is `{command:.200}`."
+def _naming(command: Command, quote: bool) -> str:
+    name = f" The command is `{command:.200}`." if quote else ""
     return name + (" What it runs can't be told from its text; spell it out." * command.unknown)

@@ -39,7 +39,7 @@ def test_one_command_too_many_refuses_the_line_and_is_named():
     assert ungranted(table, "ls docs | wc -l && touch x") == ["touch x"]
     rules = policy({"effect": "permit", "target": ["ls", "wc"]}, default="deny")
     assert verdict(rules, "ls docs | wc -l") == "permit"
-    assert "`touch x`" in rules.decide(Action("exec", "ls docs | wc -l && touch x")).reason
+    assert "exec 'touch x'" in rules.decide(Action("exec", "ls docs | wc -l && touch x")).reason
 
 
 @pytest.mark.parametrize("effect", ["permit", "defer", "deny"])

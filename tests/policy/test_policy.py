@@ -1,4 +1,5 @@
 import hashlib
+import json
 import re
 import subprocess
 import sys
@@ -91,9 +92,26 @@ def test_load_keeps_the_text_and_path(tmp_path, monkeypatch):
     assert verdict(loaded, "tool", "x") == "deny"
 
 
+def test_a_default_verdict_names_the_target_as_short_plain_text():
+    action = Action("fs.read", "./a\x1b[2J" + "b" * 1000)
+    reason = Policy.parse("default: defer").decide(action).reason
+    assert reason.startswith("No rule of the policy permits fs.read 'a\\x1b[2Jbb")
+    assert reason.endswith("to ask for approval.")
+    assert len(reason) < 300
+
+
+def test_targets_that_many_patterns_meet_are_all_decided_alike():
+    names = [f"tool{n}" for n in range(50)]
+    rules = [{"id": "all", "effect": "permit", "op": "tool", "target": names}]
+    rules += [{"id": n, "effect": "deny", "op": "tool", "target": f"*{n}x*"} for n in names]
+    rules += [{"id": "odd", "effect": "deny", "op": "tool", "target": "*[13579]"}]
+    loaded = Policy.parse(json.dumps({"rules": rules}))
+    assert [verdict(loaded, "tool", name) for name in names] == ["permit", "deny"] * 25
+
+
 def test_the_default_is_deny():
     decision = Policy.parse("").decide(Action("tool", "pay"))
-    assert decision == ("deny", [], "No rule of the policy permits this action.")
+    assert decision == ("deny", [], "No rule of the policy permits tool 'pay'.")
 
 
 @pytest.mark.parametrize("condition", ["args: {n: {gt: 100}}", "when: args.n > 100"])

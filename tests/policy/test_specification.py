@@ -124,7 +124,7 @@ def decide(default, rules, action, folder):
 WORDS = ["a", "A", "b", "ab", "a.k", ".k", "é", "e\u0301", "É", "ß", "ss", "e\u0323\u0301"]
 GLOBS = [*WORDS, "*", "a*", "*b", "*.k", "a*k", "?", "[ab]*", "[!A]", "é*", "*s"]
 NUMBERS = [0, 1, 1.0, 1.5, 2, 3]
-VALUES = [*WORDS[:7], *NUMBERS, True, None, "1", ["a"], float("nan"), ABSENT]
+VALUES = [*WORDS[:7], *NUMBERS, True, None, "1", ["a"], math.nan, math.inf, ABSENT]
 
 
 def some(random, choices, most):
