@@ -42,8 +42,19 @@ WORKSPACE_FILES = 500_000
 WORKSPACE_BYTES = 8 * GIB
 FILE_BYTES = 100 * MIB  # a larger file stays out of the snapshot and can't be read
 PATH_BYTES = 4096
+NAME_BYTES = 255
+FOLDER_DEPTH = 128
 LINK_HOPS = 40
 SEARCH_MATCHES = 1000
+SEARCH_LINE_BYTES = 500
+PATCH_BYTES = 1 * MIB  # of a file that `diff` shows
+MOVABLE_FILES = 5000  # copied at most into an overlay, so that a command can rename their folders
+MOVABLE_BYTES = 128 * MIB
+KEPT_LAYERS = 32  # per folder, besides those in use and those below a kept one
+CACHED_NODES = 8192  # of trees, decoded
+CACHED_FOLDERS = 200_000  # live ones whose listing is remembered
+BLOB_BATCH_BYTES = 16 * MIB
+GC_WAIT_SECONDS = 10  # for snapshots and commands that have blobs off the record
 
 # Sandboxed code
 CODE_SECONDS = 30
@@ -62,6 +73,21 @@ EXEC_PROCESSES = 1024  # threads count too
 EXEC_DISK_BYTES = 8 * GIB
 EXEC_OUTPUT_BYTES = 8 * MIB  # of each stream
 EXEC_RAISE = 4  # how many times that an agent may ask for, unless its budget says otherwise
+EXEC_LISTED_PATHS = 100  # in a result: of those hidden, not kept, or waiting for approval
+EXEC_LISTED_DENIALS = 20
+
+# Network
+CONNECT_SECONDS = 15  # for each address, and for the TLS handshake
+CONNECT_ADDRESSES = 4  # of one name, that are tried
+SILENCE_SECONDS = 600  # after which a peer counts as lost
+HTTP_HEAD_BYTES = 64 * KIB
+FETCH_SECONDS = 120  # for one hop
+FETCH_BYTES = 32 * MIB  # of a response, once decompressed
+FETCH_REDIRECTS = 10
+PROXY_CONNECTIONS = 256  # of one command, at once; more wait in the backlog
+PROXY_UPLOAD_BYTES = 1 * GIB
+PROXY_RECORDED_BYTES = 1 * MIB  # of one body; of a larger one, also its size and digest
+PROXY_LATE_ANSWER_SECONDS = 2  # that a write in flight gets after its command has ended
 
 # Models
 MODEL_RETRIES = 3
