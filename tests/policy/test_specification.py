@@ -11,10 +11,10 @@ from unicodedata import normalize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from libos import limits
 from libos.capabilities.action import Action
 from libos.capabilities.grants import Grant
 from libos.policy.baseline import BASELINE
-from libos.policy.index import DECIDING_RULES
 from libos.policy.policy import Policy
 
 ABSENT = object()
@@ -117,14 +117,14 @@ def decide(default, rules, action, folder):
             r["id"] for r in rules if r["effect"] == effect and fires(r, op, target, args, folder)
         ]
         if ids:
-            return effect, ids[:DECIDING_RULES]
+            return effect, ids[: limits.DECIDING_RULES]
     return default, []
 
 
 WORDS = ["a", "A", "b", "ab", "a.k", ".k", "é", "e\u0301", "É", "ß", "ss", "e\u0323\u0301"]
 GLOBS = [*WORDS, "*", "a*", "*b", "*.k", "a*k", "?", "[ab]*", "[!A]", "é*", "*s"]
 NUMBERS = [0, 1, 1.0, 1.5, 2, 3]
-VALUES = [*WORDS[:7], *NUMBERS, True, None, "1", ["a"], float("nan"), ABSENT]
+VALUES = [*WORDS[:7], *NUMBERS, True, None, "1", ["a"], math.nan, math.inf, ABSENT]
 
 
 def some(random, choices, most):
