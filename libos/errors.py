@@ -67,6 +67,10 @@ class ModelError(LibosError):
         self.tokens = tokens
 
 
+class ProcessError(LibosError):
+    """A child failed or was killed, or another process can't take a message or an order."""
+
+
 class NetError(LibosError):
     """A request got no answer, and either was not sent or is safe to send again."""
 

@@ -32,6 +32,17 @@ LATE_OUTCOME_SECONDS = 10  # how long closing waits for external calls that have
 TICK_SECONDS = 0.02  # how often outcomes are synced and other writers' records are noticed
 SLOW_SYNC_SECONDS = 0.001  # past this, async callers commit on a thread
 
+# Trees of processes
+TREE_DEPTH = 32  # levels of children
+GRANT_SOURCES = 1000  # grants of its ancestors that one grant of a child may rest on
+SPAWN_GRANTS = 1000  # in one `spawn` or `restrict`
+MAILBOX_MESSAGES = 10_000  # sent to one process and not yet received
+FOLLOWED_STEPS = 100  # in one piece of `follow`
+EVICT_SECONDS = 0.5  # a process that has only waited for this long gives up its memory
+EVICT_SECONDS_PER_STEP = 0.005  # or for this long for each step that it would have to replay
+WAKE_SECONDS = 0.005  # how often evicted processes are checked for a reason to wake
+RELOAD_SECONDS = 0.2  # how often a policy file is checked for changes
+
 # Replay
 SETTLE_TICKS = 8  # turns of the event loop between two results of overlapping calls
 STUCK_SECONDS = 0.5  # how much longer than before a program may take over its next call

@@ -25,6 +25,7 @@ OPS = {
     "memory.write": "name",
     "spawn": "name",
     "send": "name",
+    "supervise": "name",
     "register": "name",
     "ask": "name",
 }

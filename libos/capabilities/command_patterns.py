@@ -65,6 +65,12 @@ class CommandPattern(Pattern):
             and all(any(_names(word, operand) for word in words) for operand in self._operands)
         )
 
+    def contains(self, other: Pattern) -> bool:
+        if not isinstance(other, CommandPattern) or other._assignments != self._assignments:
+            return False
+        leading = other._words if self._wide else other._words[: len(self._words) or 1]
+        return leading == self._words
+
     def clues(self) -> list[Clue]:
         return [("part", self._program)]
 

@@ -32,6 +32,17 @@ def clean(path: str) -> str:
     return normpath(path).replace("//", "/")
 
 
+def is_literal(pattern: str) -> bool:
+    return not _WILD.search(pattern)
+
+
+def glob_contains(outer: str, inner: str) -> bool:
+    """Read as plain text, the wildcards of `inner` can be matched only by a `*`."""
+    if outer in (inner, "*") or is_literal(inner):
+        return outer == inner or fnmatchcase(inner, outer)
+    return "[" not in inner + outer and "?" not in outer and fnmatchcase(inner, outer)
+
+
 class Pattern:
     """Matches everything. Each kind of pattern narrows it."""
 
@@ -46,6 +57,10 @@ class Pattern:
         """Whether it matches this folder and everything beneath it."""
         return self.matches(folder)
 
+    def contains(self, other: "Pattern") -> bool:
+        """Whether it provably matches all that another pattern of its kind does."""
+        return True
+
     def clues(self) -> list[Clue]:
         return []
 
@@ -55,15 +70,18 @@ class NameGlob(Pattern):
 
     def __init__(self, pattern: str, wide: bool) -> None:
         _refuse_braces(pattern)
-        self._pattern = pattern
+        self.text = pattern
         self._exact = _glob(pattern)
         self._folded = _glob(fold(pattern)) if wide else None
 
     def matches(self, text: str) -> bool:
         return self._exact(text) or (self._folded is not None and self._folded(fold(text)))
 
+    def contains(self, other: Pattern) -> bool:
+        return isinstance(other, NameGlob) and glob_contains(self.text, other.text)
+
     def clues(self) -> list[Clue]:
-        start, *rest = _WILD.split(self._pattern)
+        start, *rest = _WILD.split(self.text)
         if not rest and "/" not in start:
             return [("part", start)]
         return [("start", start), ("end", rest[-1] if rest else "")]
@@ -73,11 +91,18 @@ class ToolGlob(NameGlob):
     """A bare name matches that tool on every server."""
 
     def matches(self, text: str) -> bool:
-        return super().matches(text if "/" in self._pattern else text.rpartition("/")[2])
+        return super().matches(text if "/" in self.text else text.rpartition("/")[2])
+
+    def contains(self, other: Pattern) -> bool:
+        if not isinstance(other, ToolGlob):
+            return False
+        if "/" in self.text:
+            return "/" in other.text and super().contains(other)
+        return glob_contains(self.text, other.text.rpartition("/")[2])
 
     def clues(self) -> list[Clue]:
         clues = super().clues()
-        if "/" in self._pattern:
+        if "/" in self.text:
             return clues
         return [("name" if place == "start" else place, text) for place, text in clues]
 
@@ -92,9 +117,9 @@ class PathGlob(Pattern):
             raise BadInput(f"write {pattern!r} with forward slashes and without `..`")
         if any("**" in part and part != "**" for part in parts):
             raise BadInput(f"** must stand alone between slashes in {pattern!r}, as in **/*.key")
-        self._parts = [*parts, "**"] if pattern.endswith("/") else parts
-        self._exact = _segments(self._parts)
-        self._folded = _segments([fold(part) for part in self._parts]) if wide else None
+        self.parts = [*parts, "**"] if pattern.endswith("/") else parts
+        self._exact = _segments(self.parts)
+        self._folded = _segments([fold(part) for part in self.parts]) if wide else None
 
     def matches(self, text: str) -> bool:
         return _walk(self._exact, text, False) or (
@@ -107,13 +132,20 @@ class PathGlob(Pattern):
         )
 
     def covers(self, folder: str) -> bool:
-        return self._parts[-1:] == ["**"] and self.matches(folder)
+        return self.parts[-1:] == ["**"] and self.matches(folder)
+
+    def contains(self, other: Pattern) -> bool:
+        def segment(part: str) -> Match | None:
+            return None if part == "**" else lambda its: its != "**" and glob_contains(part, its)
+
+        inner = "/".join(other.parts) if isinstance(other, PathGlob) else "**"
+        return _walk([*map(segment, self.parts)], inner, False)
 
     def clues(self) -> list[Clue]:
-        pieces = _WILD.split("/".join(self._parts))
+        pieces = _WILD.split("/".join(self.parts))
         return [
-            *(("part", part) for part in reversed(self._parts) if not _WILD.search(part)),
-            *(("name", _WILD.split(part)[0]) for part in self._parts[-1:]),
+            *(("part", part) for part in reversed(self.parts) if not _WILD.search(part)),
+            *(("name", _WILD.split(part)[0]) for part in self.parts[-1:]),
             # `a/**` matches `a` and `**/a` matches `a`, so those slashes prove nothing.
             ("start", pieces[0].removesuffix("/")),
             ("end", pieces[-1].removeprefix("/")),

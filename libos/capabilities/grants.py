@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from libos.capabilities.action import OPS, Action
 from libos.capabilities.commands import Command, parts
 from libos.capabilities.durations import parse_duration
+from libos.capabilities.hosts import names
 from libos.capabilities.selectors import KEYS, Selector
 from libos.capabilities.targets import canonical, refusal
 from libos.documents import Problem, describe, unknown
@@ -35,6 +36,10 @@ class Grant(NamedTuple):
     expires: int | None
     """In milliseconds since the epoch; the grant is dead from this moment on."""
     selector: Selector
+    spends: tuple[str, ...] = ()
+    """The grants of which an action takes a use: this one and, once found, those it rests on."""
+    within: tuple[tuple["Grant", ...], ...] = ()
+    """Sets of grants. One of each set has to allow an action too."""
 
     @classmethod
     def parse(cls, spec: Mapping[str, Any], id: str, now: int) -> "Grant":
@@ -44,7 +49,8 @@ class Grant(NamedTuple):
         if problems:
             raise BadInput("\n".join(f"grant: {describe(*problem)}" for problem in problems))
         expires = None if lifetime is None else now + lifetime
-        return cls(id, plain, selector.ops, plain.get("uses"), expires, selector)
+        spends = (id,) if "uses" in plain else ()
+        return cls(id, plain, selector.ops, plain.get("uses"), expires, selector, spends)
 
     @staticmethod
     def problems(spec: Mapping[str, Any]) -> list[Problem]:
@@ -65,8 +71,19 @@ class Grant(NamedTuple):
 
     def tolerates(self, command: Command) -> bool:
         """Any grant of `exec` covers an incidental command, unless its `except` names it."""
-        patterns = self.selector.patterns.get("exec")
-        return patterns is not None and not any(each.matches(command) for each in patterns[1])
+        return (
+            "exec" in self.ops
+            and not any(each.matches(command) for each in self.selector.patterns["exec"][1])
+            and all(any(each.tolerates(command) for each in bounds) for bounds in self.within)
+        )
+
+    def is_live(self, now: int, revoked: Container[str]) -> bool:
+        """Neither revoked nor expired, and the same holds for what it rests on."""
+        return (
+            self.id not in revoked
+            and (self.expires is None or now < self.expires)
+            and all(any(each.is_live(now, revoked) for each in bounds) for bounds in self.within)
+        )
 
 
 def find(
@@ -76,8 +93,12 @@ def find(
     used: Mapping[str, int],
     revoked: Container[str],
     folder: bool = False,
+    named: bool = False,
 ) -> Grant | str:
-    """The grant that allows the action, an unlimited one if possible, or else why there is none."""
+    """The grant that allows the action, an unlimited one if possible, or else why there is none.
+
+    With `named`, only grants that spell out the host of a URL count.
+    """
     op, written, args = action
     target = canonical(OPS[op], written) if op in OPS else None
     if target is None:
@@ -89,6 +110,8 @@ def find(
     for grant in grants:
         if op not in grant.ops or not grant.selector.selects(op, target, folder):
             continue
+        if named and not names(grant.selector, target):
+            continue
         if grant.selector.tests and (test := grant.selector.failing(args)):
             absent = ", but it is missing or of the wrong type" if test.answer(args) is None else ""
             misses.append(
@@ -98,12 +121,21 @@ def find(
             misses.append(f"Grant {grant.id} was revoked.")
         elif grant.expires is not None and now >= grant.expires:
             misses.append(f"Grant {grant.id} has expired.")
-        elif grant.uses is None:
-            return grant
-        elif used.get(grant.id, 0) >= grant.uses:
+        elif grant.uses is not None and used.get(grant.id, 0) >= grant.uses:
             misses.append(f"Grant {grant.id} is used up (uses: {grant.uses}).")
-        elif limited is None:
-            limited = grant
+        else:
+            for bounds in grant.within:
+                source = find(bounds, action, now, used, revoked, folder, named)
+                if isinstance(source, str):
+                    narrowed = f"Grant {grant.id} was narrowed, and no longer reaches that far."
+                    misses.append(source.partition(". ")[2] or narrowed)
+                    break
+                if source.spends:
+                    grant = grant._replace(spends=(*grant.spends, *source.spends))
+            else:
+                if not grant.spends:
+                    return grant
+                limited = limited or grant
     # The target stays out of the reason: it is a payload, which must remain erasable.
     return limited or " ".join([f"No grant allows this {op} action.", *misses[:3]])
 
@@ -111,21 +143,19 @@ def find(
 def _find_line(
     grants: list[Grant], action: Action, now: int, used: Mapping[str, int], revoked: Container[str]
 ) -> Grant | str:
-    """Every command of the line needs a grant. Returns the one whose use has to be counted."""
-    found: dict[str, Grant] = {}
+    """Every command of the line needs a grant, and the line takes one use of each."""
+    spends: dict[str, None] = {}
+    grant: Grant | str = "No grant allows this exec action."
     for command, incidental in parts(action.target, action.args):
         if incidental:
-            able = [each for each in grants if each.id not in revoked and each.tolerates(command)]
-            grant = able[-1]._replace(uses=None) if able else "No grant allows this exec action."
+            able = [g for g in grants if g.is_live(now, revoked) and g.tolerates(command)]
+            grant = able[-1]._replace(spends=()) if able else "No grant allows this exec action."
         else:
             grant = find(grants, action._replace(target=command), now, used, revoked)
         if isinstance(grant, str):
             return grant
-        found.setdefault(grant.id, grant)
-    limited = [grant for grant in found.values() if grant.uses is not None]
-    if len(limited) > 1:
-        return f"This needs both {limited[0].id} and {limited[1].id}, and only one can have `uses`."
-    return (limited or list(found.values()))[0]
+        spends |= dict.fromkeys(grant.spends)
+    return grant if isinstance(grant, str) else grant._replace(spends=(*spends,))
 
 
 def _compile(spec: Mapping[str, Any]) -> _Compiled:

@@ -1,11 +1,10 @@
 """What grants and rules say about a host, apart from any one request to it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from ipaddress import ip_address
 
-from libos.capabilities.grants import Grant
 from libos.capabilities.selectors import Selector
-from libos.capabilities.urls import UrlPattern, clean_url
+from libos.capabilities.urls import UrlPattern
 
 _ANYWHERE = UrlPattern("*", wide=False)
 
@@ -22,14 +21,9 @@ def targets(selector: Selector) -> list[UrlPattern]:
     return [each if isinstance(each, UrlPattern) else _ANYWHERE for each in patterns]
 
 
-def naming(grants: Iterable[Grant], target: str) -> list[Grant]:
-    """The grants that match a URL with no wildcard in the host."""
-    url = clean_url(target)
-    return [
-        grant
-        for grant in grants
-        if url and any("*" not in it.host and it.matches(url) for it in targets(grant.selector))
-    ]
+def names(selector: Selector, url: str) -> bool:
+    """Whether it matches a clean URL with no wildcard in the host."""
+    return any("*" not in each.host and each.matches(url) for each in targets(selector))
 
 
 def detailed(selector: Selector, conditional: bool = False) -> Iterator[UrlPattern]:

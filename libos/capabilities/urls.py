@@ -3,7 +3,7 @@
 import re
 from urllib.parse import unquote
 
-from libos.capabilities.globs import Clue, PathGlob, Pattern, clean
+from libos.capabilities.globs import Clue, PathGlob, Pattern, clean, glob_contains
 from libos.errors import BadInput
 
 _PORTS = {"http": "80", "https": "443", "ws": "80", "wss": "443"}
@@ -86,6 +86,16 @@ class UrlPattern(Pattern):
         raw = self._raw.matches(clean(f"/{path}")[1:])
         decoded = self._decoded.matches(clean(f"/{_decode(path)}")[1:])
         return raw or decoded if self._wide else raw and decoded
+
+    def contains(self, other: Pattern) -> bool:
+        return (
+            isinstance(other, UrlPattern)
+            and self.scheme in ("*", other.scheme)
+            and self.port in ("*", other.port)
+            and glob_contains(self.host.replace("[", ""), other.host.replace("[", ""))
+            and self._raw.contains(other._raw)
+            and self._decoded.contains(other._decoded)
+        )
 
     def clues(self) -> list[Clue]:
         clues = [("part", label) for label in self.host.split(".") if label != "*"]

@@ -1,5 +1,6 @@
 """What `attach` was asked for, and finding or starting the process that fits."""
 
+import asyncio
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 from libos.audit.records import Leaf
 from libos.capabilities.budget import parse_budget
 from libos.errors import BadInput
-from libos.kernel import index, lifecycle, policies
+from libos.kernel import index, lifecycle, policies, trees
+from libos.kernel.dispatcher import dispatcher_of
 from libos.kernel.enclosure import check_present, settle
 from libos.kernel.journal import Journal
 from libos.kernel.run import Run, Watch
@@ -39,6 +41,7 @@ class Attaching:
         if not isinstance(name, str) or not name.strip():
             raise BadInput(f"A process needs a name, not {name!r}.")
         self._tools, self._grants, self._mode = tools, grants, mode
+        self.loop = asyncio._get_running_loop()
         self._budget = parse_budget(budget or {})
         listed = [{"op": "tool", "target": name} for name in tools]
         checked = lifecycle.check_grants(listed if grants is None else grants)
@@ -132,4 +135,7 @@ class Attaching:
     def _own(self, journal: Journal, state: State, run: Run) -> Run:
         run.tools, run.on_defer, run.watch = dict(self._tools), self.on_defer, self.watch or Watch()
         lifecycle.claim(journal, state, run, top=self._mode == "resume")
+        if state.children:
+            trees.revive(journal, state, "attach")
+            dispatcher_of(run, self.loop)
         return run

@@ -9,8 +9,9 @@ from libos.audit.values import freeze
 from libos.errors import BadInput
 from libos.kernel import changesets
 from libos.kernel.journal import Journal
-from libos.kernel.operator import Operator, cut_of, who
+from libos.kernel.operator import Operator, who
 from libos.kernel.state import State
+from libos.kernel.trees import cut_of
 
 if TYPE_CHECKING:
     from libos.memory.apply import Applied

@@ -36,6 +36,7 @@ class Call:
     is_async = False  # `perform` gives an awaitable at once; otherwise it needs a thread
     outlives = False  # even if it is aborted, it has something to put on record
     folder = False  # its target is a folder whose entries are judged one by one
+    outward = False  # though it commits with its record, it reaches outside the process's tree
 
     # What the gate fills in
     key: str | None = None
@@ -52,6 +53,7 @@ class Call:
     request_id: str | None = None  # what it waits for, if that is a person
     announced: str | None = None
     cancelled = False
+    rang = False  # it has waited until its time
     outcome: tuple[str | None, Any, Any] | None = None  # error kind, value, notes
 
     # What an attempt came to: an ending to record, or else an interruption

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from libos.capabilities.hosts import detailed, is_loopback, targets
+from libos.capabilities.narrowing import lineage
 from libos.capabilities.urls import UrlPattern, clean_url, split_url
 from libos.errors import BadInput, Denied, LibosError, NetError
 from libos.kernel.call import UNWINDING, Call, current
@@ -169,7 +170,7 @@ class Egress:
                 each for rule in policy.rules for each in detailed(rule.selector, bool(rule.when))
             ]
         inspected = [*run.secrets.hosts, *_detailed_rules[policy]]
-        for grant in (*grants, *(run.ceiling or ())):
+        for grant in lineage([*grants, *(run.ceiling or ())]):
             inspected += detailed(grant.selector)
         return [each for grant in grants for each in targets(grant.selector)], inspected
 

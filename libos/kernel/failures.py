@@ -11,8 +11,11 @@ _FIELDS: dict[type[Exception], tuple[str, ...]] = {
     errors.ToolError: ("kind",),
     errors.ModelError: ("retryable", "partial", "tokens"),
     errors.NetError: (),
+    errors.ProcessError: (),
+    errors.Conflict: ("paths",),
     errors.SandboxError: (),
     errors.Unrecordable: (),
+    TimeoutError: (),
     ValueError: (),
 }
 _BY_NAME = {kind.__name__: kind for kind in _FIELDS}

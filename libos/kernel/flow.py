@@ -1,15 +1,15 @@
 """A call from start to end: its record if it has one, or else the gate, then the effect."""
 
-import threading
-from asyncio import CancelledError
+from asyncio import CancelledError, _get_running_loop
 from contextlib import nullcontext, suppress
 from typing import Any
 
 from libos import limits
-from libos.errors import Deferred, InvalidCall, LibosError, Stopped
+from libos.errors import Deferred, InvalidCall, LibosError
 from libos.kernel import approvals, gate
 from libos.kernel.call import Call, current
 from libos.kernel.callers import Caller
+from libos.kernel.history import NEVER, WAITING
 from libos.kernel.run import Scope
 
 
@@ -74,13 +74,28 @@ async def _wait(call: Call, caller: Caller) -> None:
     if request and run.watch.request and call.announced != request.id:
         call.announced = request.id
         run.watch.request(request)
-    if caller.loop is None and run.impatient == threading.get_ident():
-        run.stop(Stopped(f"Process {run.pid} was suspended."))
-    run.notify()
+    timed = (
+        call.holds and call.step.status is WAITING and call.step.until != NEVER and not call.rang
+    )
+    if caller.loop is None and not timed:
+        _spare_the_loop(call)
     with call.parent.waiting() if call.parent else nullcontext():
-        if parked:
-            await caller.wait(parked)
+        timeout = call.step.until / 1000 - run.journal.clock() if timed else None
+        if parked and not await caller.wait(parked, timeout):
+            call.rang = True
+            run.parked.discard(call)
     call.parked = None
+
+
+def _spare_the_loop(call: Call) -> None:
+    """To block the thread that runs a tree's processes would stop them all."""
+    run = call.run
+    if run.dispatcher is None or run.dispatcher.loop is not _get_running_loop():
+        return
+    if run.spec["image"] and not (run.patient and call.request_id):
+        run.suspend()
+    elif call.op == "wait":
+        raise InvalidCall("This wait could never end, as it blocks the child's loop. Await it.")
 
 
 def _describe(call: Call) -> approvals.Request | None:

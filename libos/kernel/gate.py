@@ -9,10 +9,19 @@ from concurrent.futures import Future
 from libos.audit.records import Leaf
 from libos.audit.values import canonical, freeze, pair, thaw
 from libos.capabilities.action import Action
-from libos.errors import BadInput, Denied, Stopped, StoreError
+from libos.errors import BadInput, Denied, LibosError, Stopped, StoreError
 from libos.kernel import approvals, failures, judge
 from libos.kernel.call import Call
-from libos.kernel.history import ENDED, EXTERNAL, INTERNAL, QUESTION, RUNNING, UNKNOWN, Step
+from libos.kernel.history import (
+    ENDED,
+    EXTERNAL,
+    INTERNAL,
+    QUESTION,
+    RUNNING,
+    UNKNOWN,
+    WAITING,
+    Step,
+)
 from libos.kernel.judge import Ruling
 from libos.kernel.recorded import Recorded, identity_of
 from libos.kernel.state import State
@@ -28,9 +37,13 @@ def admit(call: Call) -> None:
         return recall(call, state, step)
     if (step or state.paused) and blocked(call, state):
         return _park(call, state)
+    if step and step.status is WAITING:
+        return _perform(call, state)
     if step and step.answer is not None and approvals.concludes(call, state, step):
         return _conclude(call, state)
 
+    if journal.now >= call.run.policy_due or step:
+        call.run.reload_policy(state, at_once=step is not None)
     actions, ruling = _rule(call, state, step)
     leaf, notes = _request(call, state, step, actions, ruling)
     if ruling.verdict == "defer":
@@ -50,17 +63,23 @@ def admit(call: Call) -> None:
         journal.make_durable()
         _park(call, state)
     elif call.effect == INTERNAL:
-        try:
-            call.succeed(call.perform())
-        except (OSError, ValueError) as error:
-            call.end_with(error)
-        _conclude(call, state)
+        _park(call, state) if "until" in leaf and blocked(call, state) else _perform(call, state)
     else:
         call.intent = position
         if step:
             call.run.prepare_children(call, state)
         if call.leaves:
             journal.make_durable()
+
+
+def _perform(call: Call, state: State) -> None:
+    try:
+        call.succeed(call.perform())
+    except StoreError:
+        raise
+    except (OSError, ValueError, LibosError) as error:
+        call.end_with(error)
+    _conclude(call, state)
 
 
 def settle(call: Call) -> None:
@@ -106,6 +125,8 @@ def blocked(call: Call, state: State) -> bool:
     if step and step.status is ENDED and (step.outcome is not None or call.holds):
         return False
     taken = call.run.claimed.get(call.number, call) is not call
+    if step and step.status is WAITING and not call.rang and state.due(step) > call.run.journal.now:
+        return True
     return bool(state.paused) or call.number in state.requests or taken
 
 
@@ -131,9 +152,10 @@ def _rejoin(call: Call, state: State) -> Step | None:
         step = state.steps[call.number - 1]
     elif call.key is not None:
         step = keyed_step(call, state)
-    elif state.open.keys() - claimed.keys():
+    elif unclaimed := call.run.unclaimed:
+        unclaimed &= state.open.keys()
         identity, parent = call.identity(), call.parent.number if call.parent else 0
-        for other in state.open.values():
+        for other in map(state.open.__getitem__, sorted(unclaimed)):
             free = other.number not in claimed and not other.cancelled and other.parent == parent
             if free and identity_of(state, other) == identity:
                 step = other
@@ -157,8 +179,6 @@ def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ru
         actions = call.actions(state)
         if not call.judged:
             return actions, _FREE
-        if step and step.answer is not None:
-            run.reload_policy()
         account = run.journal.account(state)
         authority = run.authority(state, account, step.uses if step else None)
         if len(actions) == 1:
@@ -175,12 +195,11 @@ def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ru
         return actions, Ruling("deny", [], reason, "call")
     if ruling.verdict == "deny":
         return actions, ruling
-    if call.effect == EXTERNAL:
-        if state.rehearsal:
-            ruling = judge.defer(ruling, judge.FORK)
-        if state.requests and _has_unknown_twin(actions[0], state):
-            ruling = judge.defer(ruling, judge.TWIN)
-    if account.budget and not (step and step.uses is not None):
+    if state.rehearsal and (call.effect == EXTERNAL or call.outward):
+        ruling = judge.defer(ruling, judge.FORK)
+    if state.requests and call.effect == EXTERNAL and _has_unknown_twin(actions[0], state):
+        ruling = judge.defer(ruling, judge.TWIN)
+    if (account.budget or account.above) and not (step and step.uses is not None):
         ruling = judge.over_budget(account, call.op) or ruling
     return actions, ruling
 
@@ -228,6 +247,7 @@ def _charge(leaf: Leaf, ruling: Ruling, step: Step | None) -> None:
 def _hold(call: Call, step: Step) -> None:
     call.step, call.number, call.holds = step, step.number, True
     call.run.claimed[step.number] = call
+    call.run.unclaimed.discard(step.number)
 
 
 def _park(call: Call, state: State) -> None:
@@ -241,6 +261,6 @@ def _park(call: Call, state: State) -> None:
 def _conclude(call: Call, state: State) -> None:
     ending = call.ending or b""
     call.run.journal.append(state, {"kind": "outcome", "step": call.number, **call.extras}, ending)
-    call.run.leave(call)
     value, notes = thaw(ending)
     call.outcome = call.extras.get("error"), value, notes
+    call.run.leave(call)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from hashlib import sha256
+from heapq import heappop, heappush
 
 from libos.audit.records import Leaf
 
@@ -11,6 +12,7 @@ RUNNING = "running"
 DEFERRED = "deferred"  # waits for an approval
 ASKING = "asking"  # waits for the reply to a question
 UNKNOWN = "unknown"  # may have happened; waits for someone to say
+WAITING = "waiting"  # for a message, a child or a time
 ENDED = "ended"
 FOR_A_PERSON = (DEFERRED, ASKING, UNKNOWN)
 
@@ -19,6 +21,9 @@ READ, IDEMPOTENT, EXTERNAL = "read", "idempotent", "external"
 INTERNAL = "internal"  # commits with its record, so it is never half done
 QUESTION = "question"
 
+MAIL = "mail"  # what a step awaits, if not the child with that pid
+NEVER = 2**62
+
 
 class Step:
     """One call. The integers other than `number` and `parent` are positions in the log."""
@@ -26,7 +31,7 @@ class Step:
     __slots__ = (
         *("answer", "approval", "call", "cancelled", "effect", "failed", "first", "identity"),
         *("loose", "nonce", "number", "op", "order", "outcome", "parent", "patience", "status"),
-        *("doubt", "refused", "time", "uses"),
+        *("doubt", "refused", "time", "uses", "awaits", "until", "took"),
     )
 
     def __init__(self, position: int, leaf: Leaf, patience: int) -> None:
@@ -48,6 +53,9 @@ class Step:
         self.refused = True  # its latest verdict did not let it run
         self.loose = False  # a resumed program may or may not make this call again
         self.patience = patience  # ms that the program took to make it, or to cancel it
+        self.awaits: str | None = None
+        self.until = NEVER  # when it stops waiting in any case
+        self.took: int | None = None  # the message that it received
         self.identity: bytes | None = None  # a cache of its request's digest
 
     def request_id(self, pid: str) -> str:
@@ -60,6 +68,11 @@ class History:
         self.open: dict[int, Step] = {}  # all that have not ended
         self.requests: dict[int, Step] = {}  # those that no person has answered yet
         self.requests_changed = False
+        self.waits: dict[int, Step] = {}  # those that await a message or a child
+        self.mail: list[int] = []  # a heap of the messages not yet received
+        self.children: dict[str, Leaf | None] = {}  # with the record that says how each ended
+        self.merged: dict[str, str] = {}  # by child: its tree as it was last merged
+        self.since = 0  # how many steps came before the latest `restart`
         self.keyed: list[Step] = []
         self.messages: list[int] = []  # the records that add to the transcript
         self.checkpoints: dict[str, int] = {}
@@ -74,6 +87,12 @@ class History:
             self.open.pop(step.number, None)
         else:
             self.open[step.number] = step
+        if step.awaits:
+            self.requests_changed = True
+            if status is WAITING:
+                self.waits[step.number] = step
+            else:
+                self.waits.pop(step.number, None)
         if status in FOR_A_PERSON:
             self.requests[step.number] = step
             self.requests_changed = True
@@ -97,6 +116,9 @@ class History:
                 outer = self.steps[step.parent - 1]
                 if outer.op == "exec":  # running it again could repeat this in other words
                     outer.effect = EXTERNAL
+            if "until" in leaf:
+                step.awaits, step.until = leaf.get("awaits"), leaf["until"]
+                return self._move(step, WAITING)
             self._move(step, ASKING if step.effect == QUESTION else RUNNING)
         else:
             step.approval = None
@@ -114,7 +136,38 @@ class History:
             self.messages.append(position)
         if "checkpoint" in leaf:
             self.checkpoints[leaf["checkpoint"]] = position
+        if step.effect == INTERNAL or "child" in leaf:
+            self._take_effect(step, leaf)
         self._end(step)
+
+    def _take_effect(self, step: Step, leaf: Leaf) -> None:
+        if "took" in leaf:
+            step.took = heappop(self.mail)
+        elif "child" in leaf:
+            self.children[leaf["child"]] = None
+        elif "merged" in leaf:
+            self.merged.update(leaf["merged"])
+        elif "restart" in leaf:
+            self.since = step.number
+
+    def on_mail(self, position: int, leaf: Leaf) -> None:
+        heappush(self.mail, position)
+
+    def on_child(self, position: int, leaf: Leaf) -> None:
+        self.children[leaf["child"]] = leaf if "as" in leaf else None
+
+    def changed_after(self, position: int) -> list[tuple[int, Step]]:
+        """Each step with a later call, outcome or cancellation, in the order of the latest."""
+        found = []
+        for step in reversed(self.steps):
+            if (latest := max(step.call, step.outcome or 0, step.order or 0)) > position:
+                found.append((latest, step))
+        return sorted(found, key=lambda pair: pair[0])
+
+    def due(self, step: Step) -> int:
+        """The time from which a step that is waiting can go on."""
+        there = self.mail if step.awaits == MAIL else self.children.get(step.awaits or "")
+        return 0 if there else step.until
 
     def on_aside(self, position: int, leaf: Leaf) -> None:
         self.asides[leaf["step"]] = position
@@ -128,6 +181,9 @@ class History:
         step = self.steps[leaf["step"] - 1]
         step.order, step.cancelled = position, True
         step.patience = max(step.patience, leaf["time"] - step.time)
+        if step.took is not None:  # the program never saw it, so it is still to be delivered
+            heappush(self.mail, step.took)
+            step.took = step.outcome = None
         if step.status is RUNNING and step.effect == EXTERNAL:
             self._move(step, UNKNOWN)
         elif step.status is not UNKNOWN:
@@ -174,12 +230,13 @@ class History:
         """Become the past of a fork, which inherits no approval and pays for what it asks again."""
         self.interrupt(list(self.open.values()))
         for step in self.steps:
-            step.approval = step.uses = None
-            if step.status in (DEFERRED, ASKING):
+            step.approval = step.uses = step.took = None
+            if step.status in (DEFERRED, ASKING, WAITING):
                 self._move(step, OPEN)
+        self.mail, self.children = [], {}
         self.requests_changed = True
 
-    def restart(self, ended_by: int) -> None:
+    def rewind(self, ended_by: int) -> None:
         """Prepare to run from the top, after a crash or after step `ended_by` failed the process.
 
         What happened while the program was going down is no part of its next attempt: calls that
@@ -213,4 +270,4 @@ class History:
 
 
 def _retried(step: Step) -> bool:
-    return step.effect in (READ, IDEMPOTENT) or step.refused
+    return step.effect in (READ, IDEMPOTENT) or step.refused or step.op in ("wait", "send")

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,7 +20,7 @@ from libos.documents import Document, Problem, read_text, unknown
 from libos.errors import BadInput
 from libos.kernel import enclosure
 from libos.kernel.failures import summary
-from libos.kernel.tools import HostTool, by_name
+from libos.kernel.tools import HostTool, by_name, host_tool
 from libos.models.providers import check_name
 
 LOOP = "libos.tools.loop"  # the program of a `model:` image; a layer above this one
@@ -50,6 +50,29 @@ class Image(BaseModel):
         return {key: getattr(self, key) for key in enclosure.KEYS}
 
 
+def parse(document: Document) -> Image:
+    if isinstance(document.data, dict):  # a key with nothing after it is a key left out
+        for key in [key for key, value in document.data.items() if value is None]:
+            if key in Image.model_fields and key not in ("grants", "policy"):
+                del document.data[key]
+    image = document.validate(Image)
+    if problems := [*_problems(image)]:
+        raise document.error(problems)
+    return image
+
+
+def implied_grants(image: Image, tools: Iterable[str]) -> list[dict[str, Any]]:
+    return (
+        [{"op": "tool", "target": name} for name in tools]
+        + ([{"op": "model", "target": image.model}] if image.model else [])
+        + ([{"op": "exec", "target": "*"}] if image.command else [])
+    )
+
+
+def budget_of(image: Image) -> dict[str, Any]:
+    return ({"calls": limits.MODEL_CALLS} if image.model else {}) | image.budget
+
+
 class Loaded:
     """An image with its code imported."""
 
@@ -63,6 +86,10 @@ class Loaded:
             self.tools: dict[str, HostTool] = by_name(functions)
         except BadInput as error:
             raise fault((("tools",), str(error))) from None
+        self.references = {
+            host_tool(function).name: str(self.folder / reference)
+            for function, reference in zip(functions, image.tools, strict=True)
+        }
         if image.program is None:
             self.program = importlib.import_module(LOOP if image.model else COMMAND).main
             return
@@ -81,13 +108,7 @@ class Loaded:
             document, file = Document(file, "image"), Path.cwd()
         else:
             document = Document(read_text(Path(file)), os.fspath(file))
-        if isinstance(document.data, dict):  # a key with nothing after it is a key left out
-            for key in [key for key, value in document.data.items() if value is None]:
-                if key in Image.model_fields and key not in ("grants", "policy"):
-                    del document.data[key]
-        image = document.validate(Image)
-        if problems := [*_problems(image)]:
-            raise document.error(problems)
+        image = parse(document)
         return cls(Path(file).absolute(), image, lambda problem: document.error([problem]))
 
     @classmethod
@@ -100,17 +121,15 @@ class Loaded:
     def spec(self) -> dict[str, Any]:
         """The image's part of a start record."""
         image = self.image
-        grants = [{"op": "tool", "target": name} for name in self.tools]
+        implied = implied_grants(image, self.tools if image.grants is None else ())
         kept = image.model_dump(include={"program", "model", "command", "instructions", "tools"})
         return {
             "name": image.name or self.path.stem,
             "image": {"path": str(self.path), **kept},
-            "grants": (grants if image.grants is None else image.grants)
-            + ([{"op": "model", "target": image.model}] if image.model else [])
-            + ([{"op": "exec", "target": "*"}] if image.command else []),
+            "grants": [*(image.grants or ()), *implied],
             "enclosure": enclosure.settle(image.enclosure(), self.folder),
             "grants_left_out": image.grants is None,
-            "budget": ({"calls": limits.MODEL_CALLS} if image.model else {}) | image.budget,
+            "budget": budget_of(image),
         }
 
     def _find(self, where: tuple[str | int, ...], reference: str) -> Any:

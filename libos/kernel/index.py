@@ -29,16 +29,22 @@ class Row(NamedTuple):
     name: str
     parent: str | None
     root: str
+    top: str
     started: int
     state: str
     owner: str | None
+    wake: int | None
     last: int
     steps: int
 
 
 def row_of(state: State) -> Row:
-    fixed = (state.first, state.pid, state.spec["name"], state.source, state.root, state.started)
-    return Row(*fixed, state.state, state.owner, state.last, len(state.steps))
+    names = (state.pid, state.spec["name"], state.parent or state.source, state.root, state.top)
+    return Row(state.first, *names, state.started, *_changing(state))
+
+
+def _changing(state: State) -> tuple[str, str | None, int | None, int, int]:
+    return state.state, state.owner, state.wake, state.last, len(state.steps)
 
 
 def requests_of(state: State) -> list[tuple[str, str]]:
@@ -46,13 +52,13 @@ def requests_of(state: State) -> list[tuple[str, str]]:
 
 
 def insert(store: Store, state: State) -> None:
-    store.write("INSERT INTO processes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", [row_of(state)])
+    store.write(f"INSERT INTO processes VALUES (?{', ?' * 11})", [row_of(state)])
 
 
 def update(store: Store, states: Collection[State]) -> None:
     store.write(
-        "UPDATE processes SET state = ?, owner = ?, last = ?, steps = ? WHERE first = ?",
-        [(each.state, each.owner, each.last, len(each.steps), each.first) for each in states],
+        "UPDATE processes SET state = ?, owner = ?, wake = ?, last = ?, steps = ? WHERE first = ?",
+        [(*_changing(state), state.first) for state in states],
     )
     for state in states:
         if state.requests_changed:
@@ -82,6 +88,17 @@ def rows(store: Store, where: str = "1", *values: Any) -> list[Row]:
         else row
         for row in listed(store, where, *values)
     ]
+
+
+def descendants(store: Store, state: State) -> list[Row]:
+    """All that it has spawned, and what those have. Forks are not among them."""
+    if not state.children:
+        return []
+    found = {state.pid: row_of(state)}
+    for row in listed(store, "parent IS NOT NULL AND root = ? AND top = ?", state.root, state.top):
+        if row.parent in found:
+            found[row.pid] = row
+    return [*found.values()][1:]
 
 
 def find_pid(store: Store, text: str) -> str:

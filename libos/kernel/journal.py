@@ -19,7 +19,7 @@ from libos import limits
 from libos.audit.log import Log
 from libos.audit.records import Leaf
 from libos.audit.store import Store
-from libos.capabilities.budget import Account
+from libos.capabilities.ledger import Account, Ledger
 from libos.errors import StoreError
 from libos.kernel import index
 from libos.kernel.owners import Owners
@@ -27,6 +27,7 @@ from libos.kernel.state import State, fold_state
 
 T = TypeVar("T")
 IDLE_STATES = 64  # kept folded after their last use, for sessions that come back
+LONG_HISTORY = 2000  # records; such states are the last to go
 
 
 class Job:
@@ -46,14 +47,18 @@ class Journal:
         self.owners = Owners(home)
         self.queue: deque[Job] = deque()
         self.watchers: dict[str, Callable[[State], None]] = {}  # of the processes owned here
+        self.followers: dict[str, set[Callable[[], object]]] = {}  # told once, of its next record
+        self.dispatchers: dict[Any, Any] = {}  # by event loop, for attached processes' children
+        self.opened = time.time_ns()
         self.now = 0  # ms; one time for a whole transaction
         self.sync_seconds = 0.0  # a moving average
         self.clock = clock
         self._states: dict[str, State] = {}
-        self._accounts: dict[str, Account] = {}
+        self._ledgers: dict[str, Ledger] = {}  # by root
         self._written: dict[str, State] = {}
         self._moved: set[State] = set()  # those of them whose row has to change
         self._watching: dict[str, Callable[[State], None]] = {}
+        self._afterwards: list[Callable[[], object]] = []
         self._changed: set[str] = set()
         self._durable = self._inside = self._ticking = False
         self._unsynced_since: float | None = None
@@ -113,7 +118,7 @@ class Journal:
                 store.commit()
             except BaseException:
                 log.rewind(mark)
-                self._states, self._accounts = {}, {}
+                self._states, self._ledgers = {}, {}
                 raise
             finally:
                 store.end()
@@ -130,6 +135,7 @@ class Journal:
             self._written.clear()
             self._moved.clear()
             self._watching.clear()
+            self._afterwards.clear()
             self._inside = self._durable = False
 
     def _attempt(self, job: Job) -> None:
@@ -157,12 +163,19 @@ class Journal:
             pid = self._changed.pop()
             if pid in self.watchers:
                 self.watchers[pid](self.state(pid))
+            for follower in self.followers.pop(pid, ()):
+                follower()
+        for action in self._afterwards:
+            action()
         if len(self._states) > len(self.watchers) + 2 * IDLE_STATES:
-            idle = [pid for pid in self._states if pid not in self.watchers]
-            for pid in idle[:-IDLE_STATES]:
-                del self._states[pid]
+            idle = [state for pid, state in self._states.items() if pid not in self.watchers]
+            idle.sort(key=lambda state: (state.seq > LONG_HISTORY, state.last))
+            for state in idle[:-IDLE_STATES]:
+                del self._states[state.pid]
             roots = {state.root for state in self._states.values()}
-            self._accounts = {root: self._accounts[root] for root in roots & self._accounts.keys()}
+            large = [root for root, it in self._ledgers.items() if len(it.accounts) > IDLE_STATES]
+            for root in self._ledgers.keys() - roots - {*large[-IDLE_STATES:]}:
+                del self._ledgers[root]
 
     def _tick(self) -> None:
         """Sync outcomes that no intent has followed, and notice what other writers did."""
@@ -201,10 +214,14 @@ class Journal:
         """From this transaction's commit on, call `watcher` when the process has new records."""
         self._watching[pid] = watcher
 
-    def chain(self, pid: str) -> list[tuple[int, Leaf]]:
+    def then(self, action: Callable[[], object]) -> None:
+        """Do this once the transaction has committed, and not otherwise."""
+        self._afterwards.append(action)
+
+    def chain(self, pid: str, last: int | None = None) -> list[tuple[int, Leaf]]:
         if pid in self._written:
             last = self._written[pid].last
-        else:
+        elif last is None:
             last = next((row.last for row in index.rows(self.store, "pid = ?", pid)), -1)
         records = self.log.chain(last)
         if records[0][1]["pid"] != pid:
@@ -214,32 +231,45 @@ class Journal:
     def owns(self, pid: str) -> bool:
         return pid in self.watchers or pid in self._watching
 
-    def state(self, pid: str) -> State:
+    def state(self, pid: str, last: int | None = None) -> State:
+        """`last` is from its row, if that is at hand."""
         state = self._states.get(pid)
         if state is None:
-            state = self._states[pid] = fold_state(self.log, self.chain, pid)
+            state = fold_state(
+                self.log, lambda it: self.chain(it, last if it == pid else None), pid
+            )
+            self._states[pid] = state
         return state
 
     def account(self, state: State) -> Account:
-        account = self._accounts.get(state.root)
-        if account is None:
-            forks = index.listed(self.store, "parent IS NOT NULL AND root = ?", state.root)
-            family = {state.root, state.pid, *(fork.pid for fork in forks)}
-            account = Account()
-            for _, leaf in sorted(record for pid in family for record in self.chain(pid)):
-                account.fold(leaf)
-            self._accounts[state.root] = account
-        return account
+        ledger = self._ledgers.get(state.root)
+        if ledger is None:
+            ledger = Ledger()
+            # A process is listed after the one that it came from, and no other order matters,
+            # but for that of two budgets set on forks that share one.
+            where = "pid = ?1 OR (parent IS NOT NULL AND root = ?1)"
+            budgets = []
+            for row in index.rows(self.store, where, state.root):
+                for position, leaf in self.chain(row.pid, row.last):
+                    ledger.fold(leaf)
+                    if leaf["kind"] == "grant":
+                        budgets.append((position, leaf["pid"], leaf["budget"]))
+            for _, pid, budget in sorted(budgets):
+                ledger.accounts[pid].budget.update(budget)
+            if state.pid not in ledger.accounts:
+                raise self.store.tampered(f"its index does not lead to process {state.pid}")
+            self._ledgers[state.root] = ledger
+        return ledger.accounts[state.pid]
 
     def append(self, state: State, leaf: Leaf, payload: bytes | None = None) -> int:
         pid = leaf["pid"] = state.pid
         leaf["seq"], leaf["time"] = state.seq + 1, self.now
-        if state.source:
+        if state.root != pid:
             leaf["root"] = state.root
         position = self.log.append(leaf, payload, state.last)
         state.fold(position, leaf)
-        if account := self._accounts.get(state.root):
-            account.fold(leaf)
+        if ledger := self._ledgers.get(state.root):
+            ledger.fold(leaf)
         self._written[pid] = state
         self._changed.add(pid)
         if state.requests_changed or leaf["kind"] not in ("call", "outcome"):
@@ -254,9 +284,9 @@ class Journal:
         own = [(position, leaf)]
         state = fold_state(self.log, lambda other: own if other == pid else self.chain(other), pid)
         if state.root == pid:
-            self._accounts[pid] = Account()
-        if account := self._accounts.get(state.root):
-            account.fold(leaf)
+            self._ledgers[pid] = Ledger()
+        if ledger := self._ledgers.get(state.root):
+            ledger.fold(leaf)
         self._states[pid] = self._written[pid] = state
         index.insert(self.store, state)
         if state.requests_changed:
@@ -268,15 +298,17 @@ class Journal:
         pid: str = leaf.get("pid", "")
         if state := self._states.get(pid):
             state.fold(position, leaf)
+        if state or pid in self.followers:
             self._changed.add(pid)
-        if account := self._accounts.get(leaf.get("root") or pid):
-            account.fold(leaf)
+        if ledger := self._ledgers.get(leaf.get("root") or pid):
+            ledger.fold(leaf)
 
     def _after_fork(self) -> None:
         """The child owns nothing and has no threads. What was queued is the parent's to do."""
         self.owners.disown()
         self.queue.clear()
         self.watchers.clear()
+        self.dispatchers.clear()
         self._ticking, self._unsynced_since = False, None
 
 

@@ -1,18 +1,19 @@
 """The verdict on a call: capability table, then policy, then budget. It does no I/O of its own."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from libos.capabilities.action import Action
-from libos.capabilities.budget import Account
 from libos.capabilities.grants import Grant, find
-from libos.capabilities.hosts import naming
+from libos.capabilities.ledger import Account
+from libos.capabilities.narrowing import lineage
 from libos.errors import BudgetExceeded, Denied
 from libos.kernel.protected import Protected
 from libos.policy.policy import Policy
 
 STRICTNESS = ("permit", "defer", "deny")
+_NEEDS = {"model": ("calls", "tokens"), "spawn": ("calls", "processes")}
 
 # Rules of the kernel's own, which no policy can disable.
 FORK, TWIN = "fork-rehearsal", "unknown-outcome"
@@ -34,8 +35,6 @@ class Authority(NamedTuple):
     """All that a verdict depends on, besides the action."""
 
     grants: Mapping[str, Grant]
-    ceiling: list[Grant] | None  # narrows the first `ceiling_over` grants, for this owner
-    ceiling_over: int
     used: Mapping[str, int]
     revoked: Container[str]
     protected: Protected
@@ -44,33 +43,23 @@ class Authority(NamedTuple):
     now: int
 
     def rule(self, action: Action, folder: bool = False) -> Ruling:
-        grants, ceiling, ceiling_over, used, revoked, protected, policy, context, now = self
+        grants, used, revoked, protected, policy, context, now = self
         if refusal := protected.refusal(action):
             return Ruling("deny", [refusal[0]], refusal[1], "kernel")
-        named = action.op == "net" and self.names(action)
-        held: Iterable[Grant] = grants.values()
-        if named:  # it is the grant that names the host whose use is spent
-            held, ceiling = naming(held, action.target), ceiling and naming(ceiling, action.target)
-        grant = find(held, action, now, used, revoked, folder)
+        named = action.op == "net" and self.names(action)  # then it spends a use of that grant
+        grant = find(grants.values(), action, now, used, revoked, folder, named)
         if isinstance(grant, str):
             return Ruling("deny", [], grant, "grant")
-        uses: tuple[str, ...] = () if grant.uses is None else (grant.id,)
-        if ceiling is not None and int(grant.id[1:]) <= ceiling_over:
-            if isinstance(grant := find(ceiling, action, now, used, (), folder), str):
-                return Ruling("deny", [], grant, "grant")
-            uses += () if grant.uses is None else (grant.id,)
         verdict, rules, reason = policy.decide(action, context, now=now, folder=folder, named=named)
-        return Ruling(verdict, rules, reason, "policy", uses)
+        return Ruling(verdict, rules, reason, "policy", grant.spends)
 
     def names(self, action: Action) -> bool:
         """Whether a `net` action is within a live grant that spells out its host."""
-        url, now, used = action.target, self.now, self.used
-        grant = find(naming(self.grants.values(), url), action, now, used, self.revoked)
-        if isinstance(grant, str):
-            return False
-        if self.ceiling is None or int(grant.id[1:]) > self.ceiling_over:
-            return True
-        return not isinstance(find(naming(self.ceiling, url), action, now, used, ()), str)
+        found = find(self.grants.values(), action, self.now, self.used, self.revoked, named=True)
+        return not isinstance(found, str)
+
+    def live(self) -> list[Grant]:
+        return [grant for grant in self.grants.values() if grant.is_live(self.now, self.revoked)]
 
     def reading(self, path: str, folder: bool = False) -> Ruling:
         return self.rule(Action("fs.read", path, {"do": "list" if folder else "read"}), folder)
@@ -84,23 +73,27 @@ class Authority(NamedTuple):
         return ruling.verdict != "permit" or bool(ruling.uses)
 
     def reaches(self, op: str) -> bool:
-        return any(op in grant.ops for grant in self.grants.values())
+        return any(op in grant.ops for grant in self.live())
 
     def view(self, purpose: str) -> str:
         """Changes whenever `reading` could rule otherwise, so that its answers can be kept."""
+        reading = [grant for grant in self.live() if "fs.read" in grant.ops]
         grants = [
-            (g.id, g.spec, g.id in self.revoked, g.uses is not None and self.used.get(g.id, 0))
-            for g in (*self.grants.values(), *(self.ceiling or ()))
-            if "fs.read" in g.ops and (g.expires is None or self.now < g.expires)
+            (g.spec, [*map(len, g.within)], g.uses and self.used.get(g.id, 0))
+            if g.is_live(self.now, self.revoked)
+            else None
+            for g in lineage(reading)
         ]
         clock = self.now if _reads_the_clock(self.policy) else 0
-        rest = self.ceiling is None, self.protected.sealed, self.policy.digest, self.context, clock
+        rest = self.protected.sealed, self.policy.digest, self.context, clock
         return ascii((purpose, grants, rest))
 
     def frozen(self) -> "Authority":
         """A copy for use outside the log's lock."""
-        revoked = {id for id in self.grants if id in self.revoked}
-        return self._replace(grants={**self.grants}, used={**self.used}, revoked=revoked)
+        ids = [grant.id for grant in lineage(self.grants.values())]
+        used = {id: self.used[id] for id in ids if id in self.used}
+        revoked = {id for id in ids if id in self.revoked}
+        return self._replace(grants={**self.grants}, used=used, revoked=revoked)
 
 
 @lru_cache(maxsize=32)
@@ -114,7 +107,8 @@ def combine(actions: list[Action], rule: Callable[[Action], Ruling], target: str
     rulings = []
     for action in actions:
         rulings.append(ruling := rule(action))
-        if ruling.verdict != "permit" and action.target != target:
+        names_it = ruling.by == "policy" and not ruling.rules
+        if ruling.verdict != "permit" and action.target != target and not names_it:
             reason = f"{ruling.reason} That is for {action.op} {action.target[:200]!r}."
             rulings[-1] = ruling._replace(reason=reason)
         if ruling.verdict == "deny":
@@ -138,17 +132,23 @@ def defer(ruling: Ruling, rule: str) -> Ruling:
 
 
 def over_budget(account: Account, op: str) -> Ruling | None:
-    if op == "model" and "usd" in account.budget:
+    if op == "model" and any("usd" in each.budget for each in account.lineage()):
         reason = "libos knows no price for this model, so it can't run under a `usd` budget."
         return Ruling("deny", [], f"{reason} Use a `tokens` budget.", "budget")
-    for name in ("calls", "tokens") if op == "model" else ("calls",):
-        if account.exhausted(name):
-            reason = (
-                f"The budget of {account.budget[name]} {name} is spent. An operator can raise it: "
-                f"`agentctl grant PID --budget {name}=N`."
-            )
-            return Ruling("deny", [], reason, "budget")
+    for name in _NEEDS.get(op, ("calls",)):
+        if spent := shortage(account, name):
+            return Ruling("deny", [], spent, "budget")
     return None
+
+
+def shortage(account: Account, name: str) -> str | None:
+    if (short := account.short_of(name)) is None:
+        return None
+    whose = "" if short is account else ", which it shares with the processes above it,"
+    return (
+        f"The budget of {short.budget[name]} {name}{whose} is spent. An operator can raise it: "
+        f"`agentctl grant PID --budget {name}=N`."
+    )
 
 
 def refusal(ruling: Ruling) -> Denied:

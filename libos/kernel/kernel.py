@@ -9,23 +9,24 @@ from typing import Any, Literal, Self, TypeVar, Unpack
 
 from libos.audit.records import Leaf
 from libos.errors import BadInput
-from libos.kernel import lifecycle, policies
+from libos.kernel import lifecycle, loading, policies, trees
 from libos.kernel.attached import Attached
 from libos.kernel.attaching import Attaching
 from libos.kernel.branches import Branches
 from libos.kernel.callers import forget_loops
-from libos.kernel.enclosure import Enclosure, check_present
+from libos.kernel.enclosure import Enclosure
+from libos.kernel.hosting import Foreground, serve
 from libos.kernel.inspector import PathLike
-from libos.kernel.journal import Journal
+from libos.kernel.operator import who
 from libos.kernel.primitives.model import close_clients
 from libos.kernel.process import Process
 from libos.kernel.replay import Changed, Replayed, replay, what_if
 from libos.kernel.reports import Report
 from libos.kernel.run import Run, Watch
-from libos.kernel.runner import Program, run_to_end
-from libos.kernel.state import State, fold_state
+from libos.kernel.runner import Program
+from libos.kernel.state import fold_state
 from libos.kernel.tools import by_name
-from libos.network.secrets import NONE, Secrets
+from libos.network.secrets import NONE
 from libos.policy.policy import Policy
 
 T = TypeVar("T")
@@ -91,8 +92,9 @@ class Kernel(Branches):
         *,
         workspace: PathLike | None = None,
         context: Mapping[str, Any] | None = None,
+        detach: bool = False,
     ) -> str:
-        """Create a process, ready for `resume` to run it, and return its pid.
+        """Create a process, ready for `resume` or, with `detach`, for `serve`. Returns its pid.
 
         `image` is a file, or a mapping with the same keys and paths from the current folder.
         """
@@ -102,7 +104,7 @@ class Kernel(Branches):
         own = loaded.image.policy and loaded.folder / loaded.image.policy
         policy = policies.for_start(self._policy, own)
         spec = loaded.spec() | {"goal": goal, "context": lifecycle.check_context(context)}
-        spec |= {"workspace": _workspace(workspace, spec), "session": False}
+        spec |= {"workspace": _workspace(workspace, spec), "session": False, "detached": detach}
         journal = self._journal()
         self.recover()
         with lifecycle.prepared(journal, spec, policy) as record:
@@ -111,35 +113,37 @@ class Kernel(Branches):
     async def resume_async(
         self, pid: str, *, wait: bool = False, watch: Watch | None = None
     ) -> Report:
-        """Run a process of an image from where it is until it ends.
+        """Run a process of an image, and all below it, from where they are until they end.
 
-        Unless `wait`, also return when it can only wait for a person. A process that is running
-        elsewhere is just unpaused.
+        Unless `wait`, also return when only a person or a message could move them on. A process
+        that is running elsewhere is just unpaused.
         """
         journal = self._existing()
         before = self.show(pid)
-        if before.state == "done":
-            return before
         if before.state == "paused" and (before.owned or not before.image):
             self.unpause(before.pid)
             return self.show(before.pid)
         state = self._read(before.pid, lambda _, state: state)
-        policy = policies.for_resume(
-            self._policy, journal.store, state.policy_path, state.policy_digest
-        )
-        process, program = self._load(
-            journal, state, policy, check_present(state.spec["enclosure"])
-        )
-        process.run.watch = watch or Watch()
-
-        def claim(journal: Journal, state: State) -> None:
-            lifecycle.claim(journal, state, process.run, top=True)
-            if state.paused:
-                journal.append(state, {"kind": "unpause"})
-
-        journal.write(lambda _: claim(journal, journal.state(state.pid)))
-        await run_to_end(process, program, wait)
+        foreground = Foreground(journal, state, watch or Watch(), wait)
+        if before.state == "done":
+            journal.write(
+                lambda _: trees.revive(journal, journal.state(state.pid), who(None), True)
+            )
+        else:
+            path, digest = state.policy_path, state.policy_digest
+            policy = policies.for_resume(self._policy, journal.store, path, digest)
+            foreground.take_up(state, policy, who(None))
+        await foreground.run()
         return self.show(state.pid)
+
+    async def serve_async(self, stop: asyncio.Event | None = None) -> None:
+        """Run every process of the store that is due, until `stop` is set or this is cancelled."""
+        with self._journal().owners.serving():
+            await serve(self._journal(), stop or asyncio.Event())
+
+    def is_served(self) -> bool:
+        """Whether any OS process is serving this store."""
+        return self._exists() and self._journal().owners.is_served()
 
     async def run_async(
         self,
@@ -164,7 +168,9 @@ class Kernel(Branches):
         journal = self._existing()
         state = self._read(pid, lambda j, state: fold_state(j.log, j.chain, state.pid))
         if program is None:
-            process, program = self._load(journal, state, Policy.permissive(), NONE)
+            loaded = loading.recorded_image(state)
+            process = loading.process_for(journal, state, Policy.permissive(), NONE, loaded, {})
+            program = loaded.program
         else:
             process = Process(Run(journal, state, Policy.permissive()))
             process.run.tools = by_name(tools)
@@ -208,25 +214,11 @@ class Kernel(Branches):
 
         return asyncio.run(main())
 
-    def _load(
-        self, journal: Journal, state: State, policy: Policy, secrets: Secrets
-    ) -> tuple[Process, Program]:
-        from libos.kernel.images import Loaded
-
-        if not state.spec["image"]:
-            mode = "session" if state.spec["session"] else "resume"
-            raise BadInput(
-                f"Process {state.pid} was attached from Python, so only its own program can run "
-                f"it: kernel.attach({state.pid!r}, {mode}=True), or kernel.replay(pid, program)."
-            )
-        loaded = Loaded.recorded(state.spec["image"])
-        process = Process(Run(journal, state, policy, loaded.files, secrets))
-        process.image, process.run.tools = loaded.image, dict(loaded.tools)
-        return process, loaded.program
-
     def close(self) -> None:
         """Sign and sync the log. A process that is still attached is left to be taken up again."""
         try:
+            for dispatcher in [*self._opened.dispatchers.values()] if self._opened else ():
+                dispatcher.shut()
             for process in [*self._attached]:
                 process.detach()
         finally:
@@ -246,6 +238,8 @@ class Kernel(Branches):
     async def __aexit__(self, *_: object) -> None:
         try:
             if self._opened:
+                if dispatcher := self._opened.dispatchers.get(asyncio.get_running_loop()):
+                    await dispatcher.close()
                 await close_clients(self._opened)
         finally:
             self.close()

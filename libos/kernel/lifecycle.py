@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from hashlib import sha256
@@ -18,6 +19,7 @@ from libos.kernel.enclosure import check_present
 from libos.kernel.journal import Journal
 from libos.kernel.judge import Authority
 from libos.kernel.protected import Protected
+from libos.kernel.recorded import Recorded
 from libos.kernel.run import Run
 from libos.kernel.state import State
 from libos.kernel.tape import Tape
@@ -66,7 +68,8 @@ def prepared(journal: Journal, spec: Leaf, policy: Policy) -> Iterator[tuple[Lea
     grants = check_grants(spec["grants"], now=now)
     leaf: Leaf = {"kind": "start", "grants": list(grants), "policy": policy.digest}
     leaf |= {"budget": parse_budget(spec["budget"]), "charges": {"processes": 1}}
-    spec = {**spec, "policy": policy.path and str(policy.path)}
+    leaf |= {"rest": "ready"} if spec.get("detached") else {}
+    spec = {**spec, "policy": policy.path and str(policy.path), "born": time.time_ns()}
     payload = freeze(spec, "The process")
     secrets = check_present(spec["enclosure"])
     with ExitStack() as held:
@@ -76,7 +79,7 @@ def prepared(journal: Journal, spec: Leaf, policy: Policy) -> Iterator[tuple[Lea
 
             folder = Path(spec["workspace"])
             protected = Protected(folder, [journal.store.home, *secrets.files], ())
-            reader = Authority(grants, None, 0, {}, (), protected, policy, spec["context"], now)
+            reader = Authority(grants, {}, (), protected, policy, spec["context"], now)
             held.enter_context(pinned(journal.store))
             leaf["tree"] = snapshot(journal.store, folder, reader.hides, reader.view("snapshot"))
         yield leaf, payload
@@ -122,9 +125,17 @@ def claim(journal: Journal, state: State, run: Run, top: bool) -> None:
     leaf |= {"policy": run.policy.digest} | ({"top": 1} if top else {})
     specs = None if run.ceiling is None else [grant.spec for grant in run.ceiling]
     news = path != state.policy_path or specs is not None
+    failed = state.ended
     journal.append(state, leaf, freeze({"policy": path, "ceiling": specs}) if news else None)
+    if failed:
+        tell_parent(journal, state)
+    run.unclaimed = {*state.open}
     if top and state.steps:
-        run.scope.tape = Tape(state, [step for step in state.steps if not step.parent])
+        run.scope.tape = Tape(
+            state, [step for step in state.steps[state.since :] if not step.parent]
+        )
+    if top and state.since:
+        run.goal = Recorded(state, state.steps[state.since - 1]).args["state"]
     journal.watch(state.pid, run.changed)
     log.debug("owned", extra={"pid": state.pid, "epoch": run.epoch, "steps": len(state.steps)})
 
@@ -139,7 +150,7 @@ def ceiling(state: State, specs: Specs | None) -> list[Grant] | None:
 
 
 def grant(journal: Journal, state: State, specs: Specs, budget: Leaf, by: str) -> list[str]:
-    grants = check_grants(specs, journal.account(state).grants + 1)
+    grants = check_grants(specs, journal.account(state).ledger.grants + 1)
     leaf = {"kind": "grant", "grants": list(grants), "budget": parse_budget(budget)}
     journal.append(state, leaf, freeze({"grants": list(specs), "by": by}))
     journal.make_durable()
@@ -149,7 +160,24 @@ def grant(journal: Journal, state: State, specs: Specs, budget: Leaf, by: str) -
 def bury(journal: Journal, state: State) -> None:
     """Put on record that the owner has died, if it has."""
     if state.owner and not has_owner(journal, state.pid, state.owner):
-        journal.append(state, {"kind": "release"})
+        journal.append(state, {"kind": "release", **_resting(state, "ready")})
+
+
+def is_schedulable(state: State) -> bool:
+    """A command that had a terminal runs again only when someone resumes it."""
+    image = state.spec["image"]
+    return bool(image and (not image["command"] or state.parent or state.spec.get("detached")))
+
+
+def _resting(state: State, how: str | None) -> Leaf:
+    return {"rest": how} if how and is_schedulable(state) else {}
+
+
+def tell_parent(journal: Journal, state: State) -> None:
+    """That it has ended, or that it runs again after it failed."""
+    if state.parent and (parent := journal.state(state.parent)).ended not in ("done", "killed"):
+        end = {"as": state.ended, "at": state.ending} if state.ended else {}
+        journal.append(parent, {"kind": "child", "child": state.pid, **end})
 
 
 # Outside a job
@@ -164,7 +192,7 @@ def add_tool(run: Run, tool: HostTool) -> None:
 
     def job(_: None) -> None:
         state = run.state()
-        if not any(grant.spec == spec for grant in state.grants.values()):
+        if not (state.restrictions or any(each.spec == spec for each in state.grants.values())):
             grant(run.journal, state, [spec], {}, "guard")
 
     if run.spec["grants_left_out"] and run.ceiling is None and not run.replaying:
@@ -212,12 +240,12 @@ def release(run: Run, fields: Leaf | None = None, said: Leaf | None = None) -> N
     def job(_: None) -> None:
         state = journal.state(run.pid)
         if state.epoch == run.epoch and state.owner and state.owner == journal.owners.mine:
-            journal.append(
-                state,
-                {"kind": "release", **(fields or {})},
-                run.discreet(freeze(said)) if said else None,
-            )
+            leaf, ended = {"kind": "release", **(fields or _resting(state, run.rest))}, state.ended
+            journal.append(state, leaf, run.discreet(freeze(said)) if said else None)
+            if state.ended != ended:
+                tell_parent(journal, state)
 
+    run.released = True
     try:
         journal.write(job)
     finally:

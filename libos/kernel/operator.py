@@ -6,10 +6,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
-from libos.audit.records import Leaf
 from libos.audit.values import freeze, thaw
-from libos.errors import BadInput, BudgetExceeded
-from libos.kernel import approvals, index, lifecycle
+from libos.errors import BadInput
+from libos.kernel import approvals, index, lifecycle, trees
 from libos.kernel.approvals import Request
 from libos.kernel.failures import printable
 from libos.kernel.history import Step
@@ -34,7 +33,7 @@ def who(by: str | None) -> str:
 class Operator(Inspector):
     def _write(self, pid: str, job: Callable[[Journal, State], T]) -> T:
         # A long history is folded first, without the lock that other writers need.
-        pid, _ = self._read(pid, lambda journal, state: (state.pid, journal.account(state)))
+        pid = self._read(pid, lambda _, state: state.pid)
         journal = self._journal()
 
         def durable(_: None) -> T:
@@ -42,11 +41,6 @@ class Operator(Inspector):
             return job(journal, journal.state(pid))
 
         return journal.write(durable)
-
-    def _note(self, pid: str, leaf: Leaf, by: str | None, **said: Any) -> None:
-        """Put a decision on record, for a process that can still go on."""
-        payload = freeze({"by": who(by), **said})
-        self._write(pid, lambda journal, state: journal.append(_open(state), leaf, payload))
 
     def approve(self, id: str, by: str | None = None, note: str = "") -> Request:
         """Allow one exact action, once. It is judged again when it runs."""
@@ -108,13 +102,16 @@ class Operator(Inspector):
     ) -> list[str]:
         """Add grants, and return their ids. `budget` sets new totals, shared with its forks."""
         person = who(by)
+        self._read(pid, Journal.account)
         return self._write(
             pid,
-            lambda j, state: lifecycle.grant(j, _open(state), grants, {**(budget or {})}, person),
+            lambda j, state: lifecycle.grant(
+                j, trees.check_open(state), grants, {**(budget or {})}, person
+            ),
         )
 
     def revoke(self, pid: str, *ids: str, by: str | None = None) -> None:
-        """For good, and in every fork of the process. `show` lists the ids."""
+        """For good, and in every fork and descendant. `show` lists the ids."""
         payload = freeze({"by": who(by)})
 
         def job(journal: Journal, state: State) -> None:
@@ -126,14 +123,37 @@ class Operator(Inspector):
         self._write(pid, job)
 
     def pause(self, pid: str, by: str | None = None) -> None:
-        """Calls that have started finish. No other starts until the process is resumed."""
-        self._note(pid, {"kind": "pause"}, by)
+        """Calls that have started finish. No other starts, in it or below it, until a resume."""
+        person = who(by)
+        self._write(pid, lambda journal, state: trees.pause(journal, state, person, "operator"))
 
     def unpause(self, pid: str, by: str | None = None) -> None:
-        self._note(pid, {"kind": "unpause"}, by)
+        """Let it go on where it runs, or else under `serve`."""
+        person = who(by)
+        self._write(pid, lambda journal, state: trees.unpause(journal, state, person))
 
-    def kill(self, pid: str, by: str | None = None) -> None:
-        self._note(pid, {"kind": "kill"}, by, error=f"Killed by {who(by)}.")
+    def kill(self, pid: str, by: str | None = None) -> list[str]:
+        """End it and all below it, and return their pids."""
+        person = who(by)
+        return self._write(pid, lambda journal, state: trees.kill(journal, state, person))
+
+    def kill_all(self, by: str | None = None) -> list[str]:
+        """The emergency stop: end every unfinished process of the store, in one transaction."""
+        if not self._exists():
+            return []
+        journal, person = self._journal(), who(by)
+
+        def job(_: None) -> list[str]:
+            journal.make_durable()
+            rows = index.rows(journal.store, "state NOT IN ('done', 'killed')")
+            return trees.kill_each(journal, [journal.state(r.pid, r.last) for r in rows], person)
+
+        return journal.write(job)
+
+    def send(self, pid: str, value: Any, by: str | None = None) -> None:
+        """Put a message from outside in a process's mailbox."""
+        payload = freeze({"value": value, "by": who(by)}, "The message", simplify)
+        self._write(pid, lambda journal, state: trees.deliver(journal, state, {}, payload))
 
     def checkpoint(self, pid: str, name: str) -> None:
         """Name the process's present point, for `fork`."""
@@ -144,43 +164,5 @@ class Operator(Inspector):
 
     def fork(self, pid: str, at: int | str | None = None, live: bool = False) -> str:
         """A new, paused process whose past is this one's through a step or checkpoint."""
-
-        def job(journal: Journal, state: State) -> str:
-            if journal.account(state).exhausted("processes"):
-                raise BudgetExceeded("The `processes` budget is spent, and a fork counts as one.")
-            leaf = {
-                "kind": "fork",
-                "source": state.pid,
-                "root": state.root,
-                "cut": cut_of(state, at),
-            }
-            leaf |= {"policy": state.policy_digest, "charges": {"processes": 1}}
-            return journal.create(
-                leaf | ({"live": 1} if live else {}), freeze(state.policy_path)
-            ).pid
-
-        return self._write(pid, job)
-
-
-def _open(state: State) -> State:
-    if state.ended in ("done", "killed"):
-        raise BadInput(f"Process {state.pid} is already {state.ended}.")
-    return state
-
-
-def cut_of(state: State, at: int | str | None) -> int:
-    """The position of the last record that the fork inherits."""
-    if at is None:
-        return state.last
-    if isinstance(at, str) and at in state.checkpoints:
-        return state.checkpoints[at]
-    if not re.fullmatch("[0-9]{1,18}", str(at)) or int(at) > len(state.steps):
-        names = f", or one of: {', '.join(state.checkpoints)}" if state.checkpoints else ""
-        raise BadInput(
-            f"Process {state.pid} has no step or checkpoint {at!r}. "
-            f"Give a step from 0 to {len(state.steps)}{names}."
-        )
-    if int(at) == 0:
-        return state.steps[0].first - 1 if state.steps else state.last
-    step = state.steps[int(at) - 1]
-    return max(step.call, step.order or 0, step.outcome or 0)
+        self._read(pid, Journal.account)
+        return self._write(pid, lambda journal, state: trees.fork(journal, state, at, live))

@@ -3,9 +3,13 @@
 import fcntl
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from libos.errors import StoreError
+
+SERVING = "serving"
 
 
 class Owners:
@@ -29,14 +33,17 @@ class Owners:
     def alive(self, token: str | None) -> bool:
         if not token or not re.fullmatch("[0-9a-f]{16}", token):
             return False
-        try:
-            with open(self._folder / token, "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            return False
-        except BlockingIOError:
-            return True
-        return False
+        return _is_locked(self._folder / token, fcntl.LOCK_SH)
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Any number of servers can hold this at once."""
+        with open(self._folder.parent / SERVING, "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            yield
+
+    def is_served(self) -> bool:
+        return _is_locked(self._folder.parent / SERVING, fcntl.LOCK_EX)
 
     def bury(self, token: str) -> None:
         (self._folder / token).unlink(missing_ok=True)
@@ -51,3 +58,14 @@ class Owners:
         if self._file is not None:
             os.close(self._file)
         self._file = self.mine = None
+
+
+def _is_locked(path: Path, probe: int) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, probe | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False

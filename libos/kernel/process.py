@@ -3,25 +3,26 @@
 import asyncio
 import functools
 import inspect
-import os
 import threading
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from libos.audit.values import freeze, thaw
 from libos.errors import BadInput, InvalidCall
 from libos.kernel import lifecycle
 from libos.kernel.call import Call
 from libos.kernel.callers import BLOCKING, finish, on_loop
+from libos.kernel.family import Family
+from libos.kernel.files import Files
 from libos.kernel.flow import make
-from libos.kernel.primitives.ambient import Catalog, Checkpoint, Now, Random, Sleep
+from libos.kernel.primitives.ambient import Catalog, Checkpoint, Now, Random, Restarting, Sleep
 from libos.kernel.primitives.ask import Ask
 from libos.kernel.primitives.code import CodeCall, CodeResult
 from libos.kernel.primitives.exec import ExecCall, ExecResult, execute
-from libos.kernel.primitives.fs import FileRead, FileWrite, PathLike
+from libos.kernel.primitives.fs import PathLike
 from libos.kernel.primitives.model import ModelCall
 from libos.kernel.primitives.tool import ToolCall
 from libos.kernel.run import Run
@@ -37,8 +38,11 @@ T = TypeVar("T")
 _blocking: ContextVar[int] = ContextVar("libos.blocking", default=0)  # the thread inside `sync`
 
 
-class Process:
-    run: Run
+class Restart(BaseException):
+    """Unwinds a program that has called `proc.restart`."""
+
+
+class Process(Family):
     image: "Image"
     """Only a process that was started from an image has one."""
     _key: str | None = None
@@ -64,7 +68,7 @@ class Process:
         return placeholders(self.run.spec["enclosure"].get("secrets", {}))
 
     @property
-    def fs(self) -> "Files":
+    def fs(self) -> Files:
         return Files(self)
 
     @property
@@ -199,6 +203,13 @@ class Process:
     async def checkpoint(self, name: str) -> None:
         await self._make(Checkpoint(self.run, name, {}))
 
+    async def restart(self, state: Any) -> NoReturn:
+        """Run the program from its top with `state` as its goal. A resume replays from here."""
+        call = Restarting(self.run, "", {"state": state})
+        await self._make(call)
+        self.run.goal = call.args["state"]
+        raise Restart
+
     async def catalog(self) -> dict[str, Any]:
         """The process's `grants`, and the schemas of the host `tools` that they cover."""
         return cast(dict[str, Any], await self._make(Catalog(self.run, "", {})))
@@ -230,44 +241,3 @@ def _annotations(signature: inspect.Signature) -> dict[str, Any]:
     hints = {name: each.annotation for name, each in signature.parameters.items()}
     hints["return"] = signature.return_annotation
     return {name: hint for name, hint in hints.items() if hint is not signature.empty}
-
-
-class Files:
-    """The process's branch of its workspace. The user's folder changes only on `apply`."""
-
-    def __init__(self, process: Process) -> None:
-        self._make, self._run = process._make, process.run
-
-    async def read(self, path: PathLike) -> str:
-        data = await self.read_bytes(path)
-        try:
-            return data.decode()
-        except UnicodeDecodeError as error:
-            error.reason = f"{os.fspath(path)} is not UTF-8 text; use read_bytes"
-            raise
-
-    async def read_bytes(self, path: PathLike) -> bytes:
-        return cast(bytes, await self._make(FileRead(self._run, "read", path)))
-
-    async def search(self, pattern: str, path: PathLike = ".") -> Sequence[dict[str, Any]]:
-        """Each line that matches a regular expression, as `path`, `line` and `text`."""
-        call = FileRead(self._run, "search", path, pattern=pattern)
-        return cast(Sequence[dict[str, Any]], await self._make(call))
-
-    async def write(self, path: PathLike, data: str | bytes) -> None:
-        await self._make(FileWrite(self._run, "write", path, data=data))
-
-    async def edit(self, path: PathLike, old: str, new: str) -> None:
-        """Replace text that the file holds exactly once."""
-        await self._make(FileWrite(self._run, "edit", path, old=old, new=new))
-
-    async def delete(self, path: PathLike) -> None:
-        await self._make(FileWrite(self._run, "delete", path))
-
-    async def move(self, source: PathLike, destination: PathLike) -> None:
-        await self._make(FileWrite(self._run, "move", source, destination=os.fspath(destination)))
-
-    async def list(self, path: PathLike = ".") -> list[str]:
-        """The names in a folder, but for those that can't be read. Folders end in `/`."""
-        names: list[str] = await self._make(FileRead(self._run, "list", path))
-        return names

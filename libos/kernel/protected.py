@@ -2,9 +2,10 @@
 
 import os
 import sys
+import time
 import unicodedata
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from libos.capabilities.action import Action
@@ -47,6 +48,21 @@ class Protected:
         if f"{path}/".startswith(self.sealed):
             return STORE
         return LOADED if action.op == "fs.write" and path in self._loaded else None
+
+
+def protected_for(
+    workspace: Path | None, home: Path, sealed: list[str], guarded: list[str]
+) -> Protected:
+    """Looking through the host's modules takes a millisecond, so processes share the result."""
+    moment = len(sys.modules), time.monotonic() // 1
+    return _shared(workspace, (home, *map(Path, sealed)), (*guarded,), moment)
+
+
+@lru_cache(maxsize=64)
+def _shared(
+    workspace: Path | None, secret: tuple[Path, ...], loaded: tuple[str, ...], _: object
+) -> Protected:
+    return Protected(workspace, [*secret], loaded)
 
 
 def _within(workspace: Path, paths: Iterable[str | Path]) -> list[str]:

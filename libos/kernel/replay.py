@@ -48,7 +48,7 @@ async def replay(process: Process, program: Program, state: State) -> Replayed:
 
     tape, was = run.journal.read(load)
     run.scope.tape = tape
-    _, result, error = await drive(process, program, wait=True)
+    _, result, error = await drive(process, program)
     if isinstance(error, KeyboardInterrupt):
         raise error
     finished = state.ended in ("done", "failed")

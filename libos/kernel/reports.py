@@ -4,10 +4,11 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from libos.capabilities.budget import SCALE, Account
+from libos.capabilities.budget import SCALE
+from libos.capabilities.ledger import Account
 from libos.kernel import failures
 from libos.kernel.approvals import Request, describe, waiting
-from libos.kernel.history import ENDED, EXTERNAL, OPEN, RUNNING, UNKNOWN, Step
+from libos.kernel.history import ENDED, EXTERNAL, OPEN, RUNNING, UNKNOWN, WAITING, Step
 from libos.kernel.recorded import Recorded
 from libos.kernel.state import State
 
@@ -66,6 +67,11 @@ class Report(Summary):
     spent: dict[str, float]
     checkpoints: list[str]
     requests: list[Request]
+    children: list[str]
+    waits_for: list[str]
+    """Besides requests: "mail", a child's pid, or "time"."""
+    mail: int
+    """How many messages it has yet to receive."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,8 @@ class StepReport:
     args: dict[str, Any]
     """For a model, only the messages that were new."""
     outcome: str
-    """ok, error, denied, rejected, cancelled, running, deferred, asking, unknown or interrupted."""
+    """ok, error, denied, rejected, cancelled, running, waiting, deferred, asking, unknown or
+    interrupted."""
     result: Any
     error: str | None
     by: str | None
@@ -97,14 +104,14 @@ def shown_state(state: str, orphaned: bool, in_doubt: bool) -> str:
 
 
 def report(state: State, account: Account, orphaned: bool) -> Report:
-    spec, revoked = state.spec, account.revoked[state.pid]
+    spec, used = state.spec, account.ledger.used
     ending = state.records.read(state.ending)[1] if state.ending else {}
     requests = [describe(state, step) for step in waiting(state, orphaned)]
     return Report(
         pid=state.pid,
         name=spec["name"],
         state=shown_state(state.state, orphaned, bool(requests)),
-        parent=state.source,
+        parent=state.parent or state.source,
         steps=len(state.steps),
         started=state.started,
         result=ending.get("result"),
@@ -119,13 +126,17 @@ def report(state: State, account: Account, orphaned: bool) -> Report:
         command=bool(spec["image"] and spec["image"]["command"]),
         owned=bool(state.owner) and not orphaned,
         grants=[
-            GrantReport(id, {**grant.spec}, account.used.get(id, 0), grant.expires, id in revoked)
-            for id, grant in state.grants.items()
+            GrantReport(id, {**it.spec}, used.get(id, 0), it.expires, not it.is_live(0, account))
+            for id, it in state.grants.items()
+            if it.ops
         ],
         budget=_unscaled(account.budget),
         spent=_unscaled(account.spent),
         checkpoints=list(state.checkpoints),
         requests=requests,
+        children=list(state.children),
+        waits_for=[it.awaits or "time" for it in state.open.values() if it.status is WAITING],
+        mail=len(state.mail),
     )
 
 

@@ -4,20 +4,21 @@ from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from libos import limits
 from libos.audit.values import freeze, map_text, thaw
-from libos.capabilities.budget import Account
+from libos.capabilities import narrowing
 from libos.capabilities.grants import Grant
-from libos.documents import read_text
+from libos.capabilities.ledger import Account
 from libos.errors import LibosError, Stopped
-from libos.kernel import gate
+from libos.kernel import gate, policies
 from libos.kernel.approvals import Request
 from libos.kernel.call import Call
-from libos.kernel.history import EXTERNAL
+from libos.kernel.history import EXTERNAL, NEVER, WAITING
 from libos.kernel.journal import Journal
 from libos.kernel.judge import Authority
-from libos.kernel.protected import Protected
+from libos.kernel.protected import protected_for
 from libos.kernel.reports import StepReport, report_step
 from libos.kernel.state import State
 from libos.kernel.tape import Tape
@@ -25,6 +26,7 @@ from libos.network.secrets import NONE, Secrets
 from libos.policy.policy import Policy
 
 if TYPE_CHECKING:
+    from libos.kernel.dispatcher import Dispatcher
     from libos.kernel.tools import HostTool
 
 
@@ -63,21 +65,35 @@ class Run:
         self.secrets = secrets
         self.journal, self.policy = journal, policy
         self.pid, self.spec, self.epoch = state.pid, state.spec, state.epoch
+        self.parent = state.spec.get("parent")
+        self.goal: Any = state.spec["goal"]  # or the state that it last restarted with
         self.workspace = Path(state.spec["workspace"]) if state.spec["workspace"] else None
-        files = [*loaded, *([policy.path] if policy.path else [])]
-        self.protected = Protected(self.workspace, [journal.store.home, *secrets.files], files)
+        # What no grant of this process reads, or writes. Both hold for its descendants too.
+        self.sealed = [*map(str, secrets.files), *state.spec.get("sealed", ())]
+        files = [*state.spec.get("guarded", ()), *loaded, *([policy.path] if policy.path else [])]
+        self.guarded = [*dict.fromkeys(map(str, files))]
+        self.protected = protected_for(
+            self.workspace, journal.store.home, self.sealed, self.guarded
+        )
+        self.policy_due = 0  # when its policy's file is next looked at
         self.tools: dict[str, HostTool] = {}
+        self.references: dict[str, str] = {}  # FILE:FUNCTION, for those that came from an image
+        self.images: dict[Any, Any] = {}  # of its children, as they were read
+        self.dispatcher: Dispatcher | None = None
+        self.rest: str | None = None  # how it is left, if it is let go of before its end
+        self.released = False
         self.ceiling: list[Grant] | None = None
         self.watch = Watch()
         self.on_defer = "wait"
         self.replaying = False
-        self.impatient: int | None = None  # a thread that must not block: it would suspend the run
+        self.patient = False  # someone at a terminal answers its requests
         self.scope = Scope()
         self.claimed: dict[int, Call] = {}  # by step
+        self.unclaimed: set[int] = set()  # steps that may be open with no call waiting on them
         self.parked: set[Call] = set()
         self.performing: set[Call] = set()
         self.stopped: LibosError | None = None
-        self.notify: Callable[[], object] = lambda: None  # it may now be idle, or stopped
+        self.notify: Callable[[], object] = lambda: None  # it has been stopped
 
     def check(self) -> None:
         if self.stopped:
@@ -91,8 +107,20 @@ class Run:
                 self._wake(call)
         self.notify()
 
+    def suspend(self) -> None:
+        """Stop it, to be run again from its records once what it waits for has come."""
+        with self.journal.store.lock:
+            if not self.stopped:
+                held_by_pause = any(not call.number for call in self.parked)
+                self.rest = "waiting" if self.idle() and not held_by_pause else "ready"
+                self.stop(Stopped(f"Process {self.pid} was suspended."))
+
+    def next_timer(self) -> int:
+        steps = (call.step for call in [*self.parked] if call.holds and not call.rang)
+        return min((step.until for step in steps if step.status is WAITING), default=NEVER)
+
     def idle(self) -> bool:
-        """Whether only a person can move it on, and it could be resumed from here."""
+        """Whether it only waits, and could be resumed from here."""
 
         def waits(call: Call) -> bool:
             inner = [*call.scope.calls] if call.scope and call.step.effect != EXTERNAL else []
@@ -113,7 +141,6 @@ class Run:
                 self.leave(call)
         if self.parked:
             self.parked.discard(call)
-            self.notify()
 
     def discreet(self, frozen: bytes) -> bytes:
         """A frozen value without any brokered secret, whichever tool or file it came from."""
@@ -146,13 +173,16 @@ class Run:
         self.performing.discard(call)
         if self.claimed.get(call.number) is call:
             del self.claimed[call.number]
+            if call.outcome is None:
+                self.unclaimed.add(call.number)
 
     def changed(self, state: State) -> None:
         """After each commit that has a record of this process, whoever wrote it."""
         if state.ended:
             self.stop(Stopped(f"Process {self.pid} was {state.ended}."))
-        for call in [*self.parked]:
-            if not gate.blocked(call, state) or _asks_anew(call, state):
+        if self.parked:
+            free = [c for c in [*self.parked] if not gate.blocked(c, state) or _asks_anew(c, state)]
+            for call in sorted(free, key=lambda call: call.number):
                 self._wake(call)
 
     def _wake(self, call: Call) -> None:
@@ -162,25 +192,23 @@ class Run:
 
     def authority(self, state: State, account: Account, paid: tuple[str, ...] | None) -> Authority:
         """`paid` are the uses that the step being judged has itself taken."""
-        used = account.used | {id: account.used[id] - 1 for id in paid} if paid else account.used
-        return Authority(
-            state.grants,
-            self.ceiling,
-            len(self.spec["grants"]),
-            used,
-            account.revoked[self.pid],
-            self.protected,
-            self.policy,
-            self.spec["context"],
-            self.journal.now,
-        )
+        used, grants = account.ledger.used, state.grants
+        if paid:
+            used = used | {id: used[id] - 1 for id in paid}
+        if self.ceiling is not None:
+            first = dict([*grants.items()][: len(self.spec["grants"])])
+            grants = grants | narrowing.restrict(first, self.ceiling)
+        context, now = self.spec["context"], self.journal.now
+        return Authority(grants, used, account, self.protected, self.policy, context, now)
 
-    def reload_policy(self) -> None:
+    def reload_policy(self, state: State, at_once: bool) -> None:
         """An answer can take days, and the action then runs under the policy in force."""
-        path = self.policy.path
-        if path and read_text(path) != self.policy.text:
-            self.policy = Policy.load(path)
-        self.journal.store.put_blobs({self.policy.digest: self.policy.text.encode()})
+        journal = self.journal
+        self.policy_due = journal.now + int(limits.RELOAD_SECONDS * 1000)
+        self.policy = policies.in_force(self.policy, at_once)
+        if self.policy.digest != state.policy_digest:
+            journal.store.put_blobs({self.policy.digest: self.policy.text.encode()})
+            journal.append(state, {"kind": "policy", "policy": self.policy.digest})
 
     def prepare_children(self, call: Call, state: State) -> None:
         """An interrupted call runs again against the records of the calls made inside it."""

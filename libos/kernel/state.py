@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from libos.audit.records import Leaf, Records
+from libos.capabilities import narrowing
 from libos.capabilities.grants import Grant
 from libos.errors import StoreError
-from libos.kernel.history import History
+from libos.kernel.history import NEVER, WAITING, History
 from libos.kernel.transcript import Transcript
 
 ENDS = ("done", "failed", "killed")
@@ -18,11 +19,16 @@ class State(History):
         super().__init__()
         self.records = records
         self.transcript = Transcript(records, self.messages)
-        self.pid = self.root = ""
-        self.source: str | None = None
+        self.pid = ""
+        self.source: str | None = None  # what it is a fork of
+        self.parent: str | None = None  # what spawned it
+        self.top = ""  # the first of its tree. A fork starts a tree of its own
+        self.root = ""  # the first of its family, which shares a ledger and takes in forks
         self.first = self.last = self.seq = self.started = 0
         self.spec: dict[str, Any] = {}  # the name, image, goal, context and so on, as at the start
         self.grants: dict[str, Grant] = {}
+        self.restrictions: list[int] = []
+        self.rest: str | None = None  # left with no owner, "ready" or "waiting" to be taken up
         self.base: str | None = None  # the tree that the user's folder is taken to have
         self.applied: list[tuple[str, str | None]] = []  # each apply's undo, and the base before it
         self.policy_path: str | None = None
@@ -32,7 +38,7 @@ class State(History):
         self.ended: str | None = None
         self.ended_by = 0  # the step whose error failed it
         self.ending: int | None = None  # the record that has its result, or says why it stopped
-        self.paused: str | None = None  # by an "operator", a "fork" or a "divergence"
+        self.paused: str | None = None  # who or what did that, such as "operator" or "fork"
         self.rehearsal = False  # a fork whose external effects defer
         self.keys: dict[str, int] = {}  # a cache of the keys of `keyed`
 
@@ -42,7 +48,26 @@ class State(History):
             return self.ended
         if self.paused:
             return "paused"
-        return "waiting" if self.requests else "running" if self.owner else "ready"
+        if self.requests or any(self.due(step) for step in self.waits.values()):
+            return "waiting"
+        return "running" if self.owner else "waiting" if self.rest and self.wake else "ready"
+
+    @property
+    def cwd(self) -> str:
+        return str(self.spec.get("cwd", "."))
+
+    @property
+    def wake(self) -> int | None:
+        """When a scheduler should run it again. None if only a new record can bring that about."""
+        if self.ended or self.paused or not self.rest:
+            return None
+        times = [
+            self.due(step) if step.status is WAITING else 0 if step.answer else NEVER
+            for step in self.open.values()
+            if not step.cancelled
+        ]
+        time = min(times, default=0) if self.rest == "waiting" else 0
+        return None if time == NEVER else time
 
     def fold(self, position: int, leaf: Leaf) -> None:
         transition = self.TRANSITIONS.get(leaf["kind"])
@@ -52,30 +77,38 @@ class State(History):
         self.last, self.seq, self.time = position, leaf["seq"], leaf["time"]
 
     def on_start(self, position: int, leaf: Leaf) -> None:
-        self.pid = self.root = leaf["pid"]
+        self.pid = self.root = self.top = leaf["pid"]
+        if "parent" in leaf:
+            self.parent, self.root, self.top = leaf["parent"], leaf["root"], leaf["top"]
+        self.rest, self.paused = leaf.get("rest"), leaf.get("paused")
+        self.rehearsal = "rehearsal" in leaf
         self.first, self.started = position, leaf["time"]
         self.base = leaf.get("tree")
         self.branch(position, self.base)
         self.spec = self.records.read(position)[1]
-        self._add_grants(leaf, self.spec["grants"])
+        self.grants = _parse(leaf, self.spec)
+        for id, within in self.spec.get("within", {}).items():
+            self.grants[id] = narrowing.unpack(self.grants[id], within)
         self.policy_path, self.policy_digest = self.spec["policy"], leaf["policy"]
 
     def on_fork(self, position: int, leaf: Leaf) -> None:
         self.cut()
         self.applied = []
         self.pid, self.source = leaf["pid"], leaf["source"]
-        self.first, self.started = position, leaf["time"]
-        self.owner = self.ended = self.ending = None
+        self.first, self.started, self.top = position, leaf["time"], self.pid
+        self.owner = self.ended = self.ending = self.parent = self.rest = None
+        for at in sorted({*leaf["restrictions"]} - {*self.restrictions}):
+            self.on_restrict(at, self.records.read(at)[0])
         self.paused, self.rehearsal = "fork", "live" not in leaf
         self.policy_path, self.policy_digest = self.records.read(position)[1], leaf["policy"]
 
     def on_own(self, position: int, leaf: Leaf) -> None:
         self.interrupt(list(self.open.values()))
         if "top" in leaf:
-            self.restart(self.ended_by)
+            self.rewind(self.ended_by)
         self.owner, self.epoch = leaf["owner"], leaf["epoch"]
-        self.ended, self.ended_by, self.ending = None, 0, None
-        if self.paused != "operator":
+        self.ended, self.ended_by, self.ending, self.rest = None, 0, None, None
+        if self.paused in ("fork", "divergence"):
             self.paused = None
         self.policy_digest = leaf["policy"]
         if "payload" in leaf:
@@ -83,7 +116,7 @@ class State(History):
 
     def on_release(self, position: int, leaf: Leaf) -> None:
         self.interrupt(list(self.open.values()))
-        self.owner = None
+        self.owner, self.rest = None, leaf.get("rest")
         if self.ended or "as" not in leaf:
             return
         self.ending = position
@@ -102,17 +135,26 @@ class State(History):
             self.withdraw(list(self.open.values()))
 
     def on_pause(self, position: int, leaf: Leaf) -> None:
-        self.paused = "operator"
+        self.paused = leaf["as"]
+        if "why" in leaf:
+            self.ending = position
 
     def on_unpause(self, position: int, leaf: Leaf) -> None:
         self.paused = None
+        self.rest = leaf.get("rest", self.rest)
+        if not self.ended:
+            self.ending = None
+
+    def on_policy(self, position: int, leaf: Leaf) -> None:
+        self.policy_digest = leaf["policy"]
 
     def on_grant(self, position: int, leaf: Leaf) -> None:
-        self._add_grants(leaf, self.records.read(position)[1]["grants"])
+        self.grants |= _parse(leaf, self.records.read(position)[1])
 
-    def _add_grants(self, leaf: Leaf, specs: list[dict[str, Any]]) -> None:
-        for id, spec in zip(leaf["grants"], specs, strict=True):
-            self.grants[id] = Grant.parse(spec, id, leaf["time"])
+    def on_restrict(self, position: int, leaf: Leaf) -> None:
+        to = _parse(leaf, self.records.read(position)[1])
+        self.grants = narrowing.restrict(self.grants, [*to.values()])
+        self.restrictions.append(position)
 
     def on_apply(self, position: int, leaf: Leaf) -> None:
         self.applied.append((leaf["undo"], self.base))
@@ -130,7 +172,7 @@ class State(History):
         self.asides.clear()
 
     def on_account(self, position: int, leaf: Leaf) -> None:
-        """These change only the account, which is shared with forks and folded apart."""
+        """These change only the ledger, which a whole family shares and is folded apart."""
 
     TRANSITIONS: ClassVar[dict[str, Callable[["State", int, Leaf], None]]] = {
         "call": History.on_call,
@@ -149,11 +191,20 @@ class State(History):
         "pause": on_pause,
         "unpause": on_unpause,
         "grant": on_grant,
+        "restrict": on_restrict,
+        "policy": on_policy,
         "revoke": on_account,
+        "mail": History.on_mail,
+        "child": History.on_child,
         "apply": on_apply,
         "undo": on_undo,
         "discard": on_discard,
     }
+
+
+def _parse(leaf: Leaf, payload: dict[str, Any]) -> dict[str, Grant]:
+    pairs = zip(leaf["grants"], payload["grants"], strict=True)
+    return {id: Grant.parse(spec, id, leaf["time"]) for id, spec in pairs}
 
 
 def fold_state(records: Records, chain: Callable[[str], list[tuple[int, Leaf]]], pid: str) -> State:

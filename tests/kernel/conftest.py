@@ -103,3 +103,15 @@ def until():
         return value
 
     return until
+
+
+@pytest.fixture
+def child(write):
+    """The image `worker`, whose program has this body."""
+
+    def child(body, extra=""):
+        indented = textwrap.indent(textwrap.dedent(body), "    ")
+        write("worker.py", f"import asyncio, libos\nasync def main(proc, goal):\n{indented}\n")
+        return write("worker.yaml", f"program: worker.py:main\n{extra}")
+
+    return child

@@ -131,10 +131,10 @@ def test_incidental_commands_pass_a_star_but_not_their_name():
 
 def test_a_line_counts_the_use_that_it_needs_and_no_other():
     table = grants({"target": "ls"}, {"target": "make", "uses": 1}, {"target": "rm", "uses": 1})
-    assert [find(table, a, 0, {}, ()).uses for a in actions("cd a; ls", {})] == [None, None]
-    assert find(table, Action("exec", "ls; make"), 0, {}, ()).id == "g2"
+    assert [find(table, a, 0, {}, ()).spends for a in actions("cd a; ls", {})] == [(), ()]
+    assert find(table, Action("exec", "ls; make"), 0, {}, ()).spends == ("g2",)
     assert "used up" in find(table, Action("exec", "ls; make"), 0, {"g2": 1}, ())
-    assert "only one" in find(table, Action("exec", "rm; make"), 0, {}, ())
+    assert len(find(table, Action("exec", "rm; make"), 0, {}, ()).spends) == 2
     assert not table[0].matches(Action("exec", "ls; make"))
 
 

@@ -1,13 +1,14 @@
 """The calls that need no grant. They are steps only so that a replay gets the same answers."""
 
-import asyncio
 import secrets
+from math import ceil
 from typing import Any
 
+from libos.audit.records import Leaf
 from libos.capabilities.action import Action
 from libos.errors import InvalidCall
 from libos.kernel.call import Call
-from libos.kernel.history import INTERNAL
+from libos.kernel.history import INTERNAL, NEVER
 from libos.kernel.state import State
 from libos.network.secrets import placeholders
 
@@ -57,8 +58,8 @@ class Catalog(Ambient):
     def perform(self) -> dict[str, Any]:
         run = self.run
         state = run.journal.state(run.pid)
-        revoked = run.journal.account(state).revoked[run.pid]
-        grants = [grant for grant in state.grants.values() if grant.id not in revoked]
+        live = run.authority(state, run.journal.account(state), None).live()
+        grants = [grant for grant in live if grant.ops]
         tools = [
             tool.describe()
             for name, tool in run.tools.items()
@@ -66,22 +67,52 @@ class Catalog(Ambient):
         ]
         specs = run.spec["enclosure"].get("secrets", {})
         secrets = {name: [held, specs[name]["hosts"]] for name, held in placeholders(specs).items()}
-        return {"grants": [grant.spec for grant in grants], "tools": tools, "secrets": secrets}
+        return {
+            "grants": [{**grant.spec, "op": [*grant.ops]} for grant in grants],
+            "tools": tools,
+            "secrets": secrets,
+        }
 
 
-class Sleep(Call):
-    """Its deadline counts from the first attempt, so a resumed process sleeps only the rest."""
-
-    op = "sleep"
-    judged = False
-    is_async = True
+class Restarting(Ambient):
+    op = "restart"
 
     def actions(self, state: State) -> list[Action]:
-        seconds = self.args["seconds"]
-        if type(seconds) not in (int, float) or not 0 <= seconds < 10**10:
-            raise InvalidCall(f"seconds must be a number from 0 up, not {seconds!r}.")
+        if not state.spec["image"] or state.open.keys() - {self.number} or self.parent:
+            raise InvalidCall("Only an image's program can restart, and with no other call open.")
         return super().actions(state)
 
-    async def perform(self) -> None:
-        elapsed = max(self.run.journal.clock() - (self.step.time + 1) / 1000, 0)
-        await asyncio.sleep(self.args["seconds"] - elapsed)
+    def perform(self) -> None:
+        self.extras["restart"] = 1
+
+
+class Waiting(Ambient):
+    """Is performed once what it `awaits` has come, or its `seconds` have passed.
+
+    They count from the first attempt, so a resumed process waits only for the rest.
+    """
+
+    awaits: str | None = None
+
+    def actions(self, state: State) -> list[Action]:
+        seconds = self.args.get("seconds", 0)
+        if type(seconds) not in (int, float) or not 0 <= seconds < 10**10:
+            raise InvalidCall(f"A time is a number of seconds from 0 up, not {seconds!r}.")
+        began = state.steps[self.number - 1].time if self.number else self.run.journal.now
+        self._until = (
+            began + ceil(seconds * 1000) + bool(seconds)
+        )  # a record's time is rounded down
+        return super().actions(state)
+
+    def pack(self, state: State, leaf: Leaf, notes: dict[str, Any]) -> bytes:
+        if leaf["verdict"] == "permit":
+            leaf["until"] = self._until if "seconds" in self.args else NEVER
+            leaf |= {"awaits": self.awaits} if self.awaits else {}
+        return self.frozen
+
+
+class Sleep(Waiting):
+    op = "sleep"
+
+    def perform(self) -> None:
+        """The waiting was all."""

@@ -30,7 +30,7 @@ class FileCall(Call):
             if not isinstance(value, (str, bytes) if name == "data" else str):
                 raise InvalidCall(f"{name} must be text, not {type(value).__name__}.")
         self.branch = Branch(run.journal.store, run.workspace, state.tree)
-        self.path = self.branch.resolve(self.target, follow)
+        self.path = self.branch.resolve(_from(state.cwd, self.target), follow)
         self.authority = run.authority(state, run.journal.account(state), None).frozen()
 
     def annotate(self, actions: list[Action], notes: dict[str, Any]) -> None:
@@ -39,6 +39,10 @@ class FileCall(Call):
             notes["also"] = also(actions[1:])
         if self.folder:
             notes["folder"] = True
+
+
+def _from(folder: str, path: str) -> str:
+    return path if folder == "." else os.path.join(folder, path)
 
 
 def also(actions: list[Action]) -> list[list[Any]]:
@@ -88,7 +92,9 @@ class FileWrite(FileCall):
         files = [*self.branch.walk(self.path, live=True)] if kind else []
         actions += [Action(self.op, path, remove) for path in files if path != self.path]
         if do == "move":
-            self._to = to = self.branch.resolve(self.args["destination"], follow=False)
+            self._to = to = self.branch.resolve(
+                _from(state.cwd, self.args["destination"]), follow=False
+            )
             moved = dict.fromkeys([to, *(to + path.removeprefix(self.path) for path in files)])
             actions += [Action("fs.read", path, read) for path in files]
             actions += [Action(self.op, path, create) for path in moved]

@@ -1,0 +1,132 @@
+"""The image of a child: finding it, and telling the operator's from one that an agent wrote."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from libos.audit.records import Leaf
+from libos.capabilities.grants import Grant
+from libos.documents import Document, read_text, unknown
+from libos.errors import BadInput, Denied
+from libos.kernel import images
+from libos.kernel.images import Loaded
+from libos.kernel.run import Run
+from libos.kernel.state import State
+from libos.kernel.tools import HostTool
+from libos.memory.branch import Branch
+
+CACHED_IMAGES = 256
+_OPERATORS_KEYS = ("program", "secrets", "env", "expose", "forward", "sandbox", "limits", "policy")
+
+
+class Source:
+    """An image that has been read and checked. None of its code has run until `load`."""
+
+    def __init__(self, document: Document, path: Path, trusted_before: int | None) -> None:
+        self.image, self._document, self._path = images.parse(document), document, path
+        self.name = self.image.name or (path.stem if path.suffix else "agent")
+        self.default_budget = images.budget_of(self.image)
+        self.written = trusted_before is None
+        self.loaded: Loaded | None = None
+        if trusted_before is None:
+            if keys := [key for key in _OPERATORS_KEYS if getattr(self.image, key)]:
+                raise Denied(
+                    f"The image {self.name} was written or changed during this run, so it can't "
+                    f"have `{keys[0]}`. It can be a `model:` or a `command:`, with tools by name."
+                )
+            self.loaded = Loaded(path, self.image.model_copy(update={"tools": []}), self._fault)
+            return
+        for reference in filter(None, (self.image.program, *self.image.tools)):
+            file = path.parent / reference.rpartition(":")[0]
+            if file.is_file() and file.stat().st_ctime_ns > trusted_before:
+                raise Denied(f"{file.name} has changed during this run, so no child may load it.")
+
+    def _fault(self, problem: Any) -> BadInput:
+        return self._document.error([problem])
+
+    def load(self) -> Loaded:
+        self.loaded = self.loaded or Loaded(self._path, self.image, self._fault)
+        return self.loaded
+
+    def grants(self, given: Any) -> tuple[Any, int]:
+        """The child's grants, and how many at their end are implied and not asked for."""
+        asked = self.image.grants if given is None else given
+        names = self.image.tools if self.written else self.loaded.tools if self.loaded else ()
+        implied = images.implied_grants(self.image, names if asked is None else ())
+        return [*(asked or ()), *implied] if isinstance(asked or [], list) else asked, len(implied)
+
+    def spec(self, parent: Run, grants: list[Grant]) -> tuple[Leaf, Loaded, dict[str, HostTool]]:
+        """With its own tools, it gets those of its parent that its grants name."""
+        loaded, above = self.load(), parent.spec
+        if missing := [it for it in self.image.tools if self.written and it not in parent.tools]:
+            raise BadInput(f"tools: {unknown('tool', missing[0], parent.tools)}")
+        lent = {
+            name: tool
+            for name, tool in parent.tools.items()
+            if name not in loaded.tools
+            and any("tool" in g.ops and g.selector.selects("tool", name, False) for g in grants)
+        }
+        spec = {**loaded.spec(), "name": self.name, "grants": [grant.spec for grant in grants]}
+        references = [parent.references[name] for name in lent if name in parent.references]
+        spec["image"] = {**spec["image"], "tools": [*spec["image"]["tools"], *references]}
+        if self.written:
+            kept = ("sandbox", "limits")
+            spec["enclosure"] = {k: v for k, v in above["enclosure"].items() if k in kept}
+        spec |= {name: above[name] for name in ("context", "workspace", "born")}
+        spec |= {"parent": parent.pid, "session": False, "grants_left_out": False}
+        spec["policy"] = parent.policy.path and str(parent.policy.path)
+        spec["borrowed"] = [name for name in lent if name not in parent.references]
+        spec["sealed"], spec["guarded"] = parent.sealed, parent.guarded
+        return spec, loaded, lent | loaded.tools
+
+
+def find(run: Run, state: State, image: str | Mapping[str, Any]) -> Source:
+    """A mapping; a path from the parent's own image; or a name, for NAME.yaml beside that."""
+    own = Path(run.spec["image"]["path"]) if run.spec["image"] else Path.cwd()
+    folder = own.parent if own.suffix and not own.is_dir() else own
+    if isinstance(image, Mapping):
+        return _cached(run, repr(image), lambda: Source(Document(image, "image"), folder, None))
+    written = image if image.endswith((".yaml", ".yml")) else f"{image}.yaml"
+    path = Path(os.path.abspath(folder / written))
+    text = _on_branch(run, state, str(path) if path.exists() else written)
+    if text is not None and not (path.exists() and text == path.read_bytes()):
+        name = Path(written).stem
+
+        def read() -> Source:
+            source = Source(Document(text.decode("utf-8-sig"), written), folder, None)
+            source.name = source.image.name or name
+            return source
+
+        return _cached(run, (written, text), read)
+    if not path.is_file():
+        raise BadInput(f"There is no image {written}: it would be in {folder}.")
+    changed, start = path.stat().st_ctime_ns, max(run.spec["born"], run.journal.opened)
+    return _cached(
+        run,
+        (path, changed),
+        lambda: Source(
+            Document(read_text(path), written), path, None if changed > start else start
+        ),
+    )
+
+
+def _on_branch(run: Run, state: State, path: str) -> bytes | None:
+    """The process's own version of a file, if it may read that."""
+    if run.workspace and state.tree:
+        with suppress(Denied, OSError):
+            branch = Branch(run.journal.store, run.workspace, state.tree)
+            path = branch.resolve(os.path.join(state.cwd, path))
+            if not run.authority(state, run.journal.account(state), None).veils(path, False):
+                return branch.read(path)
+    return None
+
+
+def _cached(run: Run, key: Any, read: Any) -> Source:
+    if key not in run.images:
+        if len(run.images) >= CACHED_IMAGES:
+            run.images.clear()
+        run.images[key] = read()
+    source: Source = run.images[key]
+    return source
