@@ -1,6 +1,7 @@
 """libos as a user gets it: installed with its declared dependencies, far from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -49,6 +50,8 @@ def test_a_fresh_install_runs_the_starter_agent_at_once(package, tmp_path):
     run("agentctl", "init", **there)
     assert run("agentctl", "run", "agent.yaml", **there).startswith("Refunded 20")
     assert run("agentctl", "audit", "verify", **there).startswith("The log verifies")
-    assert "not built" in run("agentctl", "doctor", **there)
+    diagnosis = run("agentctl", "doctor", **there)  # with no bubblewrap on this PATH
+    assert "not built" in diagnosis
+    assert re.search(r"^missing +bubblewrap .*[Ii]nstall", diagnosis, re.M)
     assert next(venv.glob("lib/*/site-packages/libos/sandbox/guest/world.wit")).stat().st_size
     shutil.rmtree(venv)  # hundreds of megabytes, which pytest would keep

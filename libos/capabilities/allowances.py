@@ -18,8 +18,10 @@ MOST = {name: amount * limits.EXEC_RAISE for name, amount in USUAL.items()}
 
 def parse_limit(name: str, value: object) -> int:
     """Milliseconds, bytes or a count. A bare number of `time` is seconds."""
-    if name == "time" and isinstance(value, str) and not value.strip().isdecimal():
-        return UNLIMITED if value.strip().lower() == "none" else parse_duration(value)
+    if name == "time" and isinstance(value, str):
+        if not value.strip().replace(".", "", 1).isdecimal():
+            return UNLIMITED if value.strip().lower() == "none" else parse_duration(value)
+        value = float(value)
     if isinstance(value, str):
         from pydantic import ByteSize, TypeAdapter
 

@@ -15,6 +15,10 @@ from libos.cli.commands import FAILED, FINE, app, command
 from libos.cli.output import emit, table
 
 
+class _Lacking(Exception):
+    """What most agents do without, so it is no failure."""
+
+
 @command(app)
 def doctor(
     build: Annotated[bool, typer.Option("--build", help="Build the sandbox if need be.")] = False,
@@ -34,8 +38,9 @@ def doctor(
         "oci": lambda: _oci(image, runtime),
     }
     checks = [{"name": name, **_try(trial)} for name, trial in trials.items()]
-    healthy = all(check["ok"] for check in checks)
-    rows = [("ok" if check["ok"] else "FAILED", check["name"], check["detail"]) for check in checks]
+    healthy = all(check["ok"] is not False for check in checks)
+    words = {True: "ok", False: "FAILED", None: "missing"}
+    rows = [(words[check["ok"]], check["name"], check["detail"]) for check in checks]
     emit({"ok": healthy, "checks": checks}, table(rows))
     return FINE if healthy else FAILED
 
@@ -43,6 +48,8 @@ def doctor(
 def _try(trial: Callable[[], str]) -> dict[str, Any]:
     try:
         return {"ok": True, "detail": trial()}
+    except _Lacking as error:
+        return {"ok": None, "detail": str(error)}
     except ImportError as error:
         fix = "Use a Python that has the sqlite3 module, and reinstall libos with its dependencies."
         return {"ok": False, "detail": f"{error}. {fix}"}
@@ -107,19 +114,24 @@ def _bubblewrap() -> str:
     from libos.sandbox.container import probe
     from libos.sandbox.container.spec import Sandbox
 
-    started, home = probe.check(Sandbox()), libos.Kernel().home
+    try:
+        started, home = probe.check(Sandbox()), libos.Kernel().home
+    except libos.SandboxError as error:
+        raise _Lacking(
+            f"{str(error).removeprefix('Nothing ran: ')} Only `exec` needs it."
+        ) from error
     with tempfile.TemporaryDirectory(dir=home if home.exists() else None) as folder:
         overlay = probe.overlay_works(Sandbox(), Path(folder))
     return f"{started}; workspaces are {'overlays' if overlay else 'copied for each command'}"
 
 
 def _oci(image: str | None, runtime: str | None) -> str:
-    from libos.sandbox.container import probe
+    from libos.sandbox.container import oci, probe
     from libos.sandbox.container.spec import Sandbox
 
     if image or runtime:
         return probe.check(Sandbox(image, runtime))
-    if engine := probe.oci_engine():
+    if engine := oci.engine():
         return f"{engine} is installed, and not tried: `doctor --image NAME` starts an image"
     return "neither podman nor Docker is installed; only `sandbox: {image: ...}` needs one"
 

@@ -11,9 +11,10 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
+from libos import limits
 from libos.capabilities.hosts import detailed, is_loopback, targets
 from libos.capabilities.urls import UrlPattern, clean_url, split_url
-from libos.errors import BadInput, Denied, LibosError, NetError
+from libos.errors import Denied, LibosError, NetError
 from libos.kernel.call import UNWINDING, Call, current
 from libos.kernel.callers import Blocking, finish
 from libos.kernel.flow import make
@@ -33,9 +34,6 @@ if TYPE_CHECKING:
     from libos.kernel.process import Process
     from libos.network.certificates import Issuer
 
-CONNECTIONS = 256  # of one command, at once
-DENIALS = 20  # that are reported
-LATE_ANSWER_SECONDS = 2  # that a write in flight gets after its command has ended
 POLL_SECONDS = 0.05
 
 _detailed_rules: weakref.WeakKeyDictionary[Policy, list[UrlPattern]] = weakref.WeakKeyDictionary()
@@ -125,8 +123,6 @@ class Egress:
             if 1024 <= int(each.port) < 65536
         }
         for port in forward:
-            if port == PROXY_PORT or not 0 < port < 65536:
-                raise BadInput(f"Port {port} can't be forwarded. Use another.")
             serve[port] = partial(self._forward, port)
         serve[PROXY_PORT] = self._serve
         self.listeners: dict[int, Callable[[socket.socket], None]] = {
@@ -148,7 +144,7 @@ class Egress:
             for call in self._calls:  # a write that is cut off unanswered would be unknown
                 if not (call.effect == EXTERNAL and call.exchange and not call.exchange.status):
                     call.abort()
-            self._changed.wait_for(lambda: not self._connections, LATE_ANSWER_SECONDS)
+            self._changed.wait_for(lambda: not self._connections, limits.PROXY_LATE_ANSWER_SECONDS)
             for call in self._calls:
                 call.abort()
             self._changed.wait_for(lambda: not self._connections)
@@ -175,7 +171,7 @@ class Egress:
 
     def _accept(self, serve: Callable[[Client], None], sock: socket.socket) -> None:
         with self._changed:
-            if self._switch.is_cut or self._connections >= CONNECTIONS:
+            if self._switch.is_cut:
                 return sock.close()
             self._connections += 1
         try:
@@ -205,7 +201,7 @@ class Egress:
             return finish(make(call, _ForClient(client, self._switch)))
         except Denied as error:
             denial = f"{call.request.method} {call.target.partition('?')[0][:200]}: {error}"
-            if denial not in self.denials and len(self.denials) < DENIALS:
+            if denial not in self.denials and len(self.denials) < limits.EXEC_LISTED_DENIALS:
                 self.denials.append(denial)
             raise Denied(denial) from None
         finally:

@@ -9,6 +9,7 @@ from libos.capabilities.allowances import USUAL, parse_limit
 from libos.documents import Problem, describe, unknown
 from libos.errors import BadInput
 from libos.network import secrets
+from libos.network.environment import PROXY_PORT
 
 
 class Enclosure(TypedDict, total=False):
@@ -48,6 +49,8 @@ def _problem(given: Mapping[str, Any], key: str, at: Any, item: Any) -> str | No
             parse_limit(at, item)
         except BadInput as error:
             return str(error)
+    elif key == "forward" and item == PROXY_PORT:
+        return f"{item} is the port of the sandbox's proxy; use another"
     elif key == "forward":
         return None if type(item) is int and 0 < item < 65536 else "must be a port, 1 to 65535"
     elif not (isinstance(item, str) and item and "\0" not in item):
@@ -95,6 +98,7 @@ def check_present(enclosure: Mapping[str, Any]) -> secrets.Secrets:
         if name not in os.environ:
             raise BadInput(f"The variable {name} is to be passed in, but is not set. Export it.")
     for path in enclosure.get("expose", ()):
-        if not os.path.exists(path):
-            raise BadInput(f"{path} is to be exposed, but does not exist.")
+        from libos.sandbox.container.view import exposable
+
+        exposable(Path(path))
     return secrets.Secrets(enclosure["secrets"]) if "secrets" in enclosure else secrets.NONE

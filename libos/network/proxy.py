@@ -15,8 +15,6 @@ from libos.capabilities.urls import clean_url, origin_of
 from libos.network.messages import Headers, Pairs, Request, Upload
 from libos.network.wire import Malformed, Wire, decode, encode, is_readable
 
-RECORDED_BYTES = 1 * limits.MIB  # of one body; of a larger one, its size and digest
-UPLOAD_BYTES = 1 * limits.GIB
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
@@ -68,14 +66,16 @@ class Client:
             yield request
 
     def _body(self, stack: ExitStack) -> bytes | Upload:
-        file = stack.enter_context(tempfile.SpooledTemporaryFile(RECORDED_BYTES))  # noqa: SIM115
+        file = stack.enter_context(tempfile.SpooledTemporaryFile(limits.PROXY_RECORDED_BYTES))  # noqa: SIM115
         digest = sha256()
         for chunk in self.wire.body():
             digest.update(chunk)
             file.write(chunk)
-            if file.tell() > UPLOAD_BYTES:
-                raise Malformed(f"a request's body can be {UPLOAD_BYTES:,} bytes at most")
-        if file.tell() > RECORDED_BYTES:
+            if file.tell() > limits.PROXY_UPLOAD_BYTES:
+                raise Malformed(
+                    f"a request's body can be {limits.PROXY_UPLOAD_BYTES:,} bytes at most"
+                )
+        if file.tell() > limits.PROXY_RECORDED_BYTES:
             return Upload(file, file.tell(), digest.hexdigest())
         file.seek(0)
         return file.read()
@@ -105,7 +105,7 @@ class Client:
             for chunk in body:
                 size += len(chunk)
                 digest.update(chunk)
-                kept += chunk[: RECORDED_BYTES - len(kept)]
+                kept += chunk[: limits.PROXY_RECORDED_BYTES - len(kept)]
                 self.write(chunk)
             whole = True
         record = {"status": status, "headers": [*map(list, headers)], "body": bytes(kept)}

@@ -8,14 +8,12 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from libos import limits
 from libos.capabilities.hosts import is_loopback
 from libos.capabilities.urls import clean_url, split_url
 from libos.errors import Denied, NetError
 from libos.network.wire import Switch, Wire
 from libos.policy.baseline import PRIVATE_NET, is_private
-
-CONNECT_SECONDS = 15  # for each address, and for the TLS handshake
-ADDRESSES = 4  # of one name, that are tried
 
 
 class Upstream(NamedTuple):
@@ -60,7 +58,7 @@ class Route(NamedTuple):
             wire.send(h11.EndOfMessage())
             if (status := wire.response().status_code) >= 300:
                 raise ConnectionRefusedError(f"the upstream proxy answered {status}")
-            sock.settimeout(CONNECT_SECONDS)
+            sock.settimeout(limits.CONNECT_SECONDS)
             return sock.dup()
 
     def _dial(self, switch: Switch) -> socket.socket:
@@ -69,10 +67,10 @@ class Route(NamedTuple):
         if not (self.private or self.upstream):
             check_public(host, [str(address[0]) for *_, address in found])
         failure = OSError("the name has no address")
-        for family, kind, protocol, _, address in found[:ADDRESSES]:
+        for family, kind, protocol, _, address in found[: limits.CONNECT_ADDRESSES]:
             try:
                 with socket.socket(family, kind, protocol) as sock, switch.holding(sock):
-                    sock.settimeout(CONNECT_SECONDS)
+                    sock.settimeout(limits.CONNECT_SECONDS)
                     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     sock.connect(address)
                     return sock.dup()

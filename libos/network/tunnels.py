@@ -5,8 +5,9 @@ import ssl
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from libos import limits
 from libos.network.messages import CHUNK_BYTES
-from libos.network.wire import HEAD_BYTES, Malformed
+from libos.network.wire import Malformed
 
 
 def starts_tls(sock: socket.socket) -> bool:
@@ -19,7 +20,7 @@ def read_hello(sock: socket.socket) -> tuple[bytes, str | None]:
     context, incoming, hello = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO(), b""
     context.sni_callback = lambda _, name, __: names.append(name)
     reader = context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
-    while len(hello) < HEAD_BYTES and (data := sock.recv(HEAD_BYTES)):
+    while len(hello) < limits.HTTP_HEAD_BYTES and (data := sock.recv(limits.HTTP_HEAD_BYTES)):
         hello += data
         incoming.write(data)
         try:

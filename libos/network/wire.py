@@ -15,9 +15,6 @@ from libos.network.messages import CHUNK_BYTES, Pairs
 if TYPE_CHECKING:
     import h11
 
-HEAD_BYTES = 64 * limits.KIB
-SILENCE_SECONDS = 600  # after which a peer counts as lost
-
 
 class Switch:
     """Once cut, it ends whatever blocks on the sockets that it holds, and takes no more."""
@@ -62,14 +59,14 @@ class Wire:
         import h11
 
         self.sock = sock
-        self.http = h11.Connection(h11.SERVER if server else h11.CLIENT, HEAD_BYTES)
+        self.http = h11.Connection(h11.SERVER if server else h11.CLIENT, limits.HTTP_HEAD_BYTES)
         self.deadline = float("inf")
 
     def _arm(self) -> None:
         left = self.deadline - time.monotonic()
         if left <= 0:
             raise TimeoutError("timed out")
-        self.sock.settimeout(min(left, SILENCE_SECONDS))
+        self.sock.settimeout(min(left, limits.SILENCE_SECONDS))
 
     def send(self, *events: "h11.Event") -> None:
         if data := b"".join(self.http.send(event) or b"" for event in events):

@@ -199,7 +199,8 @@ def test_reading_creates_no_store_and_json_goes_anywhere(home):
 def test_doctor_runs_the_sandbox_and_builds_it_only_if_asked(home, folder):
     report = data("doctor", XDG_CACHE_HOME=str(folder / "cache"), HOME=str(folder))
     assert report["ok"]
-    assert report["checks"][-1]["detail"].startswith("not built")
+    details = {check["name"]: check["detail"] for check in report["checks"]}
+    assert details["sandbox"].startswith("not built")
     assert "built, and runs Python 3" in agentctl("doctor", "--build").stdout
     assert not home.exists()
 

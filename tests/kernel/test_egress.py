@@ -327,6 +327,9 @@ def test_a_retried_command_is_answered_from_the_record_where_it_can_be(kernel, a
         with pytest.raises(Deferred) as deferred:
             run(proc, script)
         kernel.approve(deferred.value.id)
+        with pytest.raises(Deferred, match="may or may not have happened") as deferred:
+            run(proc, script)  # it has made a POST, so it runs again only on a person's word
+        kernel.resolve(deferred.value.id, "retry")
         run(proc, script)
     assert statuses == [200, b"", 502, b"HTTP/1.1 200"]
     assert [f"{each.method} {each.path}" for each in server.seen] == [
@@ -336,7 +339,7 @@ def test_a_retried_command_is_answered_from_the_record_where_it_can_be(kernel, a
 
 
 def test_the_end_of_the_command_settles_every_call(kernel, attach, serve, monkeypatch):
-    monkeypatch.setattr("libos.kernel.egress.LATE_ANSWER_SECONDS", 1)
+    monkeypatch.setattr("libos.limits.PROXY_LATE_ANSWER_SECONDS", 1)
     server = serve()
     server.routes["/never"] = lambda request: None
     server.routes["/endless"] = lambda request: request.start(transfer_encoding="chunked")

@@ -8,10 +8,11 @@ import sys
 import pytest
 
 import libos
-from tests.loopback import Server
-from tests.needs import needs_bubblewrap
+from tests import loopback
+from tests.needs import needs_bubblewrap, needs_program
 
 pytestmark = needs_bubblewrap
+names, serve = loopback.names, loopback.serve
 FILES = {"op": ["fs.read", "fs.write"], "target": "**"}
 ANY = [FILES, {"op": "exec", "target": "*"}]
 GRANTS = "grants: [{op: [fs.read, fs.write]}, {op: exec, target: '*'}]\n"
@@ -250,30 +251,32 @@ def test_eight_forks_edit_and_test_at_once_and_one_is_applied(kernel, image, wri
     assert [kernel.replay(pid).result for pid in forks] == [1, 1, 1, 1, 1, 0, 1, 1]
 
 
+@pytest.mark.slow
+@needs_program("curl")
 @pytest.mark.parametrize(("method", "state"), [("GET", "ready"), ("POST", "waiting")])
 def test_a_killed_command_runs_again_unless_it_had_an_external_effect(
-    kernel, image, folder, until, method, state
+    kernel, image, folder, until, serve, method, state
 ):
-    with Server() as server:
-        line = f"touch litter; curl -s -X {method} {server.url}/ && sleep ${{NAP:?}}"
-        grants = GRANTS.replace("]\n", f", {{op: net, target: '{server.url}'}}]\nenv: [NAP]\n")
-        path = image(f"return (await proc.exec({line!r})).exit_code", grants)
-        before = sorted(os.listdir(folder))
-        program = f"import libos; libos.Kernel().run({str(path)!r})"
-        child = subprocess.Popen([sys.executable, "-c", program], env=os.environ | {"NAP": "60"})
-        until(lambda: server.requests)
-        until(lambda: [step.outcome for step in kernel.log("agent")] == ["running", "ok"])
-        assert sorted(os.listdir(folder)) == before
-        child.kill()
-        child.wait()
-        assert (sorted(os.listdir(folder)), kernel.show("agent").state) == (before, state)
-        for request in kernel.approvals():
-            assert (request.kind, request.op) == ("unknown", "exec")
-            kernel.resolve(request.id, "retry")
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("NAP", "0")
-            assert kernel.resume("agent").result == 0
-    assert len(server.requests) == 1
+    server = serve()
+    line = f"touch litter; curl -s -X {method} {server.url}/ && sleep ${{NAP:?}}"
+    grants = GRANTS.replace("]\n", f", {{op: net, target: '{server.url}'}}]\nenv: [NAP]\n")
+    path = image(f"return (await proc.exec({line!r})).exit_code", grants)
+    before = sorted(os.listdir(folder))
+    program = f"import libos; libos.Kernel().run({str(path)!r})"
+    child = subprocess.Popen([sys.executable, "-c", program], env=os.environ | {"NAP": "60"})
+    until(lambda: server.seen)
+    until(lambda: [step.outcome for step in kernel.log("agent")] == ["running", "ok"])
+    assert sorted(os.listdir(folder)) == before
+    child.kill()
+    child.wait()
+    assert (sorted(os.listdir(folder)), kernel.show("agent").state) == (before, state)
+    for request in kernel.approvals():
+        assert (request.kind, request.op) == ("unknown", "exec")
+        kernel.resolve(request.id, "retry")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NAP", "0")
+        assert kernel.resume("agent").result == 0
+    assert len(server.seen) == 1
     assert paths(kernel.diff("agent")) == ["litter"]
 
 

@@ -144,7 +144,7 @@ def test_resume_and_replay_need_no_server_and_credentials_are_not_stored(kernel,
 
 @pytest.mark.parametrize("how", ["hangs up", "is silent"])
 def test_an_unanswered_write_is_unknown_and_a_read_is_an_error(kernel, serve, monkeypatch, how):
-    monkeypatch.setattr(net, "FETCH_SECONDS", 0.2)
+    monkeypatch.setattr("libos.limits.FETCH_SECONDS", 0.2)
     server = serve()
     server.routes["/"] = lambda request: request.hang_up() if how == "hangs up" else None
     with kernel.attach("p", grants=grants(server), on_defer="raise") as proc:
@@ -193,7 +193,7 @@ async def test_cancelling_a_read_ends_its_connection(kernel, serve):
 
 
 def test_bodies_are_decompressed_within_a_bound(kernel, serve, monkeypatch):
-    monkeypatch.setattr(net, "FETCH_BYTES", 1 << 20)
+    monkeypatch.setattr("libos.limits.FETCH_BYTES", 1 << 20)
     server, full = serve(), gzip.compress(bytes(1 << 19))
     bodies = {"/two": full * 2, "/bomb": full * 1000, "/short": full[:-9], "/bad": b"plain"}
     server.routes["*"] = lambda r: r.reply(bodies[r.path], content_encoding="gzip")

@@ -80,7 +80,8 @@ def test_a_client_reaches_the_granted_server_and_no_other(
         assert methods == {"CONNECT" if way == "tunnelled" else "GET"}
         result = proc.sync(proc.exec([*CLIENTS[client], f"{other.url}/repo"]))
     assert result.exit_code != 0
-    assert f"127.0.0.1:{other.port}" in result.stderr
+    # Few clients print the body of a 403, so the result itself says what was refused.
+    assert result.notes and all(f"127.0.0.1:{other.port}/" in note for note in result.notes)
     assert not other.connections
 
 

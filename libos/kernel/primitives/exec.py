@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from libos import limits
 from libos.audit.records import Leaf
 from libos.audit.values import freeze
 from libos.capabilities import allowances
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from libos.kernel.process import Process
     from libos.memory.stage import Stage
     from libos.sandbox.container.command import Command
-
-LISTED_PATHS = 100  # of those that were hidden or skipped, or that wait for approval
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ class ExecCall(Call):
             if run.workspace is None or self._tree is None:
                 return self._run(sandbox, Path("/tmp"), [], claim(stack, store.home), [])
             stage = stack.enter_context(self._stage(sandbox, run.workspace, self._tree))
-            hidden = [*map(printable, stage.hid[:LISTED_PATHS])]
+            hidden = [*map(printable, stage.hid[: limits.EXEC_LISTED_PATHS])]
             if hidden and run.watch.hidden:
                 run.watch.hidden(stage.hid)
             try:
@@ -132,7 +131,7 @@ class ExecCall(Call):
                 if (after := stage.collect()) != self._tree:
                     changes = ChangeSet(self._tree, after)
                     self._writes, self._changes = changes.actions(store), changes
-            skipped = [*stage.skipped.items()][:LISTED_PATHS]
+            skipped = [*stage.skipped.items()][: limits.EXEC_LISTED_PATHS]
             value["notes"] += [printable(f"{path} was not kept: {why}") for path, why in skipped]
             return value
 
@@ -274,7 +273,7 @@ class Commit(Call):
             state := self.run.state(), self.run.journal.account(state), None
         )
         asked = [action.target for action in actions if authority.rule(action).verdict != "permit"]
-        paths = [*map(printable, asked[:LISTED_PATHS])]
+        paths = [*map(printable, asked[: limits.EXEC_LISTED_PATHS])]
         notes["args"] = {**self.args, "changes": len(actions), "held": len(asked), "paths": paths}
         notes["also"] = also(actions)
 

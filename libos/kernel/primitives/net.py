@@ -23,9 +23,6 @@ from libos.policy.policy import Policy
 if TYPE_CHECKING:
     from libos.kernel.process import Process
 
-FETCH_SECONDS = 120  # for one hop
-FETCH_BYTES = 32 * limits.MIB  # of a response, once decompressed
-REDIRECTS = 10
 
 _pools: weakref.WeakKeyDictionary[Run, Pool] = weakref.WeakKeyDictionary()
 
@@ -95,7 +92,7 @@ class Fetch(NetCall):
     def perform(self) -> dict[str, Any]:
         pool = _pools.get(self.run) or _pools.setdefault(self.run, Pool())
         self.exchange = exchange = Exchange(self.request, self.run.secrets, self.switch, plain=True)
-        with exchange.open(self.route(), pool, FETCH_SECONDS) as chunks:
+        with exchange.open(self.route(), pool, limits.FETCH_SECONDS) as chunks:
             body = _gather(chunks)
         return {"status": exchange.status, "headers": [*map(list, exchange.headers)], "body": body}
 
@@ -104,8 +101,10 @@ def _gather(chunks: Iterator[bytes]) -> bytes:
     body = bytearray()
     for chunk in chunks:
         body += chunk
-        if len(body) > FETCH_BYTES:
-            raise NetError(f"its body is over {FETCH_BYTES:,} bytes. Download it with a command")
+        if len(body) > limits.FETCH_BYTES:
+            raise NetError(
+                f"its body is over {limits.FETCH_BYTES:,} bytes. Download it with a command"
+            )
     return bytes(body)
 
 
@@ -135,7 +134,7 @@ async def fetch(
         await process._make(Unsendable(process.run, url, problem))
         raise
     key, server = process._key, origin_of(request.url)
-    for hop in range(1, REDIRECTS + 2):
+    for hop in range(1, limits.FETCH_REDIRECTS + 2):
         value = await process._make(Fetch(process.run, request))
         response = Response(
             request.url, value["status"], Headers.of(value["headers"]), value["body"]
@@ -151,4 +150,4 @@ async def fetch(
         request = following
         if key is not None:
             process = process.keyed(f"{key} (redirect {hop})")
-    raise NetError(f"{server} redirects more than {REDIRECTS} times.")
+    raise NetError(f"{server} redirects more than {limits.FETCH_REDIRECTS} times.")

@@ -1,6 +1,7 @@
 """Listen on the sandbox's own loopback from outside it. A socket keeps its network namespace."""
 
 import contextlib
+import functools
 import select
 import socket
 import subprocess
@@ -10,9 +11,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from libos import limits
 from libos.errors import SandboxError
-
-EXEC_CONNECTIONS = 256  # open at once; more wait in the backlog
 
 Handler = Callable[[socket.socket], None]
 
@@ -23,7 +23,7 @@ def serve(pid: int, handlers: dict[int, Handler], stack: ExitStack) -> None:
         return
     servers = {fd: stack.enter_context(socket.socket(fileno=fd)) for fd in _bind(pid, handlers)}
     closing, closed = map(stack.enter_context, socket.socketpair())
-    slots = threading.Semaphore(EXEC_CONNECTIONS)
+    slots = threading.Semaphore(limits.PROXY_CONNECTIONS)
     over = threading.Event()
 
     def handle(handler: Handler, connection: socket.socket) -> None:
@@ -59,13 +59,34 @@ def serve(pid: int, handlers: dict[int, Handler], stack: ExitStack) -> None:
 
 
 def _bind(pid: int, handlers: dict[int, Handler]) -> list[int]:
-    """Only a process with one thread may join a user namespace, so a new one does it."""
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        script = str(Path(__file__).with_name("netns.py"))
-        command = [sys.executable, "-I", "-S", script, str(pid), *map(str, handlers)]
-        done = subprocess.run(command, stdin=theirs.fileno(), capture_output=True, text=True)
-        if done.returncode:
-            reason = done.stderr.strip().rpartition("\n")[2]
-            raise SandboxError(f"its network namespace can't be given listeners: {reason}")
-        return [fd for _ in handlers for fd in socket.recv_fds(ours, 1, 1)[1]]
+    """Only a process with one thread may join a user namespace, so the binder does it."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours:
+        with theirs:
+            request = [" ".join(map(str, [pid, *handlers])).encode()]
+            try:
+                socket.send_fds(_binder(), request, [theirs.fileno()])
+            except ConnectionError:  # somebody has killed it
+                _binder.cache_clear()
+                socket.send_fds(_binder(), request, [theirs.fileno()])
+        said, fds, _, _ = socket.recv_fds(ours, 4096, len(handlers))
+    if len(fds) < len(handlers):
+        reason = said.decode(errors="replace") or "no answer came"
+        raise SandboxError(f"its network namespace can't be given listeners: {reason}")
+    return fds
+
+
+@functools.cache
+def _binder() -> socket.socket:
+    """It stays, as Python takes longer to start than a sandbox. It ends when this socket closes."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with theirs:
+        subprocess.run(
+            [sys.executable, "-I", "-S", Path(__file__).with_name("netns.py")],
+            stdin=theirs.fileno(),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
+    return ours

@@ -10,17 +10,13 @@ from pathlib import Path
 
 from libos.errors import SandboxError
 from libos.mounts import Mount
-from libos.sandbox.container import bubblewrap, cgroups, oci
+from libos.sandbox.container import bubblewrap, cgroups
 from libos.sandbox.container.command import Command
 from libos.sandbox.container.spec import Ended, Limits, Sandbox, Spec
 from libos.sandbox.container.view import OPAQUE
 
 PROBE_SECONDS = 60
 AT = Path("/run/probe")
-
-
-def oci_engine() -> str | None:
-    return oci.engine()
 
 
 def check(sandbox: Sandbox) -> str:

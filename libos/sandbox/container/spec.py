@@ -6,15 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from libos import limits
 from libos.errors import BadInput
-from libos.limits import GIB, MIB
 from libos.mounts import Mount
-
-EXEC_SECONDS = 600
-EXEC_MEMORY_BYTES = 4 * GIB
-EXEC_PROCESSES = 1024  # threads count too
-EXEC_DISK_BYTES = 8 * GIB
-EXEC_OUTPUT_BYTES = 8 * MIB  # of each stream
 
 
 class Filter(Protocol):
@@ -24,11 +18,11 @@ class Filter(Protocol):
 
 @dataclass(frozen=True)
 class Limits:
-    seconds: float | None = EXEC_SECONDS
-    memory: int = EXEC_MEMORY_BYTES
-    processes: int = EXEC_PROCESSES
-    disk: int = EXEC_DISK_BYTES
-    output: int = EXEC_OUTPUT_BYTES
+    seconds: float | None = limits.EXEC_SECONDS
+    memory: int = limits.EXEC_MEMORY_BYTES
+    processes: int = limits.EXEC_PROCESSES
+    disk: int = limits.EXEC_DISK_BYTES
+    output: int = limits.EXEC_OUTPUT_BYTES
 
     def __post_init__(self) -> None:
         amounts = (self.memory, self.processes, self.disk, self.output)

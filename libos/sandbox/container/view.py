@@ -59,14 +59,19 @@ def masked_in_mounts(spec: Spec) -> dict[Path, Path]:
     return {at: found[at] for at in _outermost(found)}
 
 
+def exposable(named: Path) -> Path:
+    path = real(named)
+    if not (os.path.isdir(path) or os.path.isfile(path)):
+        why = "is not a file or a folder" if os.path.exists(path) else "does not exist"
+        raise BadInput(f"{named} can't be exposed: it {why}.")
+    if path == Path("/") or within(path, RESERVED[-3:]):
+        raise BadInput(f"{named} can't be exposed: it would show the host's kernel and devices.")
+    return path
+
+
 def exposed_sockets(expose: Iterable[Path]) -> list[Path]:
     """A read-only mount doesn't stop a connection, so sockets in exposed folders are hidden."""
-    folders = [real(path) for path in expose]
-    for path in folders:
-        if not (os.path.isdir(path) or os.path.isfile(path)):
-            raise BadInput(f"{path} can't be exposed: it is not a file or a folder.")
-        if path == Path("/") or within(path, RESERVED[-3:]):
-            raise BadInput(f"{path} can't be exposed: it would show the host's kernel and devices.")
+    folders = [*map(exposable, expose)]
     if not folders or not os.path.exists("/proc/net/unix"):
         return []
     with open("/proc/net/unix", errors="surrogateescape") as table:

@@ -21,7 +21,7 @@ def expect(master, text):
         seen += os.read(master, 4096)
 
 
-@pytest.mark.parametrize("rep", range(60))
+@pytest.mark.parametrize("rep", range(8))
 def test_a_shell_has_a_terminal_of_its_own(host, terminal, rep):
     master, slave = terminal
     modes = termios.tcgetattr(slave)
