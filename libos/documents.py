@@ -24,6 +24,7 @@ _WORDS = {
 }
 # Decimal only: `010` and `0x1f` are more often account numbers than quantities, so they stay text.
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99}|(?=\.))(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_ODD_SPACE = re.compile(r"(?:^|[ \n])([\xa0\u2000-\u200a\u202f\u3000])")
 
 
 def read_text(path: Path) -> str:
@@ -140,7 +141,7 @@ class Document:
         before, outer, self._deepest = self._nodes, self._deepest, depth
         self._count(event, 1, depth)
         if kind == "ScalarEvent":
-            value = event.value if event.style else _scalar(event.value)
+            value = event.value if event.style else _scalar(self._text(event))
         elif kind == "SequenceStartEvent":
             value = self._list(depth + 1)
         else:
@@ -165,7 +166,7 @@ class Document:
         while (kind := type(event := next(self._events)).__name__) != "MappingEndEvent":
             if kind != "ScalarEvent":
                 raise self._refuse(event, "a key must be text; put it in quotes")
-            key, line = event.value, event.start_mark.line + 1
+            key, line = self._text(event), event.start_mark.line + 1
             if key in lines:
                 self._faults.append(
                     f"{self.name}:{line}: {key}: already given on line {lines[key]}; keep one"
@@ -181,6 +182,17 @@ class Document:
                     lines.setdefault(key, line)
         self._lines[id(items)] = items, lines
         return items
+
+    def _text(self, event: Any) -> str:
+        """YAML reads a no-break space as a letter, so one that indents joins a key or a value."""
+        text: str = event.value
+        if not event.style and (odd := _ODD_SPACE.search(text)):
+            line = (event.end_mark if odd.start(1) else event.start_mark).line + 1
+            raise BadInput(
+                f"{self.name}:{line}: a no-break or other special space (U+{ord(odd[1]):04X}) "
+                "stands where YAML needs a plain one; indent and separate with plain spaces"
+            )
+        return text
 
     def _count(self, event: Any, nodes: int, depth: int) -> None:
         self._nodes += nodes
@@ -200,8 +212,8 @@ class Document:
             message += f" ({error.context} from line {error.context_mark.line + 1})"
         if "alias" in (error.context or ""):
             return f"{message}; put a pattern that starts with * in quotes"
-        nearby = "".join(text.split("\n")[max(line - 1, 0) : line + 1])
-        if "\t" in nearby or "\xa0" in nearby:
+        nearby = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+        if "\t" in nearby or "\xa0" in nearby or _ODD_SPACE.search(nearby):
             return f"{message}; use plain spaces, not tabs or no-break spaces"
         if "```" in nearby:
             return f"{message}; remove the ``` lines"

@@ -43,6 +43,11 @@ def test_scalars(text, value):
     assert (read, type(read)) == (value, type(value))
 
 
+def test_special_spaces_within_text_are_kept():
+    data = Document("a: 5\xa0km\nb: '\xa0x'\nc: |\n  \u3000y\n", "f").data
+    assert data == {"a": "5\xa0km", "b": "\xa0x", "c": "\u3000y\n"}
+
+
 def test_aliases_and_merges():
     data = Document("a: &x {p: 1, q: 2}\nb: *x\nc: {q: 3, <<: *x}", "f").data
     assert data == {"a": {"p": 1, "q": 2}, "b": {"p": 1, "q": 2}, "c": {"p": 1, "q": 3}}
@@ -66,6 +71,10 @@ def test_every_problem_is_listed_with_its_line():
         ("name: a\ntools:\n\t- b", "f.yaml:3: .*not tabs"),
         ("name: **/x", "f.yaml:1: .*in quotes"),
         ("name:\xa0a\ntools: []", "no-break spaces"),
+        ("name: a\ntools:\n\xa0\xa0- b", "line 3.*no-break"),
+        ("budgets:\n  - calls: 1\n  \xa0\xa0except: x", "f.yaml:3: .*no-break"),
+        ("tools:\n  - a\n   \xa0- b\nname: a", "f.yaml:3: .*no-break"),
+        ("tools:\n\u3000name: a", r"f.yaml:2: .*U\+3000"),
         ("```yaml\nname: a\n```", "remove the ```"),
         ("name: *x", "f.yaml:1: .*in quotes"),
         ("name: !!python/name:os.getcwd ''", "f.yaml:1: tags"),
