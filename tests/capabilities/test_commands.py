@@ -1,8 +1,13 @@
 """What a line is split into, checked by example and against bash itself."""
 
+import contextlib
+import os
 import random
+import re
 import shutil
+import signal
 import subprocess
+import time
 
 import pytest
 
@@ -95,6 +100,7 @@ def test_a_large_here_document_is_normal(delimiter, body):
 @pytest.mark.parametrize(
     "unit", ["(", "$(", '"${x:-', "$((", "a=(", "env ", "eval ", "{ ", "a ", "''", "\n", "f() "]
 )
+@pytest.mark.slow
 def test_a_line_past_the_limits_is_unknown(unit):
     assert unknown(unit * (limits.COMMAND_CHARS // len(unit) - 1) + "a")
 
@@ -158,6 +164,43 @@ def lines(seed, count):
         yield line
 
 
+def run_bounded(line, folder, env, seconds=20):
+    """Root ignores the limit on processes, so FUNCNEST bounds recursion too."""
+    capped = 'ulimit -t 5 -v 1048576 -f 1024 -c 0; ulimit -u 4096; exec "$BASH" -c "$1"'
+    with subprocess.Popen(
+        [shutil.which("bash"), "-c", capped, "bash", line],
+        cwd=folder,
+        env={**env, "FUNCNEST": "8"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,  # its end says that background commands have ended too
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    ) as child:
+        try:
+            return child.communicate(timeout=seconds)[0]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_a_line_that_recurses_or_hangs_is_ended(tmp_path):
+    assert b"nesting level exceeded" in run_bounded(
+        "f() { (($1 < 50)) && (f $(($1 + 1))); }; f 0", tmp_path, {}
+    )
+    with pytest.raises(subprocess.TimeoutExpired):
+        run_bounded("(sleep 0.2; : >late) & sleep 20", tmp_path, os.environ, seconds=0.05)
+    time.sleep(0.25)
+    assert not (tmp_path / "late").exists()
+
+
+def test_no_generated_line_can_call_itself():
+    for line in [*lines(0, 400), *lines(1, 400)]:
+        names = re.findall(r"fn_\d+", line)
+        assert all(names.count(name) == 2 for name in names), line  # defined, then called
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_every_program_that_bash_runs_is_among_the_actions(seed, tmp_path):
     folder, work = tmp_path / "bin", tmp_path / "work"
@@ -176,14 +219,7 @@ def test_every_program_that_bash_runs_is_among_the_actions(seed, tmp_path):
             continue
         log = tmp_path / f"log{number}"  # a process substitution can outlive its line
         log.touch()
-        subprocess.run(
-            [folder / "bash", "-c", line],
-            cwd=work,
-            env={"PATH": str(folder), "LOG": str(log)},
-            input=b"",
-            capture_output=True,
-            timeout=20,
-        )
+        run_bounded(line, work, {"PATH": str(folder), "LOG": str(log)})
         ran = set(log.read_text().split())
         assert ran <= {target_program(target) for target in needed(line)}, line
         checked += bool(ran)
@@ -195,6 +231,7 @@ def target_program(target):
     return words[0].value.rpartition("/")[2] if words else None
 
 
+@pytest.mark.slow
 def test_a_target_reads_back_as_its_own_command_and_no_new_one():
     def meanings(line):
         return {
