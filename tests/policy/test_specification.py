@@ -19,7 +19,7 @@ from libos.policy.policy import Policy
 
 ABSENT = object()
 WHENS = {
-    "args.n > 1": lambda args: args["n"] > 1 if sort(args.get("n", ABSENT)) == "number" else None,
+    "args.n > 1": lambda args: args["n"] > 1 if type(args.get("n")) in (int, float) else None,
     "has(args.s)": lambda args: "s" in args,
 }
 
