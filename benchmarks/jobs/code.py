@@ -14,7 +14,8 @@ from benchmarks.table import Row, durations, faster
 from benchmarks.timing import expect, only, race, timed
 
 WORK, TARGET = "Fresh Python through the gate", 7
-RUNS, ROUNDS = 20, 11
+# Back to back, and so many that the work done between two runs of libos is in its time.
+RUNS, PEER_RUNS, ROUNDS = 200, 20, 11
 SNIPPETS = [f"print({n} * 7)" for n in range(RUNS)]
 
 
@@ -31,7 +32,9 @@ def run(folder):
                 "blocking": lambda: [proc.sync(proc.code(source)).stdout for source in SNIPPETS],
                 "async": lambda: loop.run(awaiting()),
             }
-            sides = {name: partial(sample, side) for name, side in (ours | plain | bare).items()}
+            sides = {name: partial(sample, side, RUNS) for name, side in ours.items()}
+            for name, side in (plain | bare).items():
+                sides[name] = partial(sample, side, PEER_RUNS)
             medians = race(sides, ROUNDS)
         check_log(kernel, len(ours) * RUNS * (1 + ROUNDS))
     ours = only(medians, ours)
@@ -42,10 +45,10 @@ def run(folder):
     yield faster("The same, the peer without `site`", ours, only(medians, bare), TARGET)
 
 
-def sample(side):
+def sample(side, runs):
     seconds, printed = timed(side)
-    expect("output", printed, [f"{n * 7}\n" for n in range(RUNS)])
-    return seconds / RUNS
+    expect("output", printed, [f"{n * 7}\n" for n in range(runs)])
+    return seconds / runs
 
 
 def peers(*flags):
@@ -59,7 +62,7 @@ def peers(*flags):
 
 
 def run_all(python, flags):
-    return [confined(python, *flags, source) for source in SNIPPETS]
+    return [confined(python, *flags, source) for source in SNIPPETS[:PEER_RUNS]]
 
 
 def confined(*command):

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
 from wasmtime import ExitTrap, Store, WasiConfig, WasmtimeError
-from wasmtime.component import Component
+from wasmtime.component import Component, Func
 
 from libos import limits
 from libos.errors import SandboxError
@@ -102,32 +102,50 @@ class Machine:
 
     def _serve(self) -> None:
         with self._linker:
-            while job := self._jobs.get():
-                self._job = job
-                # Freed after the caller has its answer, so that the caller doesn't wait for it.
-                with Store(self._engine) as store:
-                    try:
-                        self._execute(job, store)
-                    except Exception as error:
-                        job.failure = error
-                    job.done = True
-                    job.requests.put(None)
-                del self._job, job
+            while self._serve_one():
+                pass
         for reader, writer in self._pipes:
             os.close(reader)
             os.close(writer)
 
-    def _execute(self, job: Job, store: Store) -> None:
-        store.set_epoch_deadline(1)
-        if job.aborted:  # the epoch moved before the deadline was set
-            return
-        store.set_limits(memory_size=job.memory)
+    def _serve_one(self) -> bool:
+        """The instance is made before its job comes, and freed after the caller has its answer."""
+        with contextlib.ExitStack() as stores:
+            spare = None
+            with contextlib.suppress(Exception):  # the job tries again, and reports the failure
+                spare = self._instantiate(stores, limits.CODE_MEMORY_BYTES)
+            job = self._jobs.get()
+            if job is None:
+                return False
+            self._job = job
+            try:
+                if spare is None or job.memory != limits.CODE_MEMORY_BYTES:
+                    stores.close()
+                    spare = self._instantiate(stores, job.memory)
+                self._execute(job, *spare)
+            except Exception as error:
+                job.failure = error
+            del self._job
+            job.done = True
+            job.requests.put(None)
+        return True
+
+    def _instantiate(self, stores: contextlib.ExitStack, memory: int) -> tuple[Store, Func]:
+        store = stores.enter_context(Store(self._engine))
+        store.set_epoch_deadline(2**32)  # a late interruption of the last job is not for this one
+        store.set_limits(memory_size=memory)
         config = WasiConfig()
         config.stdout_file, config.stderr_file = (f"/dev/fd/{end}" for _, end in self._pipes)
         store.set_wasi(config)
         run = self._linker.instantiate(store, self._component).get_func(store, "run")
         if run is None:
             raise SandboxError("the build has no entry point")
+        return store, run
+
+    def _execute(self, job: Job, store: Store, run: Func) -> None:
+        store.set_epoch_deadline(1)
+        if job.aborted:  # the epoch moved before the deadline was set
+            return
         try:
             job.error = run(store, job.source, job.world.random(16).hex())
         except ExitTrap as ending:

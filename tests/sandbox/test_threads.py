@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 import threading
@@ -107,13 +106,39 @@ def test_guests_nest_deeper_than_there_are_slots_on_any_thread(printed):
     assert nest(limits.CODE_SLOTS + 2) == "bottom"
 
 
-def test_runs_leave_no_threads_or_descriptors_behind(run):
-    run("")
-    before = threading.active_count(), len(os.listdir("/dev/fd"))
-    for source in ["print(1)", "1 / 0", "import os; os.abort()"] * 50:
+def test_runs_leave_no_threads_or_descriptors_behind():
+    # Counted during a run: between runs, the next instance opens its streams at any moment.
+    script = """
+def count(*_):
+    print(threading.active_count(), len(os.listdir("/dev/fd")))
+for times in (1, 25):  # wasmtime opens a few descriptors once, at the first output
+    for source in ["print(1)", "1 / 0", "import os; os.abort()"] * times:
         run(source)
-    assert threading.active_count() <= before[0]
-    assert len(os.listdir("/dev/fd")) <= before[1]
+        run(source, memory=2**27)
+    run("while 1: 0", timeout=0.01)
+    run("import libos; libos.ask('')", count)
+"""
+    before, after = in_another_interpreter(script).splitlines()
+    assert before == after
+
+
+def test_an_instance_made_ahead_serves_one_run_under_that_runs_own_limit(run, printed):
+    source = "import sys; print(hasattr(sys, 'seen')); sys.seen = bytearray(2**27)"
+    for _ in range(3):
+        assert printed(source) == "False\n"
+        assert "MemoryError" in run(source, memory=2**27).error
+
+
+def test_a_fork_while_the_next_instance_is_made_harms_neither_side():
+    script = """
+for _ in range(20):
+    assert run("print(1)").stdout == "1\\n"
+    if not os.fork():
+        signal.alarm(30)
+        os._exit(run("print(2)").stdout != "2\\n")
+    print(os.wait()[1], end="")
+"""
+    assert in_another_interpreter(script) == "0" * 20
 
 
 def test_limits_hold_on_both_sides_of_a_fork():

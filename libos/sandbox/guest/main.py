@@ -103,5 +103,11 @@ random.seed = lambda *args, **kwargs: None
 
 # What is set up on first use is set up now, once; and the collector leaves the shared pages be.
 _execute("1 / 0")
+for _ in range(100):  # the interpreter rewrites bytecode over its first runs
+    _execute("")
 gc.collect()
+# Each page of the snapshot that a run writes to costs a fault and a copy. With the small gaps that
+# importing left in the heap filled, a run's objects share a few pages, not one each.
+_filling = [object() for _ in range(2**18)]
+_execute("")
 gc.freeze()
