@@ -32,7 +32,7 @@ def diff(
     with libos.Kernel() as kernel:
         rows = _rows(kernel, kernel.diff(pid, other), None, everything)
         text = _text(rows)
-        if other is None and "@" not in pid:
+        if other is None and ("@" not in pid or pid in (p.name for p in kernel.ps(all=True))):
             asides = {aside.step: aside for aside in kernel.show(pid).asides}
             for step, changes in kernel.diff_aside(pid).items():
                 rows += (more := _rows(kernel, changes, asides[step], everything))
@@ -93,13 +93,17 @@ def apply(
     if undo and (ignored or permitted):
         raise libos.BadInput("--undo takes back a whole apply, so it goes with no other option.")
     with libos.Kernel() as kernel:
+        aside = kernel.diff_aside(pid).values() if permitted else ()
         written = kernel.undo(pid) if undo else kernel.apply(pid, ignored, permitted)
         report = kernel.show(pid)
         left = [change.path for change in kernel.diff(pid) if change.ignored]
     if undo:
         return emit({"pid": report.pid, "undone": written}, applied_text(written, "Restored"))
-    text = applied_text(written, "Applied") or "Nothing was applied."
-    emit({"pid": report.pid, "applied": written, "ignored": left}, text)
+    omitted = sorted({change.path for changes in aside for change in changes} - {*written, *left})
+    lines = [applied_text(written, "Applied") or "Nothing was applied."]
+    lines += [f"Left out {one_line(path)}" for path in omitted]
+    value = {"pid": report.pid, "applied": written, "ignored": left, "left_out": omitted}
+    emit(value, "\n".join(lines))
     if left:
         tell(f"  agentctl apply {report.pid} --ignored  # also the {len(left)} that git ignores")
     if report.asides:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from libos.audit.values import freeze
 from libos.errors import BadInput
-from libos.kernel import changesets
+from libos.kernel import changesets, index
 from libos.kernel.journal import Journal
 from libos.kernel.operator import Operator, cut_of, who
 from libos.kernel.state import State
@@ -32,7 +32,9 @@ class Branches(Operator):
         return diff(self._journal().store, folder, base, tree)
 
     def _tree(self, text: str) -> tuple[Path, str, str]:
-        pid, _, at = text.partition("@")
+        store = self._existing().store
+        whole = "@" not in text or index.rows(store, "name = ?", text)  # a name may have an @
+        pid, at = (text, "") if whole else text.rsplit("@", 1)
 
         def job(_: Journal, state: State) -> tuple[Path, str, str]:
             folder, base, tree = _branch(state)
@@ -97,7 +99,7 @@ class Branches(Operator):
         return undo(self._journal().store, folder, id, record=self._record)
 
     def recover(self) -> None:
-        """Finish an `apply` that was killed. Starting, applying and undoing all do this first."""
+        """Finish an `apply` that was killed. Whatever changes files or starts does this first."""
         from libos.memory.apply import recover
 
         if self._exists():
@@ -121,26 +123,30 @@ class Branches(Operator):
             _branch(state)
             journal.append(state, {"kind": "discard"}, freeze({"by": who(None)}))
 
+        self.recover()
         self._write(pid, job)
 
     def gc(self) -> "Freed":
         """Free the blobs and cached layers that no record refers to."""
+        from libos.memory import swaps
         from libos.memory.gc import collect
 
         self.recover()
         journal = self._existing()
 
         def roots() -> tuple[set[str], set[str], set[str]]:
-            found: dict[str, set[str]] = {name: set() for name in _ROOTS}
+            # An apply that is not finished yet has a tree that it will put on record.
+            trees = {swaps.read(self.home, id).label.split()[1] for id in swaps.pending(self.home)}
+            policies: set[str] = set()
+            undos: set[str] = set()
+            kept = {"tree": trees, "before": trees, "aside": trees}
+            kept |= {"policy": policies, "undo": undos}
             for _, leaf in journal.log.scan():
-                for name in leaf.keys() & found.keys():
-                    found[name].add(leaf[name])
-            return found["tree"] | found["before"] | found["aside"], found["policy"], found["undo"]
+                for name in leaf.keys() & kept.keys():
+                    kept[name].add(leaf[name])
+            return trees, policies, undos
 
         return collect(journal.store, roots)
-
-
-_ROOTS = ("tree", "before", "aside", "policy", "undo")
 
 
 def _branch(state: State) -> tuple[Path, str, str]:

@@ -1,14 +1,19 @@
 """A command's changes: judged path by path as `fs.write`, then committed whole or set aside."""
 
 import os
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from libos.audit.records import Leaf
 from libos.audit.store import Store
 from libos.capabilities.action import Action
+from libos.documents import Document
 from libos.errors import Conflict
 from libos.kernel.failures import printable
 from libos.kernel.judge import Authority, Ruling, merge
+from libos.policy.baseline import GIT
+from libos.policy.policy import Policy
+from libos.policy.rules import Reader
 
 NAMED_PATHS = 5  # in a reason
 
@@ -20,20 +25,23 @@ class ChangeSet(NamedTuple):
     def actions(self, store: Store) -> list[Action]:
         from libos.memory.changes import touched
 
-        return [Action("fs.write", path, {"do": do}) for path, do in touched(store, *self)]
+        return [
+            Action("fs.write", path, {"do": do, "inert": True} if inert else {"do": do})
+            for path, do, inert in touched(store, *self)
+        ]
 
     def onto(self, store: Store, tree: str | None) -> str:
         """Another call may have changed the branch meanwhile. Raises Conflict."""
         if tree is None or tree == self.before:
             return self.after
-        from libos.memory.changes import rebase
+        from libos.memory.rebase import rebase
 
         return rebase(store, self.before, self.after, tree)
 
 
 def judge(actions: list[Action], authority: Authority) -> tuple[Ruling, list[str]]:
     """The ruling on the whole, and the paths that are not permitted."""
-    rulings = [authority.rule(action) for action in actions]
+    rulings = [_rule(action, authority) for action in actions]
     whole = merge(rulings)
     pairs = list(zip(actions, rulings, strict=True))
     held = [action.target for action, ruling in pairs if ruling.verdict != "permit"]
@@ -45,16 +53,30 @@ def judge(actions: list[Action], authority: Authority) -> tuple[Ruling, list[str
     return whole, held
 
 
+def _rule(action: Action, authority: Authority) -> Ruling:
+    """An inert change still needs its grant, and the consent of every other rule."""
+    ruling = authority.rule(action)
+    if GIT in ruling.rules and "inert" in action.args:
+        return authority._replace(policy=_without_git_rule(authority.policy)).rule(action)
+    return ruling
+
+
+@lru_cache(maxsize=8)
+def _without_git_rule(policy: Policy) -> Policy:
+    reader = Reader(Document(policy.text, "policy").data)
+    reader.baseline = [rule for rule in reader.baseline if rule.id != GIT]
+    return Policy(policy.text, reader)
+
+
 def permitted(store: Store, tree: str, leaf: Leaf, said: dict[str, Any]) -> tuple[str, list[str]]:
     """`tree` with the permitted part of a change set that is aside, and the paths left out."""
-    from libos.memory.changes import rebase
+    from libos.memory.rebase import rebase
 
     left = {*map(os.fsdecode, said["held"])}
     while True:
         try:
-            return rebase(
-                store, leaf["before"], leaf["aside"], tree, lambda p: p not in left
-            ), sorted(left)
+            merged = rebase(store, leaf["before"], leaf["aside"], tree, lambda p: p not in left)
+            return merged, sorted(left)
         except Conflict as conflict:  # the process has since written these itself
             if left.issuperset(conflict.paths):
                 raise

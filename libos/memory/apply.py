@@ -16,6 +16,7 @@ from libos.errors import BadInput, LibosError
 from libos.memory import backup, disk, gitdata, paths, private, swaps
 from libos.memory.backup import Content
 from libos.memory.changes import Change
+from libos.memory.checkout import create
 from libos.memory.nodes import Entry
 from libos.memory.plan import Plan
 from libos.memory.swaps import Journal
@@ -189,25 +190,12 @@ def _stage(journal: Journal, plan: Plan, content: Content) -> dict[str, Entry]:
             if step not in written:
                 written[step], path = entry, staged[top] + step[len(top) :]
                 with disk.opened(journal.folder, paths.parent(path), step) as handle:
-                    _create(handle, paths.name(path), entry, content)
+                    if entry.kind == "folder":
+                        os.mkdir(paths.name(path), 0o700, dir_fd=handle)
+                    else:
+                        create(handle, paths.name(path), entry, content(entry), sync=True)
                 if entry.kind == "folder":
                     swaps.chmod(journal.folder, path, entry.mode)
                 folders.add(paths.parent(path))
     swaps.sync(journal.folder, folders)
     return written
-
-
-def _create(handle: int, name: str, entry: Entry, content: Content) -> None:
-    if entry.kind == "folder":
-        os.mkdir(name, 0o700, dir_fd=handle)
-    elif entry.kind == "link":
-        os.symlink(b"".join(content(entry)), os.fsencode(name), dir_fd=handle)
-        os.utime(name, ns=(entry.time, entry.time), dir_fd=handle, follow_symlinks=False)
-    else:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with open(os.open(name, flags, 0o600, dir_fd=handle), "wb") as file:
-            file.writelines(content(entry))
-            file.flush()
-            os.fchmod(file.fileno(), entry.mode)
-            os.utime(file.fileno(), ns=(entry.time, entry.time))
-            os.fsync(file.fileno())

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from libos import limits
+from libos.errors import BadInput
 from libos.memory import disk, gitdata, paths, swaps
 from libos.memory.changes import Change
 from libos.memory.nodes import EMPTY, Entry, is_folder
@@ -63,7 +64,7 @@ def restoring(place: Path) -> tuple[list[Change], Content]:
                 digest.update(piece := pack.read(min(limits.MIB, entry.size - done)))
                 yield piece
         if digest.digest() != entry.digest:
-            raise OSError(f"the copy in {place} is damaged")
+            raise BadInput(f"Nothing was undone, because the copy in {place} is damaged.")
 
     return changes, content
 
@@ -82,7 +83,7 @@ def _copy(folder: Path, path: str, pack: BinaryIO) -> Entry | None:
     if not stat.S_ISREG(found.st_mode):
         return None
     with disk.open_file(folder, path) as file:
-        while piece := file.read(limits.MIB):
+        for piece in disk.pieces(file):
             digest.update(piece)
             pack.write(piece)
     return Entry("file", mode & 0o777, digest.digest(), pack.tell() - start, time=time)

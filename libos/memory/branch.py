@@ -107,7 +107,7 @@ class Branch:
             nonlocal size
             if entry.live and hidden(path, entry.kind == "folder"):
                 raise paths.failure(errno.EACCES, path, "What can't be read can't be moved")
-            if depth > paths.FOLDER_DEPTH:
+            if depth > limits.FOLDER_DEPTH:
                 raise paths.failure(errno.ENAMETOOLONG, destination)
             if entry.kind == "folder":
                 copies = {

@@ -2,22 +2,20 @@
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from libos import limits
 from libos.audit.store import Store
 from libos.memory import gitdata, paths
-from libos.memory.compare import Pair, compare
+from libos.memory.compare import Pair, compare, own
 from libos.memory.ignores import Ignores
 from libos.memory.nodes import LIVE, Entry, Root, alike, held, is_folder, table_of
-from libos.memory.rebase import rebase
+from libos.memory.repositories import inert
 from libos.memory.trees import Trees
-
-__all__ = ["Change", "diff", "patch", "rebase", "touched", "without"]
-
-PATCH_BYTES = 1 * limits.MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +63,22 @@ def diff(store: Store, folder: Path, base: str, tree: str) -> list[Change]:
     return changes
 
 
-def touched(store: Store, before: str, after: str) -> list[tuple[str, str]]:
-    """The paths of `diff`, each with "write" or "delete"."""
+def touched(store: Store, before: str, after: str) -> list[tuple[str, str, bool]]:
+    """The paths of `diff`, each with "write" or "delete", and whether the change is `inert`."""
     trees = Trees(store)
-    listed = _listed(compare(trees, trees.root(before), trees.root(after)), lambda *_: False)
-    return [(path, "write" if new else "delete") for path, _, new, _ in listed]
+    root = trees.root(after)
+
+    @cache
+    def is_live(path: str) -> bool:
+        entry = own(trees, root.files, path)
+        return bool(entry and entry.live)
+
+    found = []
+    for path, old, new, _ in _listed(compare(trees, trees.root(before), root), lambda *_: False):
+        repository = re.match(r"(?is).*?\.git(?=/)", path)
+        theirs = bool(repository and is_live(repository[0]))
+        found.append((path, "write" if new else "delete", inert(store, path, old, new, theirs)))
+    return found
 
 
 def _listed(
@@ -120,8 +129,8 @@ def patch(store: Store, change: Change) -> str:
 def _hunks(store: Store, old: Entry | None, new: Entry | None) -> list[str]:
     if old and new and old.digest == new.digest:
         return []
-    if any(entry and entry.size > PATCH_BYTES for entry in (old, new)):
-        return [f"[too large to show: over {PATCH_BYTES:,} bytes]"]
+    if any(entry and entry.size > limits.PATCH_BYTES for entry in (old, new)):
+        return [f"[too large to show: over {limits.PATCH_BYTES:,} bytes]"]
     sides = []
     for entry in (old, new):
         data = store.blob(entry.digest.hex()) if entry else b""

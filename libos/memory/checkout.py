@@ -1,9 +1,9 @@
 """Writes entries out as real files, into a folder that nothing else is using."""
 
 import os
-import shutil
 import stat
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 
 from libos.audit.store import Store
@@ -35,7 +35,7 @@ def check_out(
                 os.mkdir(path, 0o700, dir_fd=top)
                 folders.append((path, entry))
             elif not entry.live:
-                _write(top, path, entry, store.blob(entry.digest.hex()))
+                create(top, path, entry, [store.blob(entry.digest.hex())])
             elif not _copy(folder, top, path, entry):
                 unread.append(path)
                 continue
@@ -48,39 +48,37 @@ def check_out(
     return unread
 
 
-def _write(top: int, path: str, entry: Entry, data: bytes) -> None:
+def create(top: int, path: str, entry: Entry, pieces: Iterable[bytes], sync: bool = False) -> None:
+    """Makes a new file or link, with the entry's mode and time."""
     if entry.kind == "link":
-        os.symlink(data, os.fsencode(path), dir_fd=top)
+        os.symlink(b"".join(pieces), os.fsencode(path), dir_fd=top)
         os.utime(path, ns=(entry.time, entry.time), dir_fd=top, follow_symlinks=False)
         return
     file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=top)
     try:
-        while data:
-            data = data[os.write(file, data) :]
+        for data in pieces:
+            while data:
+                data = data[os.write(file, data) :]
         os.fchmod(file, entry.mode)
         os.utime(file, ns=(entry.time, entry.time))
+        if sync:
+            os.fsync(file)
     finally:
         os.close(file)
 
 
 def _copy(folder: Path, top: int, path: str, entry: Entry) -> bool:
-    try:
-        if entry.kind == "link":
-            target, found = disk.content(folder, path, "link"), disk.status(folder, path)
-        else:
-            source = disk.open_file(folder, path)
-    except OSError as error:
-        if error.errno in disk.UNREADABLE:
-            return False
-        raise
-    if entry.kind == "link":
-        _write(top, path, entry._replace(time=found.st_mtime_ns if found else 0), target)
-        return True
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with source, open(os.open(path, flags, 0o600, dir_fd=top), "wb") as file:
-        shutil.copyfileobj(source, file)
-        file.flush()
-        written = os.fstat(source.fileno()).st_mtime_ns
-        os.fchmod(file.fileno(), entry.mode)
-        os.utime(file.fileno(), ns=(written, written))
+    with ExitStack() as held:
+        pieces: Iterable[bytes]
+        try:
+            if entry.kind == "link":
+                pieces, found = [disk.content(folder, path, "link")], disk.status(folder, path)
+            else:
+                source = held.enter_context(disk.open_file(folder, path))
+                pieces, found = disk.pieces(source), os.fstat(source.fileno())
+        except OSError as error:
+            if error.errno in disk.UNREADABLE:
+                return False
+            raise
+        create(top, path, entry._replace(time=found.st_mtime_ns if found else 0), pieces)
     return True

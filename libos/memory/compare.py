@@ -18,7 +18,7 @@ def compare(trees: Trees, before: Root, after: Root) -> dict[str, Pair]:
             child = paths.join(path, name)
             pairs[child] = held(old), held(new)
             stack.append((child, table_of(old), table_of(new)))
-        if len(pairs) > 4 * limits.WORKSPACE_FILES or path.count("/") > 2 * paths.FOLDER_DEPTH:
+        if len(pairs) > 4 * limits.WORKSPACE_FILES or path.count("/") > 2 * limits.FOLDER_DEPTH:
             raise nodes.malformed()
     spared = set()
     for path, earlier, later in trees.differences(before.seen, after.seen):

@@ -96,6 +96,10 @@ def open_file(folder: Path, path: str) -> BinaryIO:
         return open(os.open(name, _FILE_FLAGS, dir_fd=handle), "rb")
 
 
+def pieces(file: BinaryIO) -> Iterator[bytes]:
+    return iter(lambda: file.read(limits.MIB), b"")
+
+
 def content_at(handle: int, name: str, kind: str) -> bytes:
     if kind == "link":
         return os.readlink(os.fsencode(name), dir_fd=handle)

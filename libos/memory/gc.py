@@ -7,15 +7,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from libos import limits
 from libos.audit.store import Store
 from libos.errors import LibosError
 from libos.memory import layers, private, statcache, swaps
-from libos.memory.private import pinned
 from libos.memory.trees import Trees
-
-__all__ = ["Freed", "collect", "pinned"]
-
-GC_WAIT_SECONDS = 30.0
 
 
 class Freed(NamedTuple):
@@ -44,7 +40,6 @@ def collect(store: Store, roots: Callable[[], tuple[set[str], set[str], set[str]
                 sizes = store.query("SELECT digest, length(data) FROM blobs")
                 unused = {digest: size for digest, size in sizes if digest not in kept}
                 store.write("DELETE FROM blobs WHERE digest = ?", zip(unused))
-                store.query("PRAGMA incremental_vacuum")
             stale = [file for file in home.glob("stat-cache/*") if _table(file) not in reached]
             undos = undos | swaps.pending(home).keys()
             for path in stale + [undo for undo in home.glob("undo/*") if undo.name not in undos]:
@@ -55,7 +50,7 @@ def collect(store: Store, roots: Callable[[], tuple[set[str], set[str], set[str]
 
 
 def _wait_for_pins(held: ExitStack, home: Path) -> None:
-    deadline = time.monotonic() + GC_WAIT_SECONDS
+    deadline = time.monotonic() + limits.GC_WAIT_SECONDS
     while True:
         with ExitStack() as attempt:
             if private.lock(attempt, home, fcntl.LOCK_EX | fcntl.LOCK_NB):

@@ -107,7 +107,7 @@ class Harvest:
         unseen: bool,
     ) -> Entry | None:
         name, mode, time = paths.name(path), status.st_mode & 0o777, status.st_mtime_ns
-        if path.count("/") >= paths.FOLDER_DEPTH or len(os.fsencode(path)) >= limits.PATH_BYTES:
+        if path.count("/") >= limits.FOLDER_DEPTH or len(os.fsencode(path)) >= limits.PATH_BYTES:
             raise _Unfit("its path is too long")
         if self._changes > limits.WORKSPACE_FILES or self._bytes > limits.WORKSPACE_BYTES:
             raise _Unfit("the command wrote more than a workspace may hold")

@@ -21,7 +21,6 @@ from libos.memory.checkout import Step, check_out
 from libos.memory.nodes import EMPTY, LIVE, Entry, held, is_folder, table_of
 from libos.memory.trees import Trees
 
-KEPT_LAYERS = 32  # per folder, besides those in use and those below a kept one
 RATIO = 4
 FILE_WEIGHT = 32 * limits.KIB  # this many bytes cost as much to write as one more file
 
@@ -104,8 +103,8 @@ class Layers:
         (draft / "about").write_text(" ".join([table, str(layer.weight), *layer.below]))
         private.lock(self._held, draft, fcntl.LOCK_SH)
         draft.rename(self.home / layer.name)
-        if len(os.listdir(self.home)) > KEPT_LAYERS * 3 // 2:
-            evict(self.home, KEPT_LAYERS, self._spare)
+        if len(os.listdir(self.home)) > limits.KEPT_LAYERS * 3 // 2:
+            evict(self.home, limits.KEPT_LAYERS, self._spare)
         return layer
 
     def _nearest(self, recent: list[Layer], table: bytes) -> Layer | None:
@@ -124,7 +123,7 @@ class Layers:
         waiting = [(".", (lower and lower.table) or EMPTY, Entry("folder", 0, table))]
         while waiting:
             path, before, above = waiting.pop()
-            if path.count("/") > 2 * paths.FOLDER_DEPTH:
+            if path.count("/") > 2 * limits.FOLDER_DEPTH:
                 raise nodes.malformed()
             for name, old, new in self._trees.differences(before, above.digest):
                 child = paths.join(path, name)

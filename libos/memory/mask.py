@@ -12,6 +12,7 @@ from pathlib import Path
 from stat import S_ISDIR
 from typing import Any
 
+from libos import limits
 from libos.memory import disk, gitdata, paths, statcache
 from libos.memory.checkout import Step
 from libos.memory.nodes import EMPTY, LIVE, Entry, held, is_folder, table_of
@@ -21,7 +22,6 @@ Hidden = Callable[[str, bool], bool]
 Marks = dict[str, Any]
 """By name: "hidden", "live", or the marks of a folder that is live or has marks beneath it."""
 
-REMEMBERED_FOLDERS = 200_000
 WORTH_SAVING = 200  # names judged in one scan
 
 
@@ -68,7 +68,7 @@ class Mask:
 
     def steps(self, table: bytes, marks: Marks) -> list[Step] | None:
         """None if nothing shows through, so that the real folder is no layer at all."""
-        if len(self._known) > REMEMBERED_FOLDERS:
+        if len(self._known) > limits.CACHED_FOLDERS:
             self._known.clear()
         with disk.opened(self._folder, ".") as self._top:
             steps = self._scan((".", table, False), marks) if marks else None
@@ -84,7 +84,7 @@ class Mask:
             stamp = (found.st_mode, 0, found.st_ino, found.st_mtime_ns, found.st_ctime_ns)
             row = self._known.get(key)
             if row is None or row[0] != stamp:
-                if not S_ISDIR(found.st_mode) or path.count("/") >= paths.FOLDER_DEPTH:
+                if not S_ISDIR(found.st_mode) or path.count("/") >= limits.FOLDER_DEPTH:
                     return None
                 settled = statcache.settled(stamp, self._started)
                 row = self._known[key] = (stamp if settled else None, *self._list(key, marks))

@@ -4,9 +4,6 @@ import os
 
 from libos.errors import StoreError
 
-NAME_BYTES = 255
-FOLDER_DEPTH = 128
-
 
 def split(path: str) -> list[str]:
     """The names in a resolved path. Any other path is refused, since it could lead anywhere."""
@@ -37,6 +34,11 @@ def parent(path: str) -> str:
 
 def name(path: str) -> str:
     return path.rpartition("/")[2]
+
+
+def some(names: list[str]) -> str:
+    """For a message."""
+    return ", ".join(map(repr, names[:10])) + f" and {len(names) - 10} more" * (len(names) > 10)
 
 
 def failure(code: int, path: str, reason: str = "") -> OSError:

@@ -130,12 +130,10 @@ class Plan:
         return real is None or real.kind != "folder"
 
     def _refuse(self, conflicts: set[str]) -> None:
-        if conflicts:
-            names = sorted(conflicts)
-            more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+        if names := sorted(conflicts):
             raise Conflict(
-                f"Nothing was applied, because the folder has changed since at "
-                f"{', '.join(map(repr, names[:10]))}{more}. Put those paths back as they were "
-                "and try again, or take what you need from the diff.",
+                f"Nothing was changed, because the folder has changed since at {paths.some(names)}."
+                " Put those paths back as they were and try again, or take what you need from "
+                "the diff.",
                 names,
             )

@@ -25,7 +25,7 @@ def rebase(
     merge = _Merge(trees, trees.root(before), trees.root(after), keep)
     files = merge.table(".", Entry("folder", 0, target.files))
     if names := sorted(merge.conflicts):
-        listed = ", ".join(map(repr, names[:10])) + " and more" * (len(names) > 10)
+        listed = paths.some(names)
         raise Conflict(f"Another change to {listed} came first, so this one was not made.", names)
     first = {
         path: note
@@ -49,11 +49,12 @@ class _Merge:
         self.edited: list[str] = []
         self.refused = 0
 
-    def table(self, path: str, above: Entry) -> bytes:
+    def table(self, path: str, above: Entry, uncovered: bool = False) -> bytes:
+        """An `uncovered` folder is new, at a path that the target still leaves to the real one."""
         edits = {}
         for child in self.beneath[path]:
             name = paths.name(child)
-            now = self.trees.get(above.digest, name) or (LIVE if above.live else None)
+            now = self.trees.get(above.digest, name) or (LIVE if above.live or uncovered else None)
             now = None if now == GONE else now
             if (entry := self._entry(child, now)) != now:
                 edits[name] = entry or (GONE if above.live else None)
@@ -70,7 +71,7 @@ class _Merge:
         there = is_folder(now) or (now == LIVE and model.live)
         start = now if now and is_folder(now) else model._replace(digest=EMPTY, live=there)
         refused = self.refused
-        folder = start._replace(digest=self.table(path, start))
+        folder = start._replace(digest=self.table(path, start, now == LIVE))
         partly = folder if folder != start else now
         if new and is_folder(new):
             if old and not is_folder(old) and not self._kept(path):

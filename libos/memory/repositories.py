@@ -1,11 +1,13 @@
-"""Tells what `git init` and `git clone` write from what would make git run a command."""
+"""Tells what git writes in its ordinary work from what would make it run a command.
+
+Each path is judged alone, so that no merge or partial apply can put harmless parts together.
+"""
 
 import re
-from pathlib import Path
 
 from libos.audit.store import Store
-from libos.memory import disk, paths
-from libos.memory.view import View
+from libos.memory import paths
+from libos.memory.nodes import Entry, is_folder
 
 _HARMLESS = {
     b"core": b"repositoryformatversion filemode bare logallrefupdates ignorecase symlinks "
@@ -21,35 +23,52 @@ _HARMLESS = {
 # Only the plainest spelling is understood. `name::address` would start a remote helper.
 _SECTION = re.compile(rb'\[([a-z]+)(?: "[^"\\\0-\x1f]*")?\]')
 _SETTING = re.compile(rb'\t([A-Za-z]+) = (?![^/]*::)(?![ -])[^"\\\0-\x1f]*')
+_HEAD = re.compile(rb"ref:|[0-9a-fA-F]{40}")
+_REF = re.compile(rb"ref: refs/\S+|[0-9a-f]{40,64}(?: .*)?")
+# The lines that an unfinished rebase, cherry-pick or `git am` may leave.
+_UNFINISHED = {
+    "rebase-merge/git-rebase-todo": re.compile(
+        rb"#.*|noop|break|(?:pick|reword|edit|squash|fixup|drop|label|reset|merge|update-ref) .*"
+    ),
+    "rebase-merge/strategy": re.compile(rb"ort|recursive"),
+    "rebase-apply/apply-opt": re.compile(rb" '-q'"),
+    "sequencer/opts": re.compile(rb"\[options\]|\t[a-z-]+ = (?:true|false|[0-9]+)"),
+}
 
 
-def inert(store: Store, folder: Path, tree: str, path: str) -> bool:
-    """Whether `path` is in a repository that the real folder lacks, and is in `tree` absent, a
-    folder, a sample hook, or a `config` of settings that are known to run nothing."""
-    names = paths.split(path)
-    folded = [name.casefold() for name in names]
-    if ".git" not in folded:
+def inert(store: Store, path: str, old: Entry | None, new: Entry | None, theirs: bool) -> bool:
+    """Whether a change is harmless although git may take orders from such a path.
+
+    `theirs` says that the path lies in the data of a repository that the user has.
+    """
+    folded = f"/{path.casefold()}/"
+    inside, name = "/" + folded.partition(".git/")[2], paths.name(path)
+    if (new and new.kind == "link") or folded.endswith("/commondir/"):
         return False
-    end = folded.index(".git") + 1
-    view, inside = View(store, folder, tree), "/".join(names[end:])
-    try:
-        if disk.look(folder, "/".join(names[:end])):
+
+    def lines() -> list[bytes]:
+        data = store.blob(new.digest.hex()) if new and new.kind == "file" else b""
+        return [*filter(None, data.split(b"\n"))]
+
+    if re.search("/refs/(.*/)?(hooks|config)/", inside) and not re.search("/hooks/.*refs/", inside):
+        runnable = new and new.kind == "file" and new.mode & 0o111
+        return not runnable and all(map(_REF.fullmatch, lines()))  # a branch of such a name
+    if "/hooks/" in inside or inside.endswith("/config/"):
+        if theirs or (old and old.live):
             return False
-        entry = view.chain(path)[-1]
-    except OSError:
-        return False
-    if entry is None or entry.kind == "folder":
-        return True
-    if entry.kind != "file" or entry.live:
-        return False
-    if inside == "config":
-        return _runs_nothing(view.content(path, entry))
-    return bool(re.fullmatch(r"hooks/[a-z0-9-]+\.sample", inside))
+        if name == "config" and "/hooks/" not in inside:
+            return _runs_nothing(lines())
+        return is_folder(new or old) or bool(re.search(r"/hooks/[a-z0-9-]+\.sample$", path))
+    if folded.endswith("/head/"):  # what makes git take a folder for a repository
+        return not any(map(_HEAD.match, lines()[:1]))
+    if test := _UNFINISHED.get("/".join(path.split("/")[-2:])):
+        return all(map(test.fullmatch, lines()))
+    return inside != "/" and any(file.startswith(f"{name}/") for file in _UNFINISHED)
 
 
-def _runs_nothing(config: bytes) -> bool:
+def _runs_nothing(config: list[bytes]) -> bool:
     allowed: list[bytes] = []
-    for line in filter(None, config.split(b"\n")):
+    for line in config:
         if section := _SECTION.fullmatch(line):
             allowed = _HARMLESS.get(section[1], b"").split()
         elif not ((setting := _SETTING.fullmatch(line)) and setting[1].lower() in allowed):

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from libos import limits
 from libos.errors import Denied, InvalidCall
-from libos.memory import paths
 
 
 def resolve(folder: Path, path: str, follow: bool, target_of: Callable[[str], str | None]) -> str:
@@ -33,8 +32,8 @@ def resolve(folder: Path, path: str, follow: bool, target_of: Callable[[str], st
                 raise _outside(path)
             here.pop()
             continue
-        if len(here) >= paths.FOLDER_DEPTH:
-            raise InvalidCall(f"A path may be at most {paths.FOLDER_DEPTH} folders deep.")
+        if len(here) >= limits.FOLDER_DEPTH:
+            raise InvalidCall(f"A path may be at most {limits.FOLDER_DEPTH} folders deep.")
         target = target_of("/".join([*here, name])) if ahead or follow else None
         if target is None:
             here.append(name)
@@ -53,10 +52,10 @@ def _names(text: str) -> list[str]:
     if b"\0" in data:
         raise InvalidCall("A path can't hold a NUL character.")
     names = data.split(b"/")
-    if len(data) > limits.PATH_BYTES or max(map(len, names)) > paths.NAME_BYTES:
+    if len(data) > limits.PATH_BYTES or max(map(len, names)) > limits.NAME_BYTES:
         raise InvalidCall(
             f"The path is too long: it may have {limits.PATH_BYTES} bytes, "
-            f"and each name in it {paths.NAME_BYTES}."
+            f"and each name in it {limits.NAME_BYTES}."
         )
     # Decoded afresh, since escaped bytes would be a second spelling of the same name.
     return [os.fsdecode(name) for name in names if name not in (b"", b".")]

@@ -6,8 +6,6 @@ from typing import Any
 from libos import limits
 from libos.memory.branch import Branch
 
-LINE_BYTES = 500
-
 
 def search(branch: Branch, paths: Iterable[str], pattern: str) -> list[dict[str, Any]]:
     """The matching lines. If there are too many, a last item with line 0 and no path says so."""
@@ -52,8 +50,8 @@ def _lines(expression: Any, data: bytes) -> Iterator[tuple[int, str]]:
         end = data.find(b"\n", at)
         end = len(data) if end < 0 else end
         line += data.count(b"\n", position, start)
-        first = max(start, min(at - LINE_BYTES // 2, end - LINE_BYTES))
-        last = min(end, first + LINE_BYTES)
+        first = max(start, min(at - limits.SEARCH_LINE_BYTES // 2, end - limits.SEARCH_LINE_BYTES))
+        last = min(end, first + limits.SEARCH_LINE_BYTES)
         text = data[first:last].decode(errors="replace")
         yield line, "…" * (first > start) + text + "…" * (last < end)
         position, line = end + 1, line + 1

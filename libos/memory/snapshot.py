@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from libos import limits
 from libos.audit.store import Store
@@ -74,35 +74,34 @@ class _Snapshot:
 
     def survey(self, handle: int, path: str, same_rules: bool) -> _Survey:
         prefix = "" if path == "." else f"{path}/"
-        stamps = {name: _stamp(found) for name, found in disk.statuses(handle)}
+        stamps = _stamps(handle)
         if ".git" in stamps:
             # It is always live, and all that matters of it is its ignore rules.
             with suppress(OSError):
-                stamps[".git"] = _stamp(os.lstat(EXCLUDE, dir_fd=handle))
+                rules = os.lstat(EXCLUDE, dir_fd=handle)
+                stamps[".git"] = (0, rules.st_size, 0, rules.st_mtime_ns, rules.st_ctime_ns)
         before = self.before.get(path, _NOTHING)
         same_rules = same_rules and all(
             stamps.get(name, ()) == before.stamps.get(name, ()) for name in (".git", ".gitignore")
         )
-        unchanged = same_rules and stamps == before.stamps
-        ignored = before.ignored
-        if not unchanged:
+        if unchanged := same_rules and stamps == before.stamps:
+            stamps, ignored = cast(dict[str, Stamp], before.stamps), before.ignored
+        else:
             match = self.ignores.match
             ignored = {name for name in stamps if match(prefix + name, S_ISDIR(stamps[name][0]))}
-        others: dict[str, _Survey | None] = {}
         # A file that was copied under the same view isn't hidden.
         judged = before.stamps if self.same_view else {}
-        for name, stamp in stamps.items():
-            mode, size = stamp[:2]
-            if name not in before.others and judged.get(name) == stamp and name not in ignored:
-                self.size += size
-            elif name in ignored or self.hidden(prefix + name, S_ISDIR(mode)):
+        fresh = () if judged is stamps else (n for n in stamps if judged.get(n) != stamps[n])
+        others: dict[str, _Survey | None] = {}
+        for name in {*fresh, *ignored, *before.others.keys() & stamps.keys()}:
+            mode, size = stamps[name][:2]
+            if name in ignored or self.hidden(prefix + name, S_ISDIR(mode)):
                 others[name] = None
-            elif (S_ISREG(mode) and size <= limits.FILE_BYTES) or S_ISLNK(mode):
-                self.size += size
             elif S_ISDIR(mode):
                 others[name] = self._descend(handle, prefix + name, same_rules)
-            else:
+            elif not ((S_ISREG(mode) and size <= limits.FILE_BYTES) or S_ISLNK(mode)):
                 others[name] = None
+        self.size += sum([stamp[1] for name, stamp in stamps.items() if name not in others])
         self.files += len(stamps)
         if self.files > limits.WORKSPACE_FILES or self.size > limits.WORKSPACE_BYTES:
             raise BadInput(
@@ -113,7 +112,7 @@ class _Snapshot:
         return _Survey(path, stamps, ignored, others, unchanged)
 
     def _descend(self, outer: int, path: str, same_rules: bool) -> _Survey | None:
-        if path == self.home or path.count("/") + 1 >= paths.FOLDER_DEPTH:
+        if path == self.home or path.count("/") + 1 >= limits.FOLDER_DEPTH:
             return None
         try:
             handle = os.open(paths.name(path), disk.FOLDER_FLAGS, dir_fd=outer)
@@ -175,7 +174,18 @@ class _Snapshot:
         return entries
 
 
-def _stamp(found: os.stat_result) -> Stamp:
-    if S_ISDIR(found.st_mode):
-        return (found.st_mode, 0, 0, found.st_mtime_ns, 0)
-    return (found.st_mode, found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns)
+def _stamps(handle: int) -> dict[str, Stamp]:
+    """Nearly all the time of a later snapshot is spent in this loop, so it calls no helper."""
+    stamps = {}
+    with os.scandir(handle) as children:
+        for child in children:
+            try:
+                it = child.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            stamps[child.name] = (
+                (mode, 0, 0, it.st_mtime_ns, 0)
+                if S_ISDIR(mode := it.st_mode)
+                else (mode, it.st_size, it.st_ino, it.st_mtime_ns, it.st_ctime_ns)
+            )
+    return stamps

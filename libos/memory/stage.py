@@ -22,12 +22,16 @@ from libos.memory.nodes import EMPTY, Entry, is_folder, table_of
 from libos.memory.view import View
 from libos.mounts import Mount
 
-MOVABLE_FILES = 5000  # copied at most, so that a command can rename their folders
-MOVABLE_BYTES = 128 * limits.MIB
+EVERYTHING = "**"
+"""In `movable`: the command gets a private copy of the whole workspace, and no overlay."""
 
 
 def renamed_by(command: str) -> list[str]:
     """The words of a command that may name folders for `movable`. Plain `mv` needs no help."""
+    # A local clone links to its source, and fails because an overlay then renumbers the file.
+    clones = re.findall(r"\sclone\s[^;&|\n]*", command.partition("git")[2])
+    if any(":" not in clone for clone in clones):
+        return [EVERYTHING]
     if not re.search(r"\bmv\b", command.partition("git")[2]) and "rename" not in command:
         return []
     quoted = re.findall(r"'([^']+)'", command) + re.findall(r'"([^"]+)"', command)
@@ -54,7 +58,8 @@ class Stage:
         self._hidden: mask.Hidden = lambda path, folder: path == home or hidden(path, folder)
         self._view, self._movable = sha256(view.encode()).hexdigest()[:32], list(movable)
         # One layer can't lie inside another, as they would with the store in the workspace.
-        self._overlay = overlay and home.partition("/")[0] == ".."
+        apart = home.partition("/")[0] == ".."
+        self._overlay = overlay and apart and EVERYTHING not in self._movable
         self._placed: Placed = {}
         self._indexes: dict[str, BinaryIO] = {}
         self.mounts: list[Mount] = []
@@ -136,7 +141,7 @@ class Stage:
         trees, table = view.trees, view.root.files
         layer, nearest = layers.of_table(table)
         if nearest and nearest.table:
-            self._movable += islice(_made(view, ".", nearest.table, table), MOVABLE_FILES)
+            self._movable += islice(_made(view, ".", nearest.table, table), limits.MOVABLE_FILES)
         marks = self._marks(view, layers, layer, nearest)
         veil = mask.veil(trees, ".", table, marks)
         cache = _cache(self._store.home, self._folder, f"mask {self._view} {shared}")
@@ -172,12 +177,12 @@ class Stage:
                     continue
                 if any(self._hidden(step, True) for step in above):
                     continue
-                room = max(MOVABLE_FILES - len(steps), 0)
+                room = max(limits.MOVABLE_FILES - len(steps), 0)
                 inside = dict(islice(self._shown(view, path, above[path]), room))
                 weight = sum(entry.size for entry in inside.values())
                 if len(inside) == room:
                     break
-                if size + weight <= MOVABLE_BYTES:
+                if size + weight <= limits.MOVABLE_BYTES:
                     steps |= above | inside
                     tops.append(path)
                     size += weight
@@ -190,7 +195,7 @@ class Stage:
         except PermissionError:
             children = {}
         for child, entry in children.items():
-            if child.count("/") >= paths.FOLDER_DEPTH or self._hidden(child, is_folder(entry)):
+            if child.count("/") >= limits.FOLDER_DEPTH or self._hidden(child, is_folder(entry)):
                 self.hid.append(child)
                 continue
             yield child, entry

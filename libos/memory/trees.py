@@ -10,9 +10,6 @@ from libos.audit.store import Store
 from libos.memory import nodes
 from libos.memory.nodes import EMPTY, FAN_SLOTS, LEAF_ENTRIES, Entry, Fan, Leaf, Node, Root
 
-CACHED_NODES = 8192
-BATCH_BYTES = 16 * limits.MIB
-
 # Saves decoding. It says nothing about what is stored: a transaction may have rolled back.
 _decoded: WeakKeyDictionary[Store, dict[bytes, Node]] = WeakKeyDictionary()
 
@@ -87,7 +84,7 @@ class Trees:
         digest = sha256(data).digest()
         self._pending[digest.hex()] = data
         self._pending_bytes += len(data)
-        if self._pending_bytes > BATCH_BYTES:
+        if self._pending_bytes > limits.BLOB_BATCH_BYTES:
             self._flush()
         return digest
 
@@ -156,7 +153,7 @@ class Trees:
         return digest
 
     def _remember(self, digest: bytes, node: Node) -> None:
-        if len(self._cache) >= CACHED_NODES:
+        if len(self._cache) >= limits.CACHED_NODES:
             self._cache.clear()
         self._cache[digest] = node
 

@@ -7,6 +7,9 @@ from libos.capabilities.urls import split_url
 PRIVATE_NET = "baseline-private-net"
 """This rule fires only for a URL that `is_private` and that no grant names outright."""
 
+GIT = "baseline-git"
+"""A command's change is excused from this rule if its content shows that it is inert."""
+
 _FILES = ["fs.read", "fs.write"]
 _TEMPLATES = ("example", "sample", "template", "tmpl", "tpl", "dist")
 _CREDENTIALS = (
@@ -16,7 +19,14 @@ _CREDENTIALS = (
 )
 # Git runs what these name, outside any sandbox. `commondir` says where the others are.
 _GIT_FILES = ("hooks/**", "config", "config.worktree", "commondir")
-_GIT_FOLDERS = (".git", ".git/modules/**", ".git/worktrees/**")
+# Any folder with a HEAD can be a repository, so one is allowed only where those are denied.
+_GIT_PARTS = "modules/** worktrees/** logs sequencer **/refs/remotes/**"
+_GIT_FOLDERS = ["**/*.git", *(f"**/*.git/{part}" for part in _GIT_PARTS.split())]
+# What `--continue` would carry out. A link in place of their folder would lead elsewhere.
+_GIT_PLANS = (
+    "rebase-merge rebase-merge/git-rebase-todo rebase-merge/strategy "
+    "rebase-apply rebase-apply/apply-opt sequencer sequencer/opts"
+)
 
 BASELINE: list[dict[str, Any]] = [
     {
@@ -45,10 +55,13 @@ BASELINE: list[dict[str, Any]] = [
         "reason": "Credential files stay private.",
     },
     {
-        "id": "baseline-git",
+        "id": GIT,
         "effect": "deny",
         "op": "fs.write",
-        "target": ["**/.git"] + [f"**/{git}/{name}" for git in _GIT_FOLDERS for name in _GIT_FILES],
+        "target": ["**/.git", "**/HEAD"]
+        + [f"{git}/{name}" for git in _GIT_FOLDERS for name in _GIT_FILES]
+        + [f"**/*.git/**/{name}" for name in _GIT_PLANS.split()],
+        "except": [f"{git}/{head}" for git in _GIT_FOLDERS for head in ("HEAD", "head")],
         "reason": "Git's hooks and configuration can run code on the user's machine.",
     },
     {

@@ -1,6 +1,4 @@
 import os
-import stat
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -14,9 +12,8 @@ from libos.memory.stage import Stage, renamed_by
 from libos.sandbox.container import probe
 from libos.sandbox.container.command import Command
 from libos.sandbox.container.spec import Sandbox, Spec
+from tests.memory.folders import GIT, shell, state
 from tests.needs import needs_bubblewrap
-
-GIT = {f"GIT_{who}_{what}": "a@b" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
 
 
 class Workspace:
@@ -70,9 +67,7 @@ class Workspace:
         return self.out
 
     def shell(self, script):
-        """The user's own command, on the real folder."""
-        env = {**GIT, "PATH": "/usr/bin:/bin"}
-        return os.fsdecode(subprocess.check_output(["sh", "-ec", script], cwd=self.folder, env=env))
+        return shell(script, self.folder)
 
     def diff(self, branch):
         return diff(self.store, self.folder, self.base, branch.tree)
@@ -85,15 +80,7 @@ class Workspace:
         return undo(self.store, self.folder, self.applied.undo)
 
     def state(self):
-        """Every real path, with its mode and its content or target."""
-        state = {}
-        for above, folders, files in os.walk(self.folder):
-            for path in (self.folder / above / name for name in folders + files):
-                mode = path.lstat().st_mode
-                data = os.readlink(path) if stat.S_ISLNK(mode) else None
-                data = path.read_bytes() if stat.S_ISREG(mode) else data
-                state[str(path.relative_to(self.folder))] = (stat.filemode(mode), data)
-        return state
+        return state(self.folder)
 
     def stored(self):
         """The bytes of every file in the store."""
@@ -120,7 +107,10 @@ def work(workspace):
     return workspace()
 
 
-@pytest.fixture(params=[pytest.param(kind, marks=needs_bubblewrap) for kind in ("overlay", "copy")])
+SANDBOXED = [needs_bubblewrap, pytest.mark.slow]
+
+
+@pytest.fixture(params=[pytest.param(kind, marks=SANDBOXED) for kind in ("overlay", "copy")])
 def overlay(request, store):
     if request.param == "overlay" and not probe.overlay_works(Sandbox(), store.home.parent):
         pytest.skip("bubblewrap can't mount an overlay here")

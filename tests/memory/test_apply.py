@@ -3,7 +3,6 @@ import itertools
 import os
 import shutil
 import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -13,6 +12,7 @@ from libos.errors import BadInput, Conflict
 from libos.memory import swaps
 from libos.memory.apply import apply, recover, undo
 from libos.memory.changes import patch, without
+from tests.memory.folders import killed
 
 FILES = {".gitignore": "deps/\n*.log\n", "a": "a\n", "d/b": "b\n", "deps/c": "c\n", "f": "f\n"}
 
@@ -219,27 +219,6 @@ def test_an_apply_that_was_not_recorded_is_reported_by_recover(work):
         apply(work.store, work.folder, work.diff(edited(work)), label="x", record=lambda _: 1 / 0)
     assert [(found.label, found.undone) for found in recover(work.store)] == [("x", False)]
     assert recover(work.store) == []
-
-
-def killed(function, fatal):
-    """Runs it in a child that is killed before its `fatal`th change to any folder."""
-    if not (child := os.fork()):
-        calls = itertools.count()
-
-        def hook(event, args):
-            changes = ("os.mkdir", "os.chmod", "os.remove", "os.rmdir", "os.rename")
-            if event in changes and next(calls) == fatal:
-                os.kill(os.getpid(), 9)
-
-        sys.addaudithook(hook)
-        try:
-            function()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status in (0, -9)
-    return bool(status)
 
 
 @pytest.mark.slow

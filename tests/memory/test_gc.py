@@ -3,8 +3,10 @@ from hashlib import sha256
 
 import pytest
 
+from libos import limits
 from libos.errors import LibosError, Tampered
 from libos.memory import gc
+from libos.memory.private import pinned
 
 FILES = {".gitignore": "deps", "deps/a": "", **{f"d/{n}": str(n) for n in range(70)}}
 
@@ -48,8 +50,8 @@ def test_an_undo_is_kept_only_while_it_is_on_record(work):
 
 
 def test_nothing_is_freed_beside_a_pin_or_from_a_damaged_store(work, monkeypatch):
-    monkeypatch.setattr(gc, "GC_WAIT_SECONDS", 0.05)
-    with gc.pinned(work.store), pytest.raises(LibosError, match="still writing"):
+    monkeypatch.setattr(limits, "GC_WAIT_SECONDS", 0.05)
+    with pinned(work.store), pytest.raises(LibosError, match="still writing"):
         work.start(FILES)
         collect(work)
     with pytest.raises(Tampered):

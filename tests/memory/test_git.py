@@ -2,11 +2,9 @@ import shutil
 
 import pytest
 
-from libos import Action, Policy
 from libos.errors import Conflict
 from libos.memory import gitdata
 from libos.memory.changes import touched
-from libos.memory.repositories import inert
 from tests.needs import needs_program
 
 pytestmark = needs_program("git")
@@ -55,8 +53,8 @@ def test_the_users_own_commit_is_a_conflict(repo):
 def test_hooks_and_config_are_changed_under_the_paths_that_rules_name(repo):
     script = "git config a.b c; echo > $(git rev-parse --git-path hooks)/pre-commit"
     assert touched(repo.store, repo.start().tree, repo.run(repo.start(), script).tree) == [
-        (".git/config", "write"),
-        (".git/hooks/pre-commit", "write"),
+        (".git/config", "write", False),
+        (".git/hooks/pre-commit", "write", False),
     ]
 
 
@@ -113,37 +111,3 @@ def test_only_a_refresh_leaves_what_an_index_stages(work, hash, version):
         seen.add(gitdata.staged(after))
     assert len(seen) == 5
     assert gitdata.staged(after[:-30]) not in seen
-
-
-def suspect(work, branch):
-    """The changes that the baseline denies, less those that are inert."""
-    policy = Policy.load(work.folder.parent / "policy.yaml")
-    return [
-        path
-        for path, _ in touched(work.store, work.base, branch.tree)
-        if policy.decide(Action("fs.write", path, {})).verdict == "deny"
-        and not inert(work.store, work.folder, branch.tree, path)
-    ]
-
-
-@pytest.mark.parametrize("overlay", ["copy"], indirect=True)
-@pytest.mark.parametrize(
-    ("script", "paths"),
-    [
-        ("git clone -q . copy; git config user.name 'A B'; git config user.email a@b", []),
-        ("git remote add origin 'http://[::1]:8000/a.git'", []),
-        ("git config core.fsmonitor ./x", ["new/.git/config"]),
-        ("git config include.path ../x", ["new/.git/config"]),
-        ("git remote add origin 'ext::./x'", ["new/.git/config"]),
-        ("echo '[user] name = a' >> .git/config", ["new/.git/config"]),
-        ("echo > .git/hooks/pre-commit", ["new/.git/hooks/pre-commit"]),
-        ("rm -r .git/hooks; ln -s .. .git/hooks", ["new/.git/hooks"]),
-        ("echo .. > .git/commondir", ["new/.git/commondir"]),
-        ("rm -r .git; echo 'gitdir: x' > .git", ["new/.git"]),
-        ("cd ..; git config user.name a", [".git/config"]),
-    ],
-)
-def test_a_new_repository_is_inert_unless_it_could_run_something(box, script, paths):
-    box.fill(FILES | {"../policy.yaml": "default: permit"})
-    box.shell(INIT)
-    assert suspect(box, box.run(box.start(), f"git init -q new; cd new; {script}")) == paths

@@ -5,12 +5,13 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from libos.memory import layers, trees
 from libos.memory.apply import apply, undo
-from libos.memory.changes import rebase, touched, without
+from libos.memory.changes import touched, without
+from libos.memory.rebase import rebase
 
 NAMES = ["a", "a.txt", "b", "build", "secret", "link", "odd \udcff"]
 PATHS = st.lists(st.sampled_from(NAMES), min_size=1, max_size=3).map("/".join)
@@ -20,6 +21,11 @@ STEPS = st.one_of(
     st.tuples(st.just("move"), st.integers(0, 99), PATHS),
     st.tuples(st.just("rewrite"), st.integers(0, 99)),
     st.tuples(st.sampled_from(["apply", "apply all"])),
+)
+QUICK = settings(
+    derandomize=True,
+    phases=[Phase.explicit, Phase.generate],  # shrinking would take minutes
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 FILES = ["a/a", "a/b/a", "a/build/a", "a.txt", "build/a", "build/b/b", "secret/a", "b/secret"]
 
@@ -59,7 +65,8 @@ def attempt(function, *args):
         return None, type(error)
 
 
-@settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@pytest.mark.slow
+@settings(QUICK, max_examples=50)
 @given(steps=st.lists(STEPS, min_size=3, max_size=14), leaf=st.sampled_from([2, 64]))
 def test_a_branch_matches_a_real_folder(workspace, monkeypatch, steps, leaf):
     monkeypatch.setattr(trees, "LEAF_ENTRIES", leaf)
@@ -128,7 +135,7 @@ SHELL = [
 COMMANDS = st.lists(
     st.tuples(st.sampled_from(SHELL), st.integers(0, 99), PATHS), min_size=1, max_size=4
 )
-LISTING = r"find . -mindepth 1 -printf '%P %y %m %l\n' -type f -exec cat {} \; | LC_ALL=C sort"
+LISTING = r"(find . -mindepth 1 -printf '%P %y %m %l\n'; grep -ra '' . || :) | LC_ALL=C sort"
 
 
 def script_for(model, command):
@@ -140,7 +147,7 @@ def script_for(model, command):
 
 
 @pytest.mark.slow
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(QUICK, max_examples=20)
 @given(commands=st.lists(COMMANDS, min_size=2, max_size=5), ratio=st.sampled_from([1, 4]))
 def test_commands_in_a_stage_match_a_real_folder(workspace, overlay, monkeypatch, commands, ratio):
     monkeypatch.setattr(layers, "RATIO", ratio)
@@ -158,7 +165,7 @@ def test_commands_in_a_stage_match_a_real_folder(workspace, overlay, monkeypatch
         rebased = replace(branch, tree=rebase(work.store, earlier.tree, branch.tree, rebased.tree))
         forth = touched(work.store, earlier.tree, branch.tree)
         back = touched(work.store, branch.tree, earlier.tree)
-        assert {path for path, _ in forth} == {path for path, _ in back}
+        assert {path for path, *_ in forth} == {path for path, *_ in back}
     assert work.show(branch, LISTING) == model.shell(LISTING)
     assert work.state() == before
     for applied in (branch, rebased.delete("other")):

@@ -4,7 +4,8 @@ import pytest
 
 from libos.errors import BadInput, Conflict
 from libos.memory.apply import apply
-from libos.memory.changes import diff, patch, rebase, touched
+from libos.memory.changes import diff, patch, touched
+from libos.memory.rebase import rebase
 
 FILES = {".gitignore": "deps", "a": "a", "d/b": "b", "d/c": "c", "deps/e": "e", "deps/sub/f": "f"}
 
@@ -19,6 +20,12 @@ def test_changes_to_different_paths_are_joined(work):
     theirs = start.write("a", b"1").write("d/new", b"").delete("deps/e").write("n/y", b"")
     joined = rebased(work, ours, theirs)
     assert work.apply(joined) == ["a", "d/b", "d/c", "d/new", "deps/e", "deps/sub/f", "n/x", "n/y"]
+
+
+def test_new_folders_in_a_live_one_are_carried_over(work):
+    start = work.start(FILES)
+    joined = rebased(work, start.write("deps/x/y/z", b""), start.write("a", b"1"))
+    assert work.apply(joined) == ["a", "deps/x/y/z"]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +51,7 @@ def test_each_path_can_be_left_out(work):
     branch = start.delete("d").delete("deps").write("n/x/y", b"").write("n/z", b"")
     branch = branch.write("e/f", b"").delete("e/f").write("a", b"1")
     changes = touched(work.store, work.base, branch.tree)
-    for left, _ in changes:
+    for left, *_ in changes:
         for keep in (left.__ne__, left.__eq__):
             tree = rebased(work, branch, start, keep).tree
             assert touched(work.store, work.base, tree) == [c for c in changes if keep(c[0])]

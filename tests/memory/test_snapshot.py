@@ -140,8 +140,12 @@ def test_the_cache_follows_changes_of_rules_and_of_what_is_hidden(work, reads):
 
 
 def test_an_edit_within_one_tick_of_the_clock_is_seen(work, monkeypatch):
-    stamp, now = snapshot._stamp, time.time_ns()
-    monkeypatch.setattr(snapshot, "_stamp", lambda found: (*stamp(found)[:3], now, now))
+    real, now = snapshot._stamps, time.time_ns()
+
+    def coarse(handle):
+        return {name: (*stamp[:3], now, now) for name, stamp in real(handle).items()}
+
+    monkeypatch.setattr(snapshot, "_stamps", coarse)
     monkeypatch.setattr(time, "time_ns", lambda: now + 1000)
     work.start({"a": "1"})
     assert work.start({"a": "2"}).read("a") == b"2"

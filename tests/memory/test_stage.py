@@ -11,7 +11,7 @@ import pytest
 from libos import limits
 from libos.audit.store import Store
 from libos.errors import Conflict, SandboxError
-from libos.memory import checkout, layers
+from libos.memory import checkout
 from libos.memory.changes import touched
 from tests.needs import needs_program
 
@@ -23,14 +23,14 @@ only_overlay = pytest.mark.parametrize("overlay", ["overlay"], indirect=True)
 
 
 def changes(work, branch):
-    return dict(touched(work.store, work.base, branch.tree))
+    return {path: do for path, do, _ in touched(work.store, work.base, branch.tree)}
 
 
 @pytest.fixture
 def written(monkeypatch):
     """The paths of the stored files that are checked out."""
-    names, write = [], checkout._write
-    monkeypatch.setattr(checkout, "_write", lambda *args: (names.append(args[1]), write(*args)))
+    names, write = [], checkout.create
+    monkeypatch.setattr(checkout, "create", lambda *args: (names.append(args[1]), write(*args)))
     return names
 
 
@@ -210,7 +210,7 @@ def test_layers_are_shared_and_stay_few(box, written):
         branch = branch.write(f"{number % 10}", b"%d" % number)
         with box.stage(branch) as stage:
             assert len(stage.mounts[0].lowers) <= 6 and len(written) <= 10
-    assert len([*box.store.home.glob("layers/*/*")]) <= 2 * layers.KEPT_LAYERS
+    assert len([*box.store.home.glob("layers/*/*")]) <= 2 * limits.KEPT_LAYERS
     assert box.show(branch, "cat 0 9 a") == "190199a"
     written.clear()
     assert box.show(box.start({"a": "edited"}), "cat a; ls") == "editeda\nd\ndeps\nmany\n"
@@ -219,7 +219,7 @@ def test_layers_are_shared_and_stay_few(box, written):
 
 @only_overlay
 def test_a_layer_in_use_is_not_evicted(box, monkeypatch):
-    monkeypatch.setattr(layers, "KEPT_LAYERS", 1)
+    monkeypatch.setattr(limits, "KEPT_LAYERS", 1)
     start = box.start(FILES | MANY)
     box.show(start, "true")
     with box.stage(start.write("a", b"held")) as held:
