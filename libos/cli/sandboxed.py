@@ -1,7 +1,8 @@
 """`exec`: any command, as a process of its own, in the sandbox."""
 
 import os
-import shlex
+import signal
+from types import FrameType
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +12,8 @@ from libos.cli.arguments import Context, parse_pairs
 from libos.cli.commands import FINE, app, command
 from libos.cli.output import tell
 from libos.cli.running import Apply, PolicyFile, Wait, carry_on
+
+_OPTIONS: dict[Any, str] = {"limits": "limit", "secrets": "secret"}
 
 
 def _many(metavar: str, help: str) -> Any:
@@ -49,13 +52,8 @@ def exec(
 ) -> int:
     """Run a command in the sandbox, on a branch of the folder."""
     secrets = _secrets(secret or [])
-    urls = [*(allow_net or ()), *(host for each in secrets.values() for host in each["hosts"])]
     sandbox = {"image": image, "runtime": runtime}
-    described = {
-        "name": os.path.basename(words[0]) or shlex.join(words),
-        "command": words,
-        "grants": [{"op": ["fs.read", "fs.write"], "target": "**"}]
-        + [{"op": "net", "target": url} for url in dict.fromkeys(urls)],
+    enclosure = {
         "limits": {"time": timeout or "none"} | parse_pairs("--limit", limit),
         "sandbox": {key: value for key, value in sandbox.items() if value is not None},
         "env": env or [],
@@ -63,20 +61,54 @@ def exec(
         "expose": expose or [],
         "forward": forward or [],
     }
+    _check(words, enclosure, allow_net or [])
+    urls = [*(allow_net or ()), *(host for each in secrets.values() for host in each["hosts"])]
+    grants = [{"op": ["fs.read", "fs.write"], "target": "**"}]
+    grants += [{"op": "net", "target": url} for url in dict.fromkeys(urls)]
+    described = {"name": os.path.basename(words[0]) or words[0], "command": words, "grants": grants}
     facts = parse_pairs("--context", context)
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) is signal.SIG_DFL:  # as it is not under nohup
+            signal.signal(number, _interrupt)
     with libos.Kernel(policy) as kernel:
-        pid = kernel.start(described, workspace=workspace, context=facts)
+        pid = kernel.start(described | enclosure, workspace=workspace, context=facts)
         tell(f"Started process {pid}.", "bold")
         status = carry_on(kernel, pid, apply, wait)
-        return _own_status(kernel, pid) or status or FINE
+        return _own_status(kernel, pid) or status
 
 
 def _secrets(texts: list[str]) -> dict[str, dict[str, list[str]]]:
     secrets: dict[str, dict[str, list[str]]] = {}
     for text in texts:
-        ((name, hosts),) = parse_pairs("--secret", [text]).items()
+        name, _, hosts = text.partition("=")
+        if not (name and hosts):
+            raise libos.BadInput(
+                "--secret takes NAME=HOST. The value comes from the variable NAME."
+            )
         secrets.setdefault(name, {"hosts": []})["hosts"] += hosts.split(",")
     return secrets
+
+
+def _check(words: list[str], enclosure: dict[str, Any], urls: list[str]) -> None:
+    """Name the option that is wrong, as its user has written no image."""
+    from libos.capabilities.grants import Grant
+    from libos.kernel.enclosure import problems
+
+    found = [] if words[0].strip() else ["The command is empty."]
+    for (key, *where), why in problems(enclosure):
+        option = "timeout" if (key, *where) == ("limits", "time") else _OPTIONS.get(key, key)
+        found.append(f"--{where[0] if key == 'sandbox' else option}: {why}")
+    for url in urls:
+        found += [f"--allow-net: {why}" for _, why in Grant.problems({"op": "net", "target": url})]
+    if found:
+        raise libos.BadInput("\n".join(found))
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """A closed terminal or a `kill` ends the command as Ctrl-C does, so that its work is kept."""
+    signal.signal(number, signal.SIG_IGN)  # a terminal and its shell may each send one
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(number, frame)
 
 
 def _own_status(kernel: "libos.Kernel", pid: str) -> int:

@@ -6,6 +6,11 @@ from libos.errors import LibosError
 from libos.kernel.primitives.exec import ExecCall, execute
 from libos.kernel.process import Process
 
+NOT_FOUND = (
+    "That means a program was not found. The sandbox has those of the system and on your PATH, "
+    "and `expose` adds others. A pipe or a list of commands needs `sh -c`."
+)
+
 
 async def main(proc: Process, goal: str) -> dict[str, Any]:
     command = proc.image.command or ""
@@ -13,5 +18,6 @@ async def main(proc: Process, goal: str) -> dict[str, Any]:
     call.inherit = proc.run.watch.terminal
     ran = await execute(proc, call)
     if ran.exit_code:
-        raise LibosError(ran.error or f"The command exited with status {ran.exit_code}.")
+        hint = f" {NOT_FOUND}" * (ran.exit_code == 127)
+        raise LibosError(ran.error or f"The command exited with status {ran.exit_code}.{hint}")
     return {"exit_code": ran.exit_code, "stdout": ran.stdout, "stderr": ran.stderr}

@@ -141,6 +141,7 @@ def test_deferred_changes_wait_without_running_the_command_again(strict, image, 
     assert strict.replay(report.pid).steps == 2
 
 
+@pytest.mark.slow
 async def test_a_command_that_times_out_or_is_cancelled_is_kept_aside(attach, strict):
     async with attach() as proc:
         ran = await proc.exec("touch first; sleep 60", timeout=0.3)
@@ -169,6 +170,7 @@ async def test_limits_can_be_raised_within_the_budget(attach, strict):
                 await proc.exec(command, **asked)
 
 
+@pytest.mark.slow
 async def test_commands_that_overlap_merge_unless_they_change_one_path(attach, strict):
     async with attach() as proc:
         await asyncio.gather(*(proc.exec(f"sleep 0.2; touch {name}") for name in "xyz"))
@@ -215,6 +217,7 @@ async def test_a_process_without_a_workspace_runs_in_an_empty_folder(kernel):
         assert (await proc.exec("ls")).stdout == ""
 
 
+@pytest.mark.slow
 async def test_with_no_sandbox_nothing_runs_and_resuming_tries_again(
     kernel, image, folder, monkeypatch
 ):
@@ -227,6 +230,7 @@ async def test_with_no_sandbox_nothing_runs_and_resuming_tries_again(
     assert (await kernel.resume_async("agent")).result == 0
 
 
+@pytest.mark.slow
 def test_eight_forks_edit_and_test_at_once_and_one_is_applied(kernel, image, write, monkeypatch):
     write("answer", "0")
     body = """

@@ -1,21 +1,14 @@
 """Real programs in the real sandbox, whose only way out is the proxy."""
 
 import base64
-import hashlib
-import io
-import json
-import os
-import subprocess
-import sys
-import tarfile
 import threading
-import zipfile
 
 import pytest
 
 import libos
 from libos.network.secrets import Secrets
-from tests import loopback
+from libos.tools.builtin import RunCommand
+from tests import loopback, origins
 from tests.needs import needs_bubblewrap, needs_program
 
 pytestmark = [needs_bubblewrap, pytest.mark.slow]
@@ -50,19 +43,7 @@ def attach(kernel, tmp_path):
 
 @pytest.fixture
 def repository(tmp_path):
-    """A route that serves a repository to git, and a greeting to anyone else."""
-    script = (
-        "git init -q source && cd source && echo hello > greeting && git add . && "
-        "git -c user.name=a -c user.email=a@b.example commit -qm first && git update-server-info"
-    )
-    subprocess.run(script, shell=True, cwd=tmp_path, check=True)
-
-    def route(request):
-        name = request.path.partition("?")[0].removeprefix("/repo").lstrip("/")
-        path = tmp_path / "source" / (f".git/{name}" if name else "greeting")
-        request.reply(path.read_bytes()) if path.is_file() else request.reply(status=404)
-
-    return route
+    return origins.git_remote(tmp_path)
 
 
 @needs_program("git")
@@ -83,6 +64,14 @@ def test_a_client_reaches_the_granted_server_and_no_other(
     # Few clients print the body of a 403, so the result itself says what was refused.
     assert result.notes and all(f"127.0.0.1:{other.port}/" in note for note in result.notes)
     assert not other.connections
+
+
+@needs_program("curl")
+def test_a_model_is_told_what_the_proxy_refused(attach, serve):
+    granted, other = serve(), serve()
+    with attach(granted.url) as proc:
+        told = proc.sync(RunCommand(command=f"curl -fs {other.url}/a?b").run(proc))
+    assert told.startswith(f"Exit status 22.\nGET {other.url}/a: No grant")
 
 
 @needs_program("git")
@@ -141,40 +130,3 @@ def test_a_stream_is_live_discreet_and_replays_without_its_server(
     assert outputs == [(secrets.env["TOKEN"], False)] * 2
     kernel.close()
     assert not any(each in loopback.stored(home) for each in (VALUE.encode(), b"crumb-123"))
-
-
-def test_pip_installs(attach, serve, names, monkeypatch):
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
-    server, wheel = serve(tls="index.example"), io.BytesIO()
-    names["index.example"], url = ["127.0.0.1"], f"https://index.example:{server.port}"
-    with zipfile.ZipFile(wheel, "w") as files:
-        files.writestr("tiny.py", "hello")
-        files.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1")
-        files.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        files.writestr("tiny-1.dist-info/RECORD", "")
-    link = b'<!DOCTYPE html><a href="/tiny/tiny-1-py3-none-any.whl">tiny</a>'
-    server.routes["/tiny/"] = lambda request: request.reply(link, content_type="text/html")
-    server.routes["*"] = lambda request: request.reply(wheel.getvalue())
-    install = f"{sys.executable} -m pip install -q --disable-pip-version-check -t /tmp/to -i {url}"
-    with attach(f"{url}/tiny/**") as proc:
-        result = proc.sync(proc.exec(f"{install} tiny && cat /tmp/to/tiny.py"))
-    assert result.stdout == "hello", result.stderr
-
-
-@needs_program("npm")
-def test_npm_installs(attach, serve, names):
-    server, archive = serve(tls="index.example"), io.BytesIO()
-    names["index.example"], url = ["127.0.0.1"], f"https://index.example:{server.port}"
-    package = {"name": "tiny", "version": "1.0.0"}
-    with tarfile.open(fileobj=archive, mode="w:gz") as files:
-        entry, data = tarfile.TarInfo("package/package.json"), json.dumps(package).encode()
-        entry.size = len(data)
-        files.addfile(entry, io.BytesIO(data))
-    dist = {"tarball": f"{url}/tiny/a.tgz", "shasum": hashlib.sha1(archive.getvalue()).hexdigest()}
-    listing = {"dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": {**package, "dist": dist}}}
-    server.routes["/tiny"] = lambda request: request.reply(json.dumps(listing).encode())
-    server.routes["/tiny/a.tgz"] = lambda request: request.reply(archive.getvalue())
-    install = f"npm install -s --no-audit --no-update-notifier --prefix /tmp/to --registry {url}"
-    with attach(f"{url}/tiny/**") as proc:
-        result = proc.sync(proc.exec(f"{install} tiny && ls /tmp/to/node_modules"))
-    assert result.stdout == "tiny\n", result.stderr

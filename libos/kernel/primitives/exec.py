@@ -13,7 +13,7 @@ from libos.audit.records import Leaf
 from libos.audit.values import freeze
 from libos.capabilities import allowances
 from libos.capabilities.action import Action
-from libos.errors import BadInput, BudgetExceeded, Conflict, Denied, InvalidCall
+from libos.errors import BadInput, BudgetExceeded, Conflict, Denied, InvalidCall, StoreError
 from libos.kernel import changesets
 from libos.kernel.call import Call
 from libos.kernel.changesets import ChangeSet
@@ -128,12 +128,18 @@ class ExecCall(Call):
             try:
                 value = self._run(sandbox, run.workspace, stage.mounts, stage.scratch, hidden)
             finally:
-                if (after := stage.collect()) != self._tree:
-                    changes = ChangeSet(self._tree, after)
-                    self._writes, self._changes = changes.actions(store), changes
+                self._collect(stage, self._tree)
             skipped = [*stage.skipped.items()][: limits.EXEC_LISTED_PATHS]
             value["notes"] += [printable(f"{path} was not kept: {why}") for path, why in skipped]
             return value
+
+    def _collect(self, stage: "Stage", before: str) -> None:
+        try:
+            changes = ChangeSet(before, stage.collect())
+        except StoreError as error:
+            raise StoreError(f"The command ran, but its changes were not kept. {error}") from error
+        if changes.after != before:
+            self._writes, self._changes = changes.actions(self.run.journal.store), changes
 
     def _stage(self, sandbox: Any, folder: Path, tree: str) -> "Stage":
         from libos.memory.stage import Stage, renamed_by

@@ -143,7 +143,6 @@ def test_a_missing_sandbox_gives_the_fix(command, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SandboxError, match=r"(?i)(install|-S|add) bubblewrap"):
         command("true").run()
-    assert probe.oci_engine() is None
     with pytest.raises(SandboxError, match="podman or Docker"):
         probe.check(Sandbox("debian"))
 

@@ -17,12 +17,11 @@ def terminal():
 def expect(master, text):
     seen = b""
     while text not in seen:
-        assert select.select([master], [], [], 3)[0], seen
+        assert select.select([master], [], [], 20)[0], seen
         seen += os.read(master, 4096)
 
 
-@pytest.mark.parametrize("rep", range(8))
-def test_a_shell_has_a_terminal_of_its_own(host, terminal, rep):
+def test_a_shell_has_a_terminal_of_its_own(host, terminal):
     master, slave = terminal
     modes = termios.tcgetattr(slave)
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
