@@ -8,10 +8,11 @@ import sys
 import pytest
 
 import libos
-from tests.loopback import Server
-from tests.needs import needs_bubblewrap
+from tests import loopback
+from tests.needs import needs_bubblewrap, needs_program
 
 pytestmark = needs_bubblewrap
+names, serve = loopback.names, loopback.serve
 FILES = {"op": ["fs.read", "fs.write"], "target": "**"}
 ANY = [FILES, {"op": "exec", "target": "*"}]
 GRANTS = "grants: [{op: [fs.read, fs.write]}, {op: exec, target: '*'}]\n"
@@ -140,6 +141,7 @@ def test_deferred_changes_wait_without_running_the_command_again(strict, image, 
     assert strict.replay(report.pid).steps == 2
 
 
+@pytest.mark.slow
 async def test_a_command_that_times_out_or_is_cancelled_is_kept_aside(attach, strict):
     async with attach() as proc:
         ran = await proc.exec("touch first; sleep 60", timeout=0.3)
@@ -168,6 +170,7 @@ async def test_limits_can_be_raised_within_the_budget(attach, strict):
                 await proc.exec(command, **asked)
 
 
+@pytest.mark.slow
 async def test_commands_that_overlap_merge_unless_they_change_one_path(attach, strict):
     async with attach() as proc:
         await asyncio.gather(*(proc.exec(f"sleep 0.2; touch {name}") for name in "xyz"))
@@ -214,6 +217,7 @@ async def test_a_process_without_a_workspace_runs_in_an_empty_folder(kernel):
         assert (await proc.exec("ls")).stdout == ""
 
 
+@pytest.mark.slow
 async def test_with_no_sandbox_nothing_runs_and_resuming_tries_again(
     kernel, image, folder, monkeypatch
 ):
@@ -226,6 +230,7 @@ async def test_with_no_sandbox_nothing_runs_and_resuming_tries_again(
     assert (await kernel.resume_async("agent")).result == 0
 
 
+@pytest.mark.slow
 def test_eight_forks_edit_and_test_at_once_and_one_is_applied(kernel, image, write, monkeypatch):
     write("answer", "0")
     body = """
@@ -250,30 +255,32 @@ def test_eight_forks_edit_and_test_at_once_and_one_is_applied(kernel, image, wri
     assert [kernel.replay(pid).result for pid in forks] == [1, 1, 1, 1, 1, 0, 1, 1]
 
 
+@pytest.mark.slow
+@needs_program("curl")
 @pytest.mark.parametrize(("method", "state"), [("GET", "ready"), ("POST", "waiting")])
 def test_a_killed_command_runs_again_unless_it_had_an_external_effect(
-    kernel, image, folder, until, method, state
+    kernel, image, folder, until, serve, method, state
 ):
-    with Server() as server:
-        line = f"touch litter; curl -s -X {method} {server.url}/ && sleep ${{NAP:?}}"
-        grants = GRANTS.replace("]\n", f", {{op: net, target: '{server.url}'}}]\nenv: [NAP]\n")
-        path = image(f"return (await proc.exec({line!r})).exit_code", grants)
-        before = sorted(os.listdir(folder))
-        program = f"import libos; libos.Kernel().run({str(path)!r})"
-        child = subprocess.Popen([sys.executable, "-c", program], env=os.environ | {"NAP": "60"})
-        until(lambda: server.requests)
-        until(lambda: [step.outcome for step in kernel.log("agent")] == ["running", "ok"])
-        assert sorted(os.listdir(folder)) == before
-        child.kill()
-        child.wait()
-        assert (sorted(os.listdir(folder)), kernel.show("agent").state) == (before, state)
-        for request in kernel.approvals():
-            assert (request.kind, request.op) == ("unknown", "exec")
-            kernel.resolve(request.id, "retry")
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("NAP", "0")
-            assert kernel.resume("agent").result == 0
-    assert len(server.requests) == 1
+    server = serve()
+    line = f"touch litter; curl -s -X {method} {server.url}/ && sleep ${{NAP:?}}"
+    grants = GRANTS.replace("]\n", f", {{op: net, target: '{server.url}'}}]\nenv: [NAP]\n")
+    path = image(f"return (await proc.exec({line!r})).exit_code", grants)
+    before = sorted(os.listdir(folder))
+    program = f"import libos; libos.Kernel().run({str(path)!r})"
+    child = subprocess.Popen([sys.executable, "-c", program], env=os.environ | {"NAP": "60"})
+    until(lambda: server.seen)
+    until(lambda: [step.outcome for step in kernel.log("agent")] == ["running", "ok"])
+    assert sorted(os.listdir(folder)) == before
+    child.kill()
+    child.wait()
+    assert (sorted(os.listdir(folder)), kernel.show("agent").state) == (before, state)
+    for request in kernel.approvals():
+        assert (request.kind, request.op) == ("unknown", "exec")
+        kernel.resolve(request.id, "retry")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NAP", "0")
+        assert kernel.resume("agent").result == 0
+    assert len(server.seen) == 1
     assert paths(kernel.diff("agent")) == ["litter"]
 
 
