@@ -31,5 +31,10 @@ demo: setup
 	.venv-bench/bin/pip install --quiet --editable . --requirement benchmarks/requirements.txt
 	touch $@
 
-bench: .venv-bench/installed
+SRT := 0.0.84
+.venv-bench/srt-$(SRT): .venv-bench/installed
+	-npm install --silent --prefix .venv-bench --no-save --no-package-lock --ignore-scripts \
+		--no-audit --no-fund @anthropic-ai/sandbox-runtime@$(SRT) && touch $@
+
+bench: .venv-bench/srt-$(SRT)
 	.venv-bench/bin/python -m benchmarks $(ONLY)

@@ -17,6 +17,8 @@ JOBS = {
     "governed": "calls under a policy of 100 rules",
     "decisions": "the policy alone, at 10 to 10,000 rules",
     "code": "fresh sandboxed Python",
+    "commands": "a sandboxed command on 10,000 and 100,000 files",
+    "workspaces": "snapshots and forks of 10,000 and 100,000 files",
     "conversation": "disk used by 1,000 turns",
     "growth": "call 100,000 against call 100",
     "opening": "opening and verifying a store of 1,000,000 records",
