@@ -2,7 +2,7 @@
 
 from libos import limits
 from libos.capabilities.durations import parse_duration
-from libos.errors import BadInput
+from libos.errors import BadInput, BudgetExceeded, InvalidCall
 
 UNLIMITED = 2**53 - 1
 USUAL = {
@@ -12,8 +12,22 @@ USUAL = {
     "disk": limits.EXEC_DISK_BYTES,
     "output": limits.EXEC_OUTPUT_BYTES,
 }
-MOST = {name: amount * limits.EXEC_RAISE for name, amount in USUAL.items()}
-"""What an agent may ask for, where its budget doesn't say."""
+
+
+def allow(name: str, given: object, asked: object, budget: dict[str, int]) -> int:
+    """What one call gets: what it `asked` for if the budget allows, else what its image gave."""
+    usual = USUAL[name] if given is None else parse_limit(name, given)
+    most = budget.get(f"exec.{name}", max(usual, USUAL[name] * limits.EXEC_RAISE))
+    try:
+        amount = min(usual, most) if asked is None else parse_limit(name, asked)
+    except BadInput as error:
+        raise InvalidCall(f"{error}.") from None
+    if amount > most:
+        raise BudgetExceeded(
+            f"The budget allows a command a {name} limit of {show_limit(name, most)} at most. "
+            f"An operator can raise it: `agentctl grant PID --budget exec.{name}=N`."
+        )
+    return amount
 
 
 def parse_limit(name: str, value: object) -> int:

@@ -1,12 +1,14 @@
 """`agentctl exec` and `command:` images, as their users meet them."""
 
 import os
+import re
 import shutil
 import signal
 import socket
 import subprocess
 import termios
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -229,3 +231,16 @@ def test_a_full_disk_is_named_and_harms_nothing(folder, home, script):
     assert "disk is full" in done.stderr
     assert ("changes were not kept" in done.stderr) == ("exec sh" in script)
     assert os.listdir(folder) == ["mine"]
+
+
+def test_the_manuals_examples_run(folder):
+    text = (Path(__file__).parents[2] / "docs/containers.md").read_text()
+    examples = dict(re.findall(r"```(\w+)\n(.*?)```", text, re.S))
+    path = f"{os.path.dirname(AGENTCTL)}:{os.defpath}"
+    subprocess.run(["sh", "-ec", examples["sh"]], env=environment(PATH=path), check=True)
+    assert (folder / "notes.txt").read_text() == "draft\n"
+    (folder / "agent.yaml").write_text(examples["yaml"])
+    agentctl("run", "agent.yaml", "build it", "--apply")
+    assert (folder / "out/goal.txt").read_text() == "build it\n"
+    exec(examples["python"], defined := {})
+    assert defined["ran"].stdout == "3\n"

@@ -50,6 +50,13 @@ def test_git_sees_a_clean_tree_commits_and_clones(serve, tmp_path_factory):
     assert outside("cd repo; cat greeting; git log --format=%s; git status -s") == "hello\nfirst\n"
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder away")
+@pytest.mark.parametrize("owner", [":4321", "4321:4321"])
+def test_git_commits_in_a_folder_of_another_group_or_user(owner):
+    outside(f"chown -R {owner} .")
+    assert inside("git commit -q --allow-empty -m second; git log --format=%s") == "second\nfirst\n"
+
+
 def test_pytest_runs_from_the_venv_on_the_path():
     assert "1 passed" in agentctl("exec", "--apply", "pytest", "-q").stdout
     assert outside("git status -s --ignored") == ""

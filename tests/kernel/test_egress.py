@@ -263,6 +263,7 @@ def test_a_response_streams_and_a_secret_stays_out_of_it(kernel, attach, serve, 
     )
 
 
+@pytest.mark.slow
 def test_large_bodies_pass_in_bounded_memory(kernel, attach, serve):
     server, block = serve(), bytes(range(256)) * 4096
     server.routes["/big"] = lambda request: request.stream([block] * 200)
@@ -338,6 +339,7 @@ def test_a_retried_command_is_answered_from_the_record_where_it_can_be(kernel, a
     assert len(secure.seen) == 2
 
 
+@pytest.mark.slow
 def test_the_end_of_the_command_settles_every_call(kernel, attach, serve, monkeypatch):
     monkeypatch.setattr("libos.limits.PROXY_LATE_ANSWER_SECONDS", 1)
     server = serve()

@@ -62,7 +62,9 @@ def test_a_client_reaches_the_granted_server_and_no_other(
         result = proc.sync(proc.exec([*CLIENTS[client], f"{other.url}/repo"]))
     assert result.exit_code != 0
     # Few clients print the body of a 403, so the result itself says what was refused.
-    assert result.notes and all(f"127.0.0.1:{other.port}/" in note for note in result.notes)
+    # A Node that ignores the proxy is refused by the sandbox's own loopback, and says so.
+    told = result.stderr if client == "node" and not result.notes else "".join(result.notes)
+    assert f"127.0.0.1:{other.port}" in told
     assert not other.connections
 
 

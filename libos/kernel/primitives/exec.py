@@ -13,7 +13,7 @@ from libos.audit.records import Leaf
 from libos.audit.values import freeze
 from libos.capabilities import allowances
 from libos.capabilities.action import Action
-from libos.errors import BadInput, BudgetExceeded, Conflict, Denied, InvalidCall, StoreError
+from libos.errors import Conflict, Denied, InvalidCall, StoreError
 from libos.kernel import changesets
 from libos.kernel.call import Call
 from libos.kernel.changesets import ChangeSet
@@ -85,25 +85,16 @@ class ExecCall(Call):
         if not words[0].strip() or not isinstance(args.get("stdin", ""), str | bytes):
             raise InvalidCall("A command can't be empty, and its stdin is text or bytes.")
         account = run.journal.account(state)
-        self._limits = {name: self._limit(name, account.budget) for name in allowances.USUAL}
+        given, asked = (
+            run.spec["enclosure"].get("limits", {}),
+            {**args, "time": args.get("timeout")},
+        )
+        self._limits = {
+            name: allowances.allow(name, given.get(name), asked.get(name), account.budget)
+            for name in allowances.USUAL
+        }
         self._tree, self._authority = state.tree, run.authority(state, account, None).frozen()
         return commands.actions(args.get("argv", self.target), args)
-
-    def _limit(self, name: str, budget: dict[str, int]) -> int:
-        given = self.run.spec["enclosure"].get("limits", {}).get(name)
-        usual = allowances.USUAL[name] if given is None else allowances.parse_limit(name, given)
-        most = budget.get(f"exec.{name}", max(usual, allowances.MOST[name]))
-        asked = self.args.get("timeout" if name == "time" else name)
-        try:
-            amount = min(usual, most) if asked is None else allowances.parse_limit(name, asked)
-        except BadInput as error:
-            raise InvalidCall(f"{error}.") from None
-        if amount > most:
-            raise BudgetExceeded(
-                f"The budget allows a command a {name} limit of {allowances.show_limit(name, most)}"
-                f" at most. An operator can raise it: `agentctl grant PID --budget exec.{name}=N`."
-            )
-        return amount
 
     def annotate(self, actions: list[Action], notes: Leaf) -> None:
         """The command line is what the log shows, and its parts follow from it."""
@@ -146,7 +137,7 @@ class ExecCall(Call):
         from libos.sandbox.container.probe import overlay_works
 
         store, authority = self.run.journal.store, self._authority
-        overlay = overlay_works(sandbox, store.home)
+        overlay = _is_own(folder) and overlay_works(sandbox, store.home)
         view = authority.view("command")
         return Stage(store, folder, tree, authority.veils, view, overlay, renamed_by(self.target))
 
@@ -254,6 +245,12 @@ class ExecCall(Call):
         if notes:
             self.deferred = ChangeSet(*notes["deferred"])
         return ExecResult(**value)
+
+
+def _is_own(folder: Path) -> bool:
+    """A sandbox knows one user and one group. On an overlay it can't change the files of others."""
+    found = [path.stat() for path in (folder, folder / ".git") if path.exists()]
+    return all((each.st_uid, each.st_gid) == (os.getuid(), os.getgid()) for each in found)
 
 
 class Commit(Call):

@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 from libos.sandbox.container.running import Running
@@ -44,6 +44,7 @@ class Usage:
         return self._passed(running)
 
     def last(self, running: Running) -> str | None:
+        self._walk.close()  # it may be in the middle of a folder, which it holds open
         self._note("disk", max(self._written()))
         passed = self._passed(running)
         for name, figure in (running.group.peak() if running.group else {}).items():
@@ -83,7 +84,7 @@ class Usage:
             in_files = max((fs.f_blocks - fs.f_bfree) * fs.f_frsize for fs in memory)
             self._note("memory", resident + in_files)
 
-    def _written(self) -> Iterator[int]:
+    def _written(self) -> Generator[int, None, None]:
         """A running total of the files that have changed since the start."""
         total, folders, linked = 0, list(self._folders), set()
         yield total

@@ -35,6 +35,7 @@ def test_stopped_beforehand_it_never_runs(command, project):
     assert not (project / "ran").exists()
 
 
+@pytest.mark.slow
 def test_waiting_for_a_person_stops_the_timer(command):
     def slow(connection):
         with waiting.paused():
@@ -65,6 +66,7 @@ def test_each_stream_is_scrubbed_before_it_is_shown_or_kept(command, capfd):
     assert capfd.readouterr() == ("***!", "***")
 
 
+@pytest.mark.slow
 def test_many_at_once_leak_no_descriptor_or_thread(command):
     def run(number):
         return command(f"echo {number}", listeners={80: print} if number % 8 == 0 else {}).run()
@@ -92,6 +94,7 @@ def test_files_that_were_there_do_not_count_as_written(command, project):
     assert command("cat old >/dev/null", limits=Limits(disk=MIB)).run().limit is None
 
 
+@pytest.mark.slow
 def test_a_very_deep_tmp_can_be_removed(command, tmp_path):
     script = "cd /tmp; p=$(printf 'd/%.0s' {1..1100}); mkdir -p $p; cd $p; mkdir -p $p"
     assert command(script).run().exit_code == 0
@@ -118,6 +121,7 @@ def test_an_overlay_takes_the_changes_and_keeps_the_store_hidden(command, projec
     assert [(path.name, path.is_char_device()) for path in upper.iterdir()] == [("a", True)]
 
 
+@pytest.mark.slow
 def test_asyncio_wakes_for_a_worker_thread(command, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=":")
     source = "import asyncio, time; asyncio.run(asyncio.to_thread(time.sleep, 0.3)); print('woke')"

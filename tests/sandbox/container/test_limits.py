@@ -18,6 +18,7 @@ def ended_at(host, limit, script, expose=(), **limits):
     return ended
 
 
+@pytest.mark.slow
 def test_a_loop(host):
     ended = ended_at(host, "time", "trap '' TERM; while :; do :; done", seconds=0.6)
     assert ended.peak["ms"] >= 600
