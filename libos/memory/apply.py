@@ -21,6 +21,8 @@ from libos.memory.nodes import Entry
 from libos.memory.plan import Plan
 from libos.memory.swaps import Journal
 
+_WRITTEN_BY_GIT = re.compile(r"\.git/(?!hooks(/|$))", re.IGNORECASE)
+
 
 class Applied(NamedTuple):
     paths: list[str]
@@ -48,6 +50,8 @@ def apply(
             refusal = "has content that is not in the store"
         elif linked and change.old and re.fullmatch(r"\.git/worktrees/[^/]+/gitdir", path):
             refusal = "ties a worktree to its repository"
+        elif change.new and change.new.kind == "link" and _WRITTEN_BY_GIT.search(path):
+            refusal = "is a link among git's own files, which your git would write through"
         if refusal:
             raise BadInput(f"Nothing was applied, because {path!r} {refusal}.")
     # Files get the present time, so that build tools notice them, but keep their order.

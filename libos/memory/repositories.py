@@ -28,7 +28,8 @@ _REF = re.compile(rb"ref: refs/\S+|[0-9a-f]{40,64}(?: .*)?")
 # The lines that an unfinished rebase, cherry-pick or `git am` may leave.
 _UNFINISHED = {
     "rebase-merge/git-rebase-todo": re.compile(
-        rb"#.*|noop|break|(?:pick|reword|edit|squash|fixup|drop|label|reset|merge|update-ref) .*"
+        rb"#.*|noop|break|b|"
+        rb"(?:pick|reword|edit|squash|fixup|drop|label|reset|merge|update-ref|[presfdltmu]) .*"
     ),
     "rebase-merge/strategy": re.compile(rb"ort|recursive"),
     "rebase-apply/apply-opt": re.compile(rb" '-q'"),

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import NamedTuple, cast
@@ -18,6 +19,7 @@ from libos.memory.statcache import Remembered, Stamp
 from libos.memory.trees import Trees
 
 _NOTHING = Remembered({}, set(), {}, EMPTY)
+_SIZE = itemgetter(1)
 
 
 def snapshot(
@@ -69,6 +71,7 @@ class _Snapshot:
         self.home = os.path.relpath(os.path.realpath(store.home), folder)
         self.started = time.time_ns()
         self.files = self.size = 0
+        self.lost = store.missing_blobs(row.table.hex() for row in before.values() if row.table)
         if self.home == ".":
             raise BadInput(f"{folder} is the store. Name another folder as the workspace.")
 
@@ -89,19 +92,20 @@ class _Snapshot:
         else:
             match = self.ignores.match
             ignored = {name for name in stamps if match(prefix + name, S_ISDIR(stamps[name][0]))}
-        # A file that was copied under the same view isn't hidden.
+        # What was copied under the same view isn't hidden.
         judged = before.stamps if self.same_view else {}
         fresh = () if judged is stamps else (n for n in stamps if judged.get(n) != stamps[n])
         others: dict[str, _Survey | None] = {}
         for name in {*fresh, *ignored, *before.others.keys() & stamps.keys()}:
             mode, size = stamps[name][:2]
-            if name in ignored or self.hidden(prefix + name, S_ISDIR(mode)):
+            shown = judged.get(name) == stamps[name] and before.others.get(name)
+            if name in ignored or (not shown and self.hidden(prefix + name, S_ISDIR(mode))):
                 others[name] = None
             elif S_ISDIR(mode):
                 others[name] = self._descend(handle, prefix + name, same_rules)
             elif not ((S_ISREG(mode) and size <= limits.FILE_BYTES) or S_ISLNK(mode)):
                 others[name] = None
-        self.size += sum([stamp[1] for name, stamp in stamps.items() if name not in others])
+        self.size += sum(map(_SIZE, stamps.values())) - sum(_SIZE(stamps[name]) for name in others)
         self.files += len(stamps)
         if self.files > limits.WORKSPACE_FILES or self.size > limits.WORKSPACE_BYTES:
             raise BadInput(
@@ -128,7 +132,7 @@ class _Snapshot:
     def copy(self, survey: _Survey) -> bytes:
         others = {name: self.copy(sub) if sub else None for name, sub in survey.others.items()}
         before = self.before.get(survey.path, _NOTHING)
-        if before.table and self.store.missing_blobs([before.table.hex()]):
+        if before.table.hex() in self.lost:
             before = _NOTHING
         if survey.unchanged and before is not _NOTHING and others == before.others:
             self.after[survey.path] = before

@@ -114,3 +114,11 @@ def test_an_unreadable_file_is_named_and_harms_nothing(agent):
     done = confined(["--cap-drop", "ALL"], script)  # or root could read it
     assert "Permission denied: 'shut'" in done.stderr and done.stdout == "Applied a\n"
     assert Path("shut").stat().st_size == len("private")
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[2] / "docs/workspaces.md").read_text()
+    before = files()
+    done = confined([], "set -e\n" + page.split("```sh\n")[1].split("```")[0])
+    assert (done.returncode, done.stdout.count("+draft\n"), files()) == (0, 2, before)
+    assert "Applied notes.txt\nRestored notes.txt\nDiscarded" in done.stdout

@@ -373,12 +373,26 @@ def test_what_git_could_run_is_held_in_a_new_repository_too(kernel, attach):
                 proc.sync(proc.fs.write(path, "ref: refs/heads/main"))
 
 
+def test_a_link_that_git_would_write_through_is_not_applied(kernel, attach):
+    shell(INIT)
+    before = state()
+    with attach() as proc:
+        run(proc, "ln -sf config .git/COMMIT_EDITMSG")
+    with pytest.raises(libos.BadInput, match="COMMIT_EDITMSG' is a link"):
+        kernel.apply("p")
+    assert state() == before
+
+
+@both
 def test_a_rebase_that_stops_and_a_file_named_head_are_kept(kernel, attach):
     shell(f"{INIT}; git branch side; {COMMIT}; git switch -q side")
     with attach() as proc:
         run(proc, "echo text > head; for f in a src/b; do echo 2 >> $f; git commit -qam $f; done")
         run(proc, "! git cherry-pick -x main main~")
-        run(proc, "git cherry-pick --abort; ! git rebase main")
+        run(proc, "git cherry-pick --abort; ! git format-patch -1 --stdout main | git am")
+        run(proc, "git am --abort; ! git rebase -q --apply main")
+        run(proc, "git rebase --abort; git stash -uq; git gc -q; git stash pop")
+        run(proc, "! git rebase main")
         run(proc, "git add a; GIT_EDITOR=true git rebase --continue")
     kernel.apply("p")
     assert shell(CHECK) == "?? head\nsrc/b\n"

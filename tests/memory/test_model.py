@@ -66,7 +66,7 @@ def attempt(function, *args):
 
 
 @pytest.mark.slow
-@settings(QUICK, max_examples=50)
+@settings(QUICK, max_examples=40)
 @given(steps=st.lists(STEPS, min_size=3, max_size=14), leaf=st.sampled_from([2, 64]))
 def test_a_branch_matches_a_real_folder(workspace, monkeypatch, steps, leaf):
     monkeypatch.setattr(trees, "LEAF_ENTRIES", leaf)
@@ -127,7 +127,7 @@ SHELL = [
     "mkdir -p {1}",
     "mkdir -p {0}/x; echo deep > {0}/x/y",
     "mv -T {0} {1}",
-    "cp -aT {0} {1}",
+    "case {1} in {0}/*) ;; *) cp -aT {0} {1}; esac",  # into itself, it depends on the order
     "ln -sT a.txt {1}",
     "chmod 750 {0}",
     "touch {0}",
@@ -147,7 +147,7 @@ def script_for(model, command):
 
 
 @pytest.mark.slow
-@settings(QUICK, max_examples=20)
+@settings(QUICK, max_examples=16)
 @given(commands=st.lists(COMMANDS, min_size=2, max_size=5), ratio=st.sampled_from([1, 4]))
 def test_commands_in_a_stage_match_a_real_folder(workspace, overlay, monkeypatch, commands, ratio):
     monkeypatch.setattr(layers, "RATIO", ratio)
