@@ -87,7 +87,7 @@ def test_a_finished_call_beside_a_deferred_one_is_not_repeated(careful, open_ker
         ("default: permit\n" + BIG.replace("100", "200"), libos.Deferred),
         ("default: permit\n" + BIG + "  - {id: more, effect: defer, op: tool}\n", libos.Deferred),
         ("default: permit\n" + BIG + "  - {id: no, effect: deny, op: tool}\n", libos.Denied),
-        ("default: [broken", libos.Denied),
+        ("default: [broken", "runs"),  # under the last valid one
     ],
 )
 def test_an_approved_action_is_judged_again_by_the_policy_in_force(
