@@ -24,6 +24,10 @@ JOBS = {
     "opening": "opening and verifying a store of 1,000,000 records",
     "history": "resume and replay",
     "large": "a result of 10 MB",
+    "spawn": "spawning and finishing a process",
+    "population": "10,000 live processes, and 100,000 waiting ones",
+    "waking": "from an approval to its action",
+    "fairness": "trees that share one model server",
     "imports": "import time",
 }
 

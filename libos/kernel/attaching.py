@@ -9,7 +9,7 @@ from typing import Any
 from libos.audit.records import Leaf
 from libos.capabilities.budget import parse_budget
 from libos.errors import BadInput
-from libos.kernel import index, lifecycle, policies, trees
+from libos.kernel import index, lifecycle, policies, settings, trees
 from libos.kernel.dispatcher import dispatcher_of
 from libos.kernel.enclosure import check_present, settle
 from libos.kernel.journal import Journal
@@ -36,7 +36,7 @@ class Attaching:
         context: Mapping[str, Any] | None,
         workspace: str | os.PathLike[str] | None,
         mode: str,
-        enclosure: Mapping[str, Any],
+        options: Mapping[str, Any],
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise BadInput(f"A process needs a name, not {name!r}.")
@@ -45,6 +45,7 @@ class Attaching:
         self._budget = parse_budget(budget or {})
         listed = [{"op": "tool", "target": name} for name in tools]
         checked = lifecycle.check_grants(listed if grants is None else grants)
+        given, enclosure = settings.split(options)
         self._spec: dict[str, Any] = {
             "name": name,
             "image": None,
@@ -55,6 +56,7 @@ class Attaching:
             "context": lifecycle.check_context(context),
             "workspace": None if workspace is None else lifecycle.check_workspace(workspace),
             "enclosure": settle(enclosure, Path()),
+            "settings": given,
             "session": mode == "session",
         }
 
@@ -98,7 +100,7 @@ class Attaching:
             return journal.write(job, record)
 
     def _take_up(self, journal: Journal, found: State) -> Run:
-        for name in ("context", "workspace", "enclosure"):
+        for name in ("context", "workspace", "enclosure", "settings"):
             if self._spec[name] and self._spec[name] != found.spec[name]:
                 raise BadInput(
                     f"Process {found.pid} started with the {name} {found.spec[name]!r}, which "

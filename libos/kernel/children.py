@@ -10,7 +10,7 @@ from libos.audit.records import Leaf
 from libos.capabilities.grants import Grant
 from libos.documents import Document, read_text, unknown
 from libos.errors import BadInput, Denied
-from libos.kernel import images
+from libos.kernel import enclosure, images
 from libos.kernel.images import Loaded
 from libos.kernel.run import Run
 from libos.kernel.state import State
@@ -18,7 +18,7 @@ from libos.kernel.tools import HostTool
 from libos.memory.branch import Branch
 
 CACHED_IMAGES = 256
-_OPERATORS_KEYS = ("program", "secrets", "env", "expose", "forward", "sandbox", "limits", "policy")
+_OPERATORS_KEYS = ("program", "policy", *enclosure.KEYS, "priority", "weight", "prices", "skills")
 
 
 class Source:
@@ -74,6 +74,7 @@ class Source:
         if self.written:
             kept = ("sandbox", "limits")
             spec["enclosure"] = {k: v for k, v in above["enclosure"].items() if k in kept}
+        spec["settings"] = above["settings"] | spec["settings"]
         spec |= {name: above[name] for name in ("context", "workspace", "born")}
         spec |= {"parent": parent.pid, "session": False, "grants_left_out": False}
         spec["policy"] = parent.policy.path and str(parent.policy.path)

@@ -18,7 +18,7 @@ from libos.capabilities.budget import parse_budget
 from libos.capabilities.grants import Grant
 from libos.documents import Document, Problem, read_text, unknown
 from libos.errors import BadInput
-from libos.kernel import enclosure
+from libos.kernel import enclosure, settings
 from libos.kernel.failures import summary
 from libos.kernel.tools import HostTool, by_name, host_tool
 from libos.models.providers import check_name
@@ -45,6 +45,15 @@ class Image(BaseModel):
     expose: Any = []
     forward: Any = []
     secrets: Any = {}
+    priority: Any = None
+    weight: Any = None
+    prices: Any = None
+    schemas: Any = None
+    window: Any = None
+    skills: Any = None
+
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key in settings.KEYS if (value := getattr(self, key)) is not None}
 
     def enclosure(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in enclosure.KEYS}
@@ -128,6 +137,7 @@ class Loaded:
             "image": {"path": str(self.path), **kept},
             "grants": [*(image.grants or ()), *implied],
             "enclosure": enclosure.settle(image.enclosure(), self.folder),
+            "settings": image.settings(),
             "grants_left_out": image.grants is None,
             "budget": budget_of(image),
         }
@@ -160,6 +170,7 @@ def _problems(image: Image) -> Iterator[Problem]:
     if image.command is not None and not "".join(image.command).strip():
         yield ("command",), "is empty"
     yield from enclosure.problems(image.enclosure())
+    yield from settings.problems(image.settings())
     if image.instructions and image.model is None:
         yield ("instructions",), "only a `model:` image has instructions"
     for key in ("grants", "policy"):

@@ -14,7 +14,6 @@ from libos.kernel.attached import Attached
 from libos.kernel.attaching import Attaching
 from libos.kernel.branches import Branches
 from libos.kernel.callers import forget_loops
-from libos.kernel.enclosure import Enclosure
 from libos.kernel.hosting import Foreground, serve
 from libos.kernel.inspector import PathLike
 from libos.kernel.operator import who
@@ -24,6 +23,7 @@ from libos.kernel.replay import Changed, Replayed, replay, what_if
 from libos.kernel.reports import Report
 from libos.kernel.run import Run, Watch
 from libos.kernel.runner import Program
+from libos.kernel.settings import Settings
 from libos.kernel.state import fold_state
 from libos.kernel.tools import by_name
 from libos.network.secrets import NONE
@@ -62,7 +62,7 @@ class Kernel(Branches):
         session: bool = False,
         on_defer: Literal["wait", "raise"] = "wait",
         watch: Watch | None = None,
-        **enclosure: Unpack[Enclosure],
+        **options: Unpack[Settings],
     ) -> Attached:
         """Make the calling code a process.
 
@@ -75,7 +75,7 @@ class Kernel(Branches):
             raise BadInput("Give resume=True or session=True, not both.")
         mode = "session" if session else "resume" if resume else "new"
         attaching = Attaching(
-            name, by_name(tools), grants, budget, context, workspace, mode, enclosure
+            name, by_name(tools), grants, budget, context, workspace, mode, options
         )
         attaching.policy, attaching.on_defer, attaching.watch = self._policy, on_defer, watch
         journal = self._journal()

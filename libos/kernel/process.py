@@ -32,6 +32,7 @@ from libos.network.secrets import placeholders
 
 if TYPE_CHECKING:
     from libos.kernel.images import Image
+    from libos.kernel.primitives.memory import Memory
     from libos.network.messages import Response
 
 T = TypeVar("T")
@@ -70,6 +71,12 @@ class Process(Family):
     @property
     def fs(self) -> Files:
         return Files(self)
+
+    @property
+    def memory(self) -> "Memory":
+        from libos.kernel.primitives.memory import Memory
+
+        return Memory(self)
 
     @property
     def bare(self) -> "Process":

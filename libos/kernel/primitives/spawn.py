@@ -149,8 +149,8 @@ def _inherit(own: dict[str, int], parents: dict[str, int]) -> dict[str, int]:
     """Other budgets add up along the tree. These bound each command, so they are handed down."""
     bounds = {name: most for name, most in parents.items() if name.startswith("exec.")}
     for name, most in own.items():
-        usual = allowances.MOST.get(name.removeprefix("exec.")) if "." in name else None
-        bounds[name] = min(most, bounds.get(name, usual or most))
+        usual = allowances.USUAL[name.removeprefix("exec.")] if "." in name else most
+        bounds[name] = min(most, bounds.get(name, usual * limits.EXEC_RAISE))
     return bounds
 
 
