@@ -104,4 +104,6 @@ def agentctl(files, home):
     env = {**os.environ, "LIBOS_HOME": str(home), "PYTHONDONTWRITEBYTECODE": ""}
     command = [AGENTCTL, "exec", "--", "true"]
     quiet = {"stdin": subprocess.DEVNULL, "capture_output": True}
-    return timed(lambda: subprocess.run(command, cwd=files, env=env, check=True, **quiet))[0]
+    seconds, done = timed(lambda: subprocess.run(command, cwd=files, env=env, text=True, **quiet))
+    expect(f"status, after {done.stderr}", done.returncode, 0)
+    return seconds

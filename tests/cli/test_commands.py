@@ -60,6 +60,7 @@ def test_changes_reach_the_folder_only_on_apply(written):
         "pid": written,
         "applied": ["notes.md"],
         "ignored": ["build/out"],
+        "left_out": [],
     }
     assert Path("notes.md").read_text() == "new\n"
     agentctl("apply", written, "--ignored")
