@@ -1,15 +1,20 @@
 """The tools that wrap primitives. A class's docstring and fields are what the model reads."""
 
 from abc import abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from libos import limits
 from libos.errors import Denied
 from libos.kernel.process import Process
+from libos.models.draft import Json
 
 NOTE_CHARS = 200  # room in a result for saying where to read on
+
+
+def listed(value: Any) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
 
 
 class Builtin(BaseModel):
@@ -17,6 +22,19 @@ class Builtin(BaseModel):
 
     op: ClassVar[str]  # offered to a process that has a grant for this
     also: ClassVar[str] = ""  # and for this
+    changes_catalog: ClassVar[bool] = False  # the loop reads the catalog again after a call
+
+    @classmethod
+    def offered(cls, catalog: Json) -> bool:
+        """Whether the tool is of use to the process whose catalog this is."""
+        return {cls.op, cls.also or cls.op} <= {
+            op for grant in catalog["grants"] for op in listed(grant["op"])
+        }
+
+    @classmethod
+    def describe(cls, catalog: Json) -> str:
+        """What to add to the docstring for that process."""
+        return ""
 
     @abstractmethod
     async def run(self, proc: Process) -> object: ...

@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import count
 from pathlib import PurePosixPath
-from typing import Any
 
 from libos.errors import InvalidCall
 from libos.kernel.process import Process
 from libos.models.draft import Json, legal_name
 from libos.models.reply import ToolCall
-from libos.tools.builtin import BUILTINS, Builtin
+from libos.tools import extending
+from libos.tools.builtin import BUILTINS, Builtin, listed
 
 _TARGETS = {"fs.read": "paths", "fs.write": "paths", "exec": "commands", "net": "URLs"}
 Segments = tuple[str, ...]
@@ -24,6 +24,7 @@ class Job:
     run: Callable[[Process], Awaitable[object]]
     paths: tuple[Segments, ...] = ()
     writes: bool = False
+    changes_catalog: bool = False
 
     def clashes(self, other: "Job") -> bool:
         return (self.writes or other.writes) and any(
@@ -46,9 +47,8 @@ class Toolbox:
             taken.add(name)
             self._hosted[name] = tool["name"]
             self.specs.append({**tool, "name": name})
-        ops = {op for grant in catalog["grants"] for op in _listed(grant["op"])}
-        for name, builtin in BUILTINS.items():
-            if {builtin.op, builtin.also or builtin.op} <= ops and name not in self._hosted:
+        for name, builtin in (BUILTINS | extending.TOOLS).items():
+            if builtin.offered(catalog) and name not in self._hosted:
                 self._builtin[name] = builtin
                 self.specs.append(_spec(name, builtin, catalog))
 
@@ -66,7 +66,8 @@ class Toolbox:
         if name := self._hosted.get(call.name):
             return Job(lambda proc: proc.call(name, **arguments))
         tool = self._builtin[call.name].model_validate(arguments)
-        return Job(tool.run, tuple(map(_segments, tool.paths())), writes=tool.op != "fs.read")
+        paths = tuple(map(_segments, tool.paths()))
+        return Job(tool.run, paths, tool.op != "fs.read", tool.changes_catalog)
 
 
 def _segments(path: str) -> Segments:
@@ -78,13 +79,14 @@ def _segments(path: str) -> Segments:
 def _spec(name: str, builtin: type[Builtin], catalog: Json) -> Json:
     schema = builtin.model_json_schema()
     description = " ".join(schema["description"].split())
+    description = f"{description} {builtin.describe(catalog)}".strip()
     if what := _TARGETS.get(builtin.op):
-        grants = [grant for grant in catalog["grants"] if builtin.op in _listed(grant["op"])]
+        grants = [grant for grant in catalog["grants"] if builtin.op in listed(grant["op"])]
         description += f" Granted {what}: {'; '.join(map(_scope, grants))}"
     if builtin.op in ("exec", "net"):
         for variable, (placeholder, hosts) in catalog["secrets"].items():
             held = f"${variable}" if builtin.op == "exec" else placeholder
-            description += f"\nIn a header for {', '.join(_listed(hosts))}, {held} is a credential."
+            description += f"\nIn a header for {', '.join(listed(hosts))}, {held} is a credential."
     parameters = {
         "type": "object",
         "properties": {field: _simple(entry) for field, entry in schema["properties"].items()},
@@ -100,9 +102,5 @@ def _simple(entry: Json) -> Json:
 
 
 def _scope(grant: Json) -> str:
-    scope = ", ".join(_listed(grant.get("target") or "**"))
-    return f"{scope} except {', '.join(_listed(grant['except']))}" if grant.get("except") else scope
-
-
-def _listed(value: Any) -> list[str]:
-    return [value] if isinstance(value, str) else list(value)
+    scope = ", ".join(listed(grant.get("target") or "**"))
+    return f"{scope} except {', '.join(listed(grant['except']))}" if grant.get("except") else scope
