@@ -1,19 +1,14 @@
 """A command's changes: judged path by path as `fs.write`, then committed whole or set aside."""
 
 import os
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from libos.audit.records import Leaf
 from libos.audit.store import Store
 from libos.capabilities.action import Action
-from libos.documents import Document
 from libos.errors import Conflict
 from libos.kernel.failures import printable
 from libos.kernel.judge import Authority, Ruling, merge
-from libos.policy.baseline import GIT
-from libos.policy.policy import Policy
-from libos.policy.rules import Reader
 
 NAMED_PATHS = 5  # in a reason
 
@@ -41,7 +36,7 @@ class ChangeSet(NamedTuple):
 
 def judge(actions: list[Action], authority: Authority) -> tuple[Ruling, list[str]]:
     """The ruling on the whole, and the paths that are not permitted."""
-    rulings = [_rule(action, authority) for action in actions]
+    rulings = [authority.rule(action) for action in actions]
     whole = merge(rulings)
     pairs = list(zip(actions, rulings, strict=True))
     held = [action.target for action, ruling in pairs if ruling.verdict != "permit"]
@@ -51,21 +46,6 @@ def judge(actions: list[Action], authority: Authority) -> tuple[Ruling, list[str
         named = printable(", ".join(paths[:NAMED_PATHS]))
         whole = whole._replace(reason=f"The command wrote {named}{more}. {whole.reason}")
     return whole, held
-
-
-def _rule(action: Action, authority: Authority) -> Ruling:
-    """An inert change still needs its grant, and the consent of every other rule."""
-    ruling = authority.rule(action)
-    if GIT in ruling.rules and "inert" in action.args:
-        return authority._replace(policy=_without_git_rule(authority.policy)).rule(action)
-    return ruling
-
-
-@lru_cache(maxsize=8)
-def _without_git_rule(policy: Policy) -> Policy:
-    reader = Reader(Document(policy.text, "policy").data)
-    reader.baseline = [rule for rule in reader.baseline if rule.id != GIT]
-    return Policy(policy.text, reader)
 
 
 def permitted(store: Store, tree: str, leaf: Leaf, said: dict[str, Any]) -> tuple[str, list[str]]:

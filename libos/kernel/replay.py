@@ -79,8 +79,11 @@ def what_if(state: State, policy: Policy) -> list[Changed]:
         if "policy" not in leaf or "by" in leaf:
             continue  # needs no consent, or was refused whatever the policy says
         action = request.action()
-        actions = [Action(op, os.fsdecode(at), {"do": do}) for op, at, do in notes.get("also", ())]
-        actions += [] if step.op == "fs.write" and action.args["do"] == "commit" else [action]
+        actions = [Action(op, os.fsdecode(at), args) for op, at, args in notes.get("also", ())]
+        if step.op != "fs.write" or action.args["do"] not in ("commit", "merge"):
+            actions.append(action)
+        if not actions:
+            continue
         how = {flag: flag in notes for flag in ("folder", "named")}
         decisions = [
             policy.decide(each, state.spec["context"], now=leaf["time"], **how) for each in actions

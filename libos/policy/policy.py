@@ -13,7 +13,7 @@ from libos.capabilities.action import OPS, Action
 from libos.capabilities.commands import Command, parts
 from libos.capabilities.targets import canonical, refusal
 from libos.documents import Document, read_text
-from libos.policy.baseline import PRIVATE_NET, is_private
+from libos.policy.baseline import GIT, PRIVATE_NET, is_private
 from libos.policy.conditions import Facts
 from libos.policy.index import Index, Selection
 from libos.policy.rules import Reader, Rule
@@ -103,6 +103,8 @@ class Policy:
                 node.collect(args, facts, hits)
             if op == "net" and effect == "deny" and (named or not is_private(target)):
                 hits = [at for at in hits if self._ids[at] != PRIVATE_NET]
+            if hits and op == "fs.write" and args.get("inert") is True:
+                hits = [at for at in hits if self._ids[at] != GIT]
             if not hits:
                 continue
             if len(hits) == 1:

@@ -46,7 +46,7 @@ def _from(folder: str, path: str) -> str:
 
 
 def also(actions: list[Action]) -> list[list[Any]]:
-    return [[op, os.fsencode(path), args["do"]] for op, path, args in actions]
+    return [[op, os.fsencode(path), args] for op, path, args in actions]
 
 
 class FileRead(FileCall):
