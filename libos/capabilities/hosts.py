@@ -6,8 +6,6 @@ from ipaddress import ip_address
 from libos.capabilities.selectors import Selector
 from libos.capabilities.urls import UrlPattern
 
-_ANYWHERE = UrlPattern("*", wide=False)
-
 
 def is_loopback(host: str) -> bool:
     try:
@@ -18,7 +16,7 @@ def is_loopback(host: str) -> bool:
 
 def targets(selector: Selector) -> list[UrlPattern]:
     patterns = selector.patterns["net"][0] if "net" in selector.ops else ()
-    return [each if isinstance(each, UrlPattern) else _ANYWHERE for each in patterns]
+    return [each if isinstance(each, UrlPattern) else UrlPattern("*", False) for each in patterns]
 
 
 def names(selector: Selector, url: str) -> bool:
