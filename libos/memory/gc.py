@@ -23,6 +23,7 @@ class Freed(NamedTuple):
 def collect(store: Store, roots: Callable[[], tuple[set[str], set[str], set[str]]]) -> Freed:
     """`roots` gives the trees, other blobs and undo ids to keep, inside the write transaction."""
     home = store.home
+    private.wait_for_cleaner()
     with ExitStack() as held:
         bin = private.claim(held, home)
         with ExitStack() as alone:
@@ -58,8 +59,8 @@ def _wait_for_pins(held: ExitStack, home: Path) -> None:
                 return
         if time.monotonic() > deadline:
             raise LibosError(
-                "Nothing was freed, because a snapshot or a command is still writing to the "
-                "store. Try again when it has ended."
+                "Nothing was freed, because a snapshot or a command's changes are still being "
+                "written to the store. Try again in a moment."
             )
         time.sleep(0.02)
 

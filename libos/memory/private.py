@@ -4,7 +4,9 @@ import fcntl
 import os
 import secrets
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from libos.audit.store import Store
@@ -38,6 +40,21 @@ def claim(held: ExitStack, home: Path) -> Path:
         if lock(held, folder, fcntl.LOCK_EX):  # unless a sweep came first
             held.callback(remove, folder)
             return folder
+
+
+@cache
+def _cleaner(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "libos-cleaner")
+
+
+def close_later(held: ExitStack) -> None:
+    """Removing even empty folders takes milliseconds, which the caller need not wait for."""
+    _cleaner(os.getpid()).submit(held.pop_all().close)
+
+
+def wait_for_cleaner() -> None:
+    if _cleaner.cache_info().currsize:
+        _cleaner(os.getpid()).submit(int).result()
 
 
 def sweep(home: Path) -> None:

@@ -236,10 +236,7 @@ async def test_gc_takes_nothing_from_a_running_command(kernel, attach, home, unt
 
     def collect():
         until(lambda: [*home.glob("stages/*/upper/started")])
-        try:
-            kernel.gc()
-        except libos.LibosError as error:
-            assert "Nothing was freed" in str(error)
+        kernel.gc()
         next(home.glob("stages/*/upper/started")).write_text("go")
 
     async with attach() as proc:
@@ -396,3 +393,13 @@ def test_a_rebase_that_stops_and_a_file_named_head_are_kept(kernel, attach):
         run(proc, "git add a; GIT_EDITOR=true git rebase --continue")
     kernel.apply("p")
     assert shell(CHECK) == "?? head\nsrc/b\n"
+
+
+async def test_a_childs_commands_start_in_its_working_folder(kernel, write, folder):
+    write("sub/a", "")
+    grants = [{"op": ["exec", "spawn", "fs.read"]}]
+    async with kernel.attach("boss", grants=grants, workspace=folder) as proc:
+        pid = await proc.spawn({"command": "ls"}, grants=[{"op": "fs.read"}], cwd="sub")
+        assert (await proc.wait(pid))["stdout"] == "a\n"
+        with pytest.raises(libos.ProcessError, match="working folder none is missing"):
+            await proc.wait(await proc.spawn({"command": "ls"}, cwd="none"))

@@ -51,7 +51,7 @@ def test_an_undo_is_kept_only_while_it_is_on_record(work):
 
 def test_nothing_is_freed_beside_a_pin_or_from_a_damaged_store(work, monkeypatch):
     monkeypatch.setattr(limits, "GC_WAIT_SECONDS", 0.05)
-    with pinned(work.store), pytest.raises(LibosError, match="still writing"):
+    with pinned(work.store), pytest.raises(LibosError, match="still being written"):
         work.start(FILES)
         collect(work)
     with pytest.raises(Tampered):

@@ -22,6 +22,7 @@ from libos.kernel.history import IDEMPOTENT, INTERNAL
 from libos.kernel.primitives.fs import also
 from libos.kernel.run import Run
 from libos.kernel.state import State
+from libos.memory.branch import Branch
 
 if TYPE_CHECKING:
     from libos.kernel.process import Process
@@ -93,6 +94,10 @@ class ExecCall(Call):
             name: allowances.allow(name, given.get(name), asked.get(name), account.budget)
             for name in allowances.USUAL
         }
+        if run.workspace and state.tree and state.cwd != ".":
+            branch = Branch(run.journal.store, run.workspace, state.tree)
+            if branch.kind(branch.resolve(state.cwd)) != "folder":
+                raise InvalidCall(f"The working folder {state.cwd} is missing. Write a file in it.")
         self._tree, self._authority = state.tree, run.authority(state, account, None).frozen()
         return commands.actions(args.get("argv", self.target), args)
 
@@ -103,12 +108,11 @@ class ExecCall(Call):
         return state.tree
 
     def perform(self) -> Leaf:
-        from libos.memory.private import claim, pinned
+        from libos.memory.private import claim, close_later, pinned
         from libos.sandbox.container.spec import Sandbox
 
         run, store = self.run, self.run.journal.store
         sandbox = Sandbox(**run.spec["enclosure"].get("sandbox", {}))
-        self._held.enter_context(pinned(store))
         with ExitStack() as stack:
             if run.workspace is None or self._tree is None:
                 return self._run(sandbox, Path("/tmp"), [], claim(stack, store.home), [])
@@ -116,10 +120,14 @@ class ExecCall(Call):
             hidden = [*map(printable, stage.hid[: limits.EXEC_LISTED_PATHS])]
             if hidden and run.watch.hidden:
                 run.watch.hidden(stage.hid)
+            cwd = run.workspace / run.spec.get("cwd", ".")
             try:
-                value = self._run(sandbox, run.workspace, stage.mounts, stage.scratch, hidden)
+                value = self._run(sandbox, cwd, stage.mounts, stage.scratch, hidden)
             finally:
+                self._held.enter_context(pinned(store))
                 self._collect(stage, self._tree)
+            if not (value["limit"] or self._changes):  # else the room may be needed at once
+                close_later(stack)
             skipped = [*stage.skipped.items()][: limits.EXEC_LISTED_PATHS]
             value["notes"] += [printable(f"{path} was not kept: {why}") for path, why in skipped]
             return value
@@ -146,6 +154,7 @@ class ExecCall(Call):
         from libos.sandbox.container.spec import Limits, Spec
 
         run, enclosure, amounts = self.run, self.run.spec["enclosure"], {**self._limits}
+        aliases = run.spec.get("aliases", ())
         time, stdin = amounts.pop("time"), self.args.get("stdin", b"")
         env = {name: os.environ.get(name, "") for name in enclosure.get("env", ())}
         env |= {"LIBOS_GOAL": run.spec["goal"].replace("\0", "")} if run.spec["goal"] else {}
@@ -161,6 +170,7 @@ class ExecCall(Call):
                 cwd=cwd,
                 scratch=scratch,
                 mounts=mounts,
+                aliases={Path(alias): Path(run.spec["workspace"]) for alias in aliases},
                 env=env | run.secrets.env | (egress.env if egress else {}),
                 expose=[*map(Path, enclosure.get("expose", ()))],
                 masked=run.protected.private,

@@ -49,6 +49,10 @@ def layout(spec: Spec) -> Layout:
         *host.steps,
         *map(_mount, spec.mounts),
     ]
+    taken = [Path(step[-1]) for step in steps[2:]]
+    for alias, folder in spec.aliases.items():
+        if not (within(alias, taken) or any(within(each, [alias]) for each in (home, *taken))):
+            steps.append(("--symlink", str(folder), str(alias)))
     seals = list(host.seals)
     for at, secret in view.masked_in_mounts(spec).items():
         _hide(at, secret.is_dir(), steps, seals)

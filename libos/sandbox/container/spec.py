@@ -49,6 +49,8 @@ class Spec:
     scratch: Path
     """An empty private folder, for the command's home and /tmp. The caller removes it."""
     mounts: list[Mount] = field(default_factory=list)
+    aliases: dict[Path, Path] = field(default_factory=dict)
+    """Other names of mounted folders, which become links to them."""
     env: dict[str, str] = field(default_factory=dict, repr=False)
     expose: list[Path] = field(default_factory=list)
     """Host paths to show read-only."""
@@ -69,7 +71,8 @@ class Spec:
         if not self.argv or not self.argv[0]:
             raise BadInput("The command is empty.")
         # A NUL would end one of bubblewrap's options and begin another.
-        paths = [self.cwd, *self.expose, *self.files, *(mount.at for mount in self.mounts)]
+        paths = [self.cwd, *self.expose, *self.files, *self.aliases]
+        paths += [mount.at for mount in self.mounts]
         if "\0" in "".join([*self.argv, *self.env.values(), *map(str, paths)]):
             raise BadInput("A command, its paths and its environment can't hold a NUL character.")
         for name in self.env:
