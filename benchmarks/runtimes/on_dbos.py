@@ -10,9 +10,7 @@ from benchmarks.lap import Tally, pay, pay_async
 from benchmarks.timing import expect
 
 
-@contextmanager
-def sides(folder):
-    path, tally = folder / "dbos.db", Tally()
+def configure(path):
     with closing(sqlite3.connect(path)) as db:
         db.execute("PRAGMA journal_mode = WAL")  # faster than its default, and the file keeps it
     DBOS(
@@ -26,6 +24,12 @@ def sides(folder):
             "enable_otlp": False,
         }
     )
+
+
+@contextmanager
+def sides(folder):
+    path, tally = folder / "dbos.db", Tally()
+    configure(path)
     step, step_async = DBOS.step()(pay), DBOS.step()(pay_async)
 
     # A workflow's arguments are stored, so the lap can't be one.
@@ -58,3 +62,31 @@ def sides(folder):
         (found,) = db.execute("SELECT count(*) FROM operation_outputs").fetchone()
         expect("DBOS's recorded results", found, tally.calls)
         expect("DBOS's journal", db.execute("PRAGMA journal_mode").fetchone(), ("wal",))
+
+
+@contextmanager
+def starters(folder):
+    """The ways to start an empty workflow and have its result, as functions of how many times."""
+    path, results = folder / "workflows.db", []
+    configure(path)
+
+    @DBOS.workflow()
+    def echo(goal):
+        return goal
+
+    def direct(count):
+        results.extend(echo(str(n)) == str(n) for n in range(count))
+
+    def by_handle(count):
+        handles = (DBOS.start_workflow(echo, str(n)) for n in range(count))
+        results.extend(handle.get_result() == str(n) for n, handle in enumerate(handles))
+
+    DBOS.launch()
+    try:
+        yield {"DBOS": direct, "DBOS, by handle": by_handle}
+    finally:
+        DBOS.destroy()
+    with closing(sqlite3.connect(path)) as db:
+        sql = "SELECT count(*) FROM workflow_status WHERE status = 'SUCCESS'"
+        expect("DBOS's finished workflows", db.execute(sql).fetchone(), (len(results),))
+    expect("DBOS's results", set(results), {True})

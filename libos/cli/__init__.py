@@ -8,6 +8,8 @@ _MODULES = (
     "init",
     "running",
     "sandboxed",
+    "serving",
+    "listing",
     "inspecting",
     "requests",
     "control",

@@ -31,6 +31,8 @@ class Attendant:
     def __init__(self, kernel: "libos.Kernel", pid: str, progress: Progress) -> None:
         self.requests: queue.SimpleQueue[libos.Request | None] = queue.SimpleQueue()
         self._kernel, self._pid, self._progress = kernel, pid, progress
+        self._seen: set[str] = set()
+        self._notice = ""
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._attend, daemon=True)
         self._error: Exception | None = None
@@ -60,17 +62,32 @@ class Attendant:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _next(self) -> "libos.Request | None":
-        was_paused = False
         while not self._over.is_set():
             try:
-                return self.requests.get(timeout=5 * _POLL_SECONDS)
+                request = self.requests.get(timeout=5 * _POLL_SECONDS)
             except queue.Empty:
-                paused = self._kernel.show(self._pid).state == "paused"
-            if paused and not was_paused:
-                advice = f"`agentctl resume {self._pid}` in another terminal carries it on"
-                self._progress.line(f"Paused. {advice}, and Ctrl-C leaves it.", "yellow")
-            was_paused = paused
+                self._look()
+                continue
+            if request is None:
+                break
+            if request.id not in self._seen:
+                self._seen.add(request.id)
+                return request
         return None
+
+    def _look(self) -> None:
+        """Descendants that are evicted, or that a server runs, announce nothing here."""
+        report, pid = self._kernel.show(self._pid), self._pid
+        for request in self._kernel.requests_below(pid):
+            self.requests.put(request)
+        notice = ""
+        if report.state == "paused":
+            notice = f"Paused. `agentctl resume {pid}` in another terminal carries it on"
+        elif "mail" in report.waits_for and not report.children:
+            notice = f"Waiting for a message. `agentctl send {pid} VALUE` sends one"
+        if notice and notice != self._notice:
+            self._progress.line(f"{notice}, and Ctrl-C leaves it.", "yellow")
+        self._notice = notice
 
     def _put(self, request: "libos.Request") -> None:
         if not self._is_open(request):
@@ -116,7 +133,7 @@ class Attendant:
         tell(f"{prompt} ", "bold", end="")
         while not select.select([0], [], [], _POLL_SECONDS)[0]:
             if not self._is_open(request):
-                still_waits = request.id in self._open_ids()
+                still_waits = self._waits(request)
                 tell("" if still_waits else "\nIt was answered elsewhere, or withdrawn.")
                 raise _Moot
         line = os.read(0, 65536)
@@ -126,7 +143,7 @@ class Attendant:
         return line.decode(errors="replace").strip()
 
     def _is_open(self, request: "libos.Request") -> bool:
-        return not self._over.is_set() and request.id in self._open_ids()
+        return not self._over.is_set() and self._waits(request)
 
-    def _open_ids(self) -> list[str]:
-        return [each.id for each in self._kernel.approvals(self._pid)]
+    def _waits(self, request: "libos.Request") -> bool:
+        return any(each.id == request.id for each in self._kernel.approvals(request.pid))

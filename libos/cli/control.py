@@ -5,14 +5,16 @@ from typing import Annotated, Any
 import typer
 
 import libos
-from libos.cli.arguments import By, Pid, parse_args, parse_json, parse_pairs
+from libos.cli.arguments import AnyPid, By, Pid, parse_args, parse_json, parse_pairs
+from libos.cli.closing import advise_going_on
 from libos.cli.commands import app, command
 from libos.cli.output import emit, tell
+from libos.cli.rendering import fields
 
 
 @command(app)
 def pause(pid: Pid, by: By = None) -> None:
-    """Let a process start no more calls until it is resumed."""
+    """Let a process and all below it start no more calls until it is resumed."""
     with libos.Kernel() as kernel:
         kernel.pause(pid, by)
         report = kernel.show(pid)
@@ -21,12 +23,43 @@ def pause(pid: Pid, by: By = None) -> None:
 
 
 @command(app)
-def kill(pid: Pid, by: By = None) -> None:
-    """End a process for good."""
+def kill(
+    pid: AnyPid = None,
+    all: Annotated[
+        bool, typer.Option("--all", help="The emergency stop: every process of the store.")
+    ] = False,
+    by: By = None,
+) -> None:
+    """End a process and all below it, for good."""
+    if all == (pid is not None):
+        raise libos.BadInput("Give either a PID or --all.")
     with libos.Kernel() as kernel:
-        kernel.kill(pid, by)
+        if pid is None:
+            killed = kernel.kill_all(by)
+            count = f"{len(killed):,} process{'es' * (len(killed) != 1)}"
+            return emit({"killed": killed}, f"Killed {count}.")
+        pid = kernel.find(pid)
+        killed = kernel.kill(pid, by)
         report = kernel.show(pid)
-    emit(report, f"Killed {report.pid}.")
+    below = len(killed) - (pid in killed)
+    parts = [pid] * (pid in killed) + [f"{below:,} below it"] * bool(below)
+    return emit(fields(report) | {"killed": killed}, f"Killed {' and '.join(parts)}.")
+
+
+@command(app)
+def send(
+    pid: Pid,
+    value: Annotated[str, typer.Argument(metavar="VALUE", help="Text, unless --parse.")],
+    parse: Annotated[bool, typer.Option("--parse", help="Read VALUE as JSON.")] = False,
+    by: By = None,
+) -> None:
+    """Put a message in a process's mailbox."""
+    message = parse_json("--parse", value) if parse else value
+    with libos.Kernel() as kernel:
+        pid = kernel.find(pid)
+        kernel.send(pid, message, by)
+        emit({"pid": pid, "sent": message}, f"Sent to {pid}.")
+        advise_going_on(kernel, pid)
 
 
 @command(app)
@@ -50,10 +83,7 @@ def grant(
     spec: dict[str, Any] = {"op": _one_or_list(op), "target": _one_or_list(target)}
     spec |= {"args": None if args is None else parse_args(args), "uses": uses, "expires": expires}
     spec = {key: value for key, value in spec.items() if value is not None}
-    totals = {
-        name: amount if name.startswith("exec.") else parse_json(f"--budget {name}", amount)
-        for name, amount in parse_pairs("--budget", budget).items()
-    }
+    totals = {name: _amount(text) for name, text in parse_pairs("--budget", budget).items()}
     if not (op and target) and (spec or not totals):
         raise libos.BadInput("Give both --op and --target, or --budget alone.")
     with libos.Kernel() as kernel:
@@ -66,6 +96,14 @@ def grant(
     )
 
 
+def _amount(text: str) -> Any:
+    """A number, or else text such as 2h for the kernel to read."""
+    try:
+        return parse_json("--budget", text)
+    except libos.BadInput:
+        return text
+
+
 def _one_or_list(values: list[str] | None) -> str | list[str] | None:
     return values[0] if values and len(values) == 1 else values or None
 
@@ -76,7 +114,7 @@ def revoke(
     grants: Annotated[list[str], typer.Argument(metavar="GRANT_ID", help="As `show` lists them.")],
     by: By = None,
 ) -> None:
-    """Take grants from a process and its forks, for good."""
+    """Take grants from a process, its forks and its descendants, for good."""
     with libos.Kernel() as kernel:
         kernel.revoke(pid, *grants, by=by)
         pid = kernel.show(pid).pid

@@ -6,23 +6,12 @@ import typer
 
 import libos
 from libos.cli.arguments import Pid
+from libos.cli.closing import awaited, requests_text, why_paused
 from libos.cli.commands import app, command
-from libos.cli.output import emit, is_json, table, tell
-from libos.cli.rendering import action, brief, exact, local_time, request_text, to_json
+from libos.cli.output import emit, is_json, table
+from libos.cli.rendering import action, brief, exact, fields, local_time, one_line, to_json
 
-
-@command(app)
-def ps(
-    all: Annotated[bool, typer.Option("--all", "-a", help="Also those that have ended.")] = False,
-) -> None:
-    """List processes, oldest first."""
-    with libos.Kernel() as kernel:
-        found = kernel.ps(all)
-    rows = [(p.pid, p.state, p.steps, local_time(p.started), p.parent, p.name) for p in found]
-    header = ("PID", "STATE", "STEPS", "STARTED", "PARENT", "NAME")
-    emit(found, table([header, *rows]) if found else "")
-    if not found and not is_json():
-        tell("No processes." if all else "No unfinished processes. --all lists ended ones too.")
+SHOWN_CHILDREN = 20
 
 
 @command(app)
@@ -30,8 +19,14 @@ def show(pid: Pid) -> None:
     """Show a process's state, grants, budget and requests."""
     with libos.Kernel() as kernel:
         report = kernel.show(pid)
+        below = kernel.requests_below(report.pid)
     names = ("pid", "name", "state", "parent", "steps", "goal", "image", "policy", "workspace")
     rows = [(name, getattr(report, name)) for name in names]
+    rows += [("paused", why_paused(report)), ("waits for", awaited(report, below))]
+    rows += [("mail", f"{report.mail:,} not yet received" if report.mail else None)]
+    more = len(report.children) - SHOWN_CHILDREN
+    rows += [("child", child) for child in report.children[-SHOWN_CHILDREN:]]
+    rows += [("child", f"and {more:,} older ones" if more > 0 else None)]
     rows += [("changes", "not applied" if report.changed else None)]
     rows += [("started", local_time(report.started))]
     rows += [("context", f"{name}={exact(value)}") for name, value in report.context.items()]
@@ -47,13 +42,25 @@ def show(pid: Pid) -> None:
     rows += [("result", None if report.result is None else exact(report.result))]
     rows += [("error", report.error)]
     known = table(row for row in rows if row[1] not in (None, ""))
-    emit(report, "\n\n".join([known, *map(request_text, report.requests)]))
+    requests = requests_text([*report.requests, *below], advice=False)
+    emit(fields(report) | {"requests_below": below}, "\n\n".join([known, *requests]))
 
 
 @command(app)
-def log(pid: Pid) -> None:
+def log(
+    pid: Pid,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on as steps change, until it ends.")
+    ] = False,
+) -> None:
     """List a process's calls, with their verdicts and outcomes."""
     with libos.Kernel() as kernel:
+        if follow:
+            for step in kernel.follow(pid):
+                number, verdict, outcome, rules, text = _row(step)
+                line = f"{number:>5}  {verdict:<6}  {outcome:<8}  {rules or '-'}  {text}"
+                emit(step, one_line(line))
+            return
         steps = kernel.log(pid)
     if is_json():
         for step in steps:

@@ -39,6 +39,11 @@ class Progress:
         else:
             self.line(line, "dim")
 
+    def event(self, own: str, text: str, pid: str | None, style: str) -> None:
+        """Of a process other than the one that is being run, or a warning."""
+        if pid != own:
+            self.line(f"{'':>5}  {brief(text, 400)}", style)
+
     def refusal(self, step: "libos.StepReport") -> None:
         """Beside a command's own output, only what the command can't be trusted to mention."""
         if step.parent and step.outcome in ("denied", "rejected"):

@@ -7,6 +7,7 @@ import typer
 
 import libos
 from libos.cli.arguments import AnyPid, By, Id, Ids, Note, parse_json
+from libos.cli.closing import advise_going_on
 from libos.cli.commands import app, command
 from libos.cli.output import emit, is_json, tell
 from libos.cli.rendering import action, request_text
@@ -16,7 +17,8 @@ from libos.cli.rendering import action, request_text
 def approvals(pid: AnyPid = None) -> None:
     """List approvals, questions and unknown outcomes that wait."""
     with libos.Kernel() as kernel:
-        requests = kernel.approvals(pid)
+        requests = kernel.approvals(pid) + (kernel.requests_below(pid) if pid else [])
+    requests.sort(key=lambda request: request.time)
     emit(requests, "\n\n".join(f"{request_text(each)}\n{each.advice}" for each in requests))
     if not requests and not is_json():
         tell("Nothing waits for a person.")
@@ -79,6 +81,5 @@ def _confirm(kernel: "libos.Kernel", verb: str, answers: Iterable["libos.Request
         else:
             emit(None, line)
     emit(answered)
-    for report in map(kernel.show, dict.fromkeys(request.pid for request in answered)):
-        if report.image and not report.owned and report.state not in ("done", "killed"):
-            tell(f"  agentctl resume {report.pid}  # carry on")
+    for pid in dict.fromkeys(request.pid for request in answered):
+        advise_going_on(kernel, pid)

@@ -1,4 +1,4 @@
-"""Running a process, and saying how that ended and what to type next."""
+"""Running a process, here or under a server."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -9,9 +9,10 @@ import typer
 import libos
 from libos.cli import output
 from libos.cli.arguments import Context, Pid, parse_pairs
-from libos.cli.commands import FAILED, FINE, INTERRUPTED, WAITING, app, command
+from libos.cli.closing import SERVE, advise, conclude
+from libos.cli.commands import FAILED, FINE, INTERRUPTED, app, command
 from libos.cli.output import emit, tell
-from libos.cli.rendering import applied_text, fields, one_line, request_text, result_text
+from libos.cli.rendering import applied_text, fields, result_text
 
 PolicyFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="The policy, instead of the agent's own.")
@@ -21,6 +22,9 @@ Apply = Annotated[
 ]
 Wait = Annotated[
     bool, typer.Option("--wait", help="Without a terminal, wait for answers instead of exiting 3.")
+]
+Detach = Annotated[
+    bool, typer.Option("--detach", help="Leave it for `agentctl serve`, and print its pid.")
 ]
 
 
@@ -35,20 +39,53 @@ def run(
     context: Context = None,
     apply: Apply = False,
     wait: Wait = False,
+    detach: Detach = False,
 ) -> int:
     """Start an agent from an image."""
     facts = parse_pairs("--context", context)
+    _check_alone(detach, apply, wait)
     with libos.Kernel(policy) as kernel:
-        pid = kernel.start(image, goal, workspace=workspace, context=facts)
+        pid = kernel.start(image, goal, workspace=workspace, context=facts, detach=detach)
+        if detach:
+            return _detached(kernel, kernel.show(pid))
         tell(f"Started process {pid}.", "bold")
         return carry_on(kernel, pid, apply, wait)
 
 
 @command(app)
-def resume(pid: Pid, policy: PolicyFile = None, apply: Apply = False, wait: Wait = False) -> int:
+def resume(
+    pid: Pid,
+    policy: PolicyFile = None,
+    apply: Apply = False,
+    wait: Wait = False,
+    detach: Detach = False,
+) -> int:
     """Carry on a process from where it stopped."""
+    _check_alone(detach, apply, wait)
     with libos.Kernel(policy) as kernel:
-        return carry_on(kernel, kernel.show(pid).pid, apply, wait)
+        if detach:
+            return _detached(kernel, kernel.resume_detached(pid))
+        return carry_on(kernel, kernel.find(pid), apply, wait)
+
+
+def _check_alone(detach: bool, apply: bool, wait: bool) -> None:
+    if detach and (apply or wait):
+        raise libos.BadInput(
+            "--detach returns at once, so it can't go with --apply or --wait. "
+            "Run `agentctl wait PID` afterwards, and then `agentctl apply PID`."
+        )
+
+
+def _detached(kernel: "libos.Kernel", report: "libos.Report") -> int:
+    served = kernel.is_served()
+    emit(fields(report) | {"served": served}, report.pid)
+    if served or report.owned:
+        tell(f"Process {report.pid} runs in the background.")
+    else:
+        tell(f"Process {report.pid} is detached, but nothing is serving this store.", "yellow")
+    advice = [(f"log {report.pid} --follow", "watch it"), (f"wait {report.pid}", "wait for it")]
+    advise([SERVE] * (not served and not report.owned) + advice)
+    return FINE
 
 
 @command(app)
@@ -56,17 +93,18 @@ def wait(pid: Pid) -> int:
     """Wait until a process stops, and exit as `run` would."""
     with libos.Kernel() as kernel:
         report = kernel.wait(pid)
-    emit(report, result_text(report.result))
-    return _conclude(report, [], apply=False)
+        below = kernel.requests_below(report.pid)
+        emit(fields(report) | {"requests_below": below}, result_text(report.result))
+        return conclude(kernel, report, below, [], apply=False)
 
 
 def carry_on(kernel: "libos.Kernel", pid: str, apply: bool, wait: bool) -> int:
     from libos.cli.attendant import Attendant, has_terminal
-    from libos.cli.diagnostics import Culprits, mute_interrupts
+    from libos.cli.diagnostics import Culprits, listening, mute_interrupts
     from libos.cli.progress import Progress
 
     mute_interrupts()
-    culprits, progress, interrupted = Culprits(), Progress(), False
+    culprits, progress, interrupted = Culprits(pid), Progress(), False
     attendant = Attendant(kernel, pid, progress) if wait or has_terminal() else None
     is_command = kernel.show(pid).command
     watch = libos.Watch(progress.text, progress.step, attendant.requests.put if attendant else None)
@@ -74,7 +112,7 @@ def carry_on(kernel: "libos.Kernel", pid: str, apply: bool, wait: bool) -> int:
         asks = partial(progress.beside_command, watch.request)
         watch = libos.Watch(None, progress.refusal, asks, progress.hidden, terminal=True)
     try:
-        with attendant or nullcontext():
+        with attendant or nullcontext(), listening(partial(progress.event, pid), routine=False):
             report = kernel.resume(pid, wait=attendant is not None, watch=watch)
     except KeyboardInterrupt:
         report, interrupted = kernel.show(pid), True
@@ -91,55 +129,13 @@ def carry_on(kernel: "libos.Kernel", pid: str, apply: bool, wait: bool) -> int:
         except libos.Conflict as error:
             conflict = error
         report = kernel.show(pid)
-    emit(
-        fields(report) | {"applied": applied, "conflicts": conflict.paths if conflict else []}, text
-    )
+    below = kernel.requests_below(pid)
+    more = {"applied": applied, "conflicts": conflict.paths if conflict else []}
+    emit(fields(report) | more | {"requests_below": below}, text)
     if applied:
         tell(applied_text(applied, "Applied"))
-    status = _conclude(report, [] if is_command else culprits.lines, apply)
+    status = conclude(kernel, report, below, [] if is_command else culprits.lines, apply)
     if conflict:
         tell(f"Error: {conflict}", "red")
         return FAILED
     return INTERRUPTED if interrupted and report.state == "ready" else status
-
-
-def _conclude(report: "libos.Report", culprits: list[str], apply: bool) -> int:
-    pid, state = report.pid, report.state
-    who = f"Process {pid} ({one_line(report.name)})"
-    go_on = (f"resume {pid}" + " --apply" * apply, "carry on")
-    steps = (f"log {pid}", "see its steps")
-    if state == "done":
-        tell(f"{who} is done, after {report.steps} step{'s' * (report.steps != 1)}.", "green")
-        status, advice = FINE, [steps]
-    elif state == "running":
-        tell(f"{who} is running elsewhere.")
-        status, advice = FINE, [(f"wait {pid}", "wait for it")]
-    elif state == "killed":
-        tell(f"{who} has ended. {report.error}", "red")
-        status, advice = FAILED, [steps, (f"fork {pid}", "start another from where it was")]
-    elif report.error:
-        verb = "failed" if state == "failed" else "diverged from its record, and is paused"
-        tell("\n".join([f"{who} {verb}: {report.error}", *culprits]), "red")
-        status, advice = FAILED, [steps, (go_on[0], "carry on, once the cause is mended")]
-    else:
-        for request in report.requests:
-            tell(f"{request_text(request)}\n{request.advice}\n")
-        why = {"waiting": "waits for a person", "paused": "is paused", "ready": "is not running"}
-        tell(f"{who} {why[state]}.", "yellow")
-        status, advice = (
-            WAITING,
-            [(go_on[0], "carry on" + " after answering" * (state == "waiting"))],
-        )
-    if not report.image:  # only the application that attached it can run it
-        advice = [each for each in advice if each[0] != go_on[0]]
-    if report.command and state == "failed":  # which would end in the same way again
-        advice = [steps]
-    if report.changed or report.asides:
-        advice += [(f"diff {pid}", "see the files that it changed")]
-    if report.changed:
-        advice += [(f"apply {pid}", "write them to the folder")]
-    if report.asides:
-        advice += [(f"apply {pid} --permitted", "take what is permitted of those set aside")]
-    if advice:
-        tell(output.table((f"  agentctl {line}", f"# {why}") for line, why in advice))
-    return status

@@ -10,21 +10,27 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
-
-import orjson
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from libos import limits
+from libos.audit.records import Leaf
 from libos.errors import LibosError, Stopped, StoreError
-from libos.kernel import index, lifecycle, loading, policies, trees
+from libos.kernel import events, lifecycle, loading, policies, trees
 from libos.kernel.enclosure import check_present
 from libos.kernel.history import NEVER
-from libos.kernel.journal import Journal
+from libos.kernel.journal import Job, Journal
+from libos.kernel.listing import json_list, only_follows
 from libos.kernel.process import Process
 from libos.kernel.run import Run, Watch
 from libos.kernel.runner import Program, run_to_end
+from libos.kernel.state import State
 from libos.kernel.threads import threads
 from libos.kernel.tools import HostTool
+from libos.policy.policy import Policy
+
+if TYPE_CHECKING:
+    from libos.kernel.images import Loaded
 
 log = logging.getLogger("libos")
 WAKE_BATCH = 64  # taken up in one turn of the loop
@@ -47,10 +53,12 @@ class Dispatcher:
         self.kept: Run | None = None  # in the foreground, so not evicted
         self.leaves: str | None = "ready"  # how a process that it has to let go of rests
         self.failure: BaseException | None = None
+        self.policies: dict[Path, Policy] = {}  # the files of all that it has run
         self._tasks: set[asyncio.Task[None]] = set()
         self._stirred = asyncio.Event()
         self._seen: dict[Run, tuple[int, float]] = {}  # the moves of each idle run, and since when
         self._passed: set[str] = set()  # those that can't run here
+        self._leaving: list[tuple[Run, Job]] = []
         self._swept = 0.0
         self._closed = False
 
@@ -66,25 +74,51 @@ class Dispatcher:
             soon(self._start, process, program, context=contextvars.Context())
 
     def _start(self, process: Process, program: Program) -> None:
+        run = process.run
         if self._closed:
-            return self._ended(process.run, None)
-        task = self.loop.create_task(run_to_end(process, program))
-        task.add_done_callback(partial(self._ended, process.run))
+            return self._ended(run, [], None)
+        events.began(run)
+        if run.policy.path:
+            self.policies.setdefault(run.policy.path, run.policy)
+        end: list[Leaf] = []
+        task = self.loop.create_task(run_to_end(process, program, end))
+        task.add_done_callback(partial(self._ended, run, end))
         self._tasks.add(task)
 
-    def _ended(self, run: Run, task: "asyncio.Task[None] | None") -> None:
+    def _ended(self, run: Run, end: list[Leaf], task: "asyncio.Task[None] | None") -> None:
+        """All that end in one turn of the loop are let go of in one transaction."""
         self._tasks.discard(task)
         self._seen.pop(run, None)
-        if self.live.get(run.pid) is run:
-            del self.live[run.pid]
         if task and not task.cancelled() and (error := task.exception()):
-            log.error("process lost", exc_info=error, extra={"pid": run.pid})
-            self.failure = self.failure or error
-        elif not run.released:
-            with suppress(StoreError):
-                lifecycle.release(run)
-        if not self.live or run is self.kept or self.failure:
+            self._lose(run, error)
+        if not self._leaving:
+            self.loop.call_soon(self._let_go)
+        self._leave(run, *end)
+
+    def _leave(self, run: Run, fields: Leaf | None = None, said: Leaf | None = None) -> None:
+        if not run.released:
+            job = Job(lifecycle.releasing(run, fields, said), None)
+            self._leaving.append((run, job))
+            self.journal.queue.append(job)
+
+    def _let_go(self) -> None:
+        with self.journal.store.lock:
+            leaving, self._leaving = self._leaving, []
+            try:
+                self.journal.drain()
+            finally:
+                for run, _ in leaving:
+                    self.journal.unwatch(run.pid, run.changed)
+                    if self.live.get(run.pid) is run:
+                        del self.live[run.pid]
+        for run, job in leaving:
+            self._lose(run, job.error) if job.error else events.left(self.journal, job.result)
+        if not self.live or self.failure or (self.kept and self.kept.released):
             self._stirred.set()
+
+    def _lose(self, run: Run, error: BaseException) -> None:
+        log.error("Process %s was lost: %s", run.pid, error, exc_info=error)
+        self.failure = self.failure or error
 
     async def turn(self) -> None:
         """Wait a moment, then wake and evict."""
@@ -92,58 +126,68 @@ class Dispatcher:
         await self._stirred.wait()
         timer.cancel()
         self._stirred.clear()
+        if self._closed:
+            return
         if time.monotonic() - self._swept > limits.EVICT_SECONDS / 2:
             self._sweep()
         if self.journal.store.lock.acquire(blocking=False):  # else a slow sync would stall the loop
             try:
-                now, passed = int(self.journal.clock() * 1000), _json(self._passed)
-                due = "wake <= ? AND pid NOT IN (SELECT value FROM json_each(?))"
-                pids = self._pids(due, now, passed, most=WAKE_BATCH)
+                states = self.journal.read(self._due)
             finally:
                 self.journal.store.lock.release()
-            for pid in pids:
-                self._wake(pid)
-            if len(pids) == WAKE_BATCH:
+            if states:
+                self._wake(states)
+            if len(states) == WAKE_BATCH:
                 self._stirred.set()
+
+    def _due(self, _: None) -> list[State]:
+        due = "wake <= ? AND pid NOT IN (SELECT value FROM json_each(?))"
+        pids = self._pids(due, self.journal.now, json_list(self._passed), most=WAKE_BATCH)
+        return [*map(self.journal.state, pids)]
 
     def _pids(self, where: str, *values: Any, most: int = 1) -> list[str]:
         if self.tops is not None:
-            where, values = f"{where} AND {_IN_TOPS}", (*values, _json(self.tops))
+            where, values = f"{where} AND {_IN_TOPS}", (*values, json_list(self.tops))
         sql = f"SELECT pid FROM processes WHERE {where} LIMIT {most}"
         return [pid for (pid,) in self.journal.store.query(sql, values)]
 
-    def _wake(self, pid: str) -> None:
-        journal = self.journal
-        state = journal.read(lambda _: journal.state(pid))
-        try:
-            if state.wake is None:
-                return
-            policy = policies.for_waking(journal.store, state.policy_path, state.policy_digest)
-            loaded, secrets = loading.recorded_image(state), check_present(state.spec["enclosure"])
-            lent = loading.borrowed(state, (self.tops or {}).get(state.top, {}))
-            process = loading.process_for(journal, state, policy, secrets, loaded, lent)
-        except loading.Elsewhere:
-            return self._passed.add(pid)
-        except StoreError:
-            raise
-        except LibosError as error:
-            why = f"It can't be taken up. {error}"
-            log.warning("paused", extra={"pid": pid, "why": why})
-            with suppress(LibosError):
-                journal.write(
-                    lambda _: trees.pause(journal, journal.state(pid), "libos", "fault", why)
-                )
-            return None
+    def _wake(self, states: list[State]) -> None:
+        journal, images = self.journal, dict[str, "Loaded"]()
+        ready = [found for state in states if (found := self._load(state, images))]
 
         def claim(_: None) -> None:
-            if (state := journal.state(pid)).wake is not None:  # no other owner came first
+            for process, program in ready:
+                if (state := journal.state(process.pid)).wake is None:  # another owner came first
+                    continue
                 lifecycle.claim(journal, state, process.run, top=True)
-                journal.then(partial(self.launch, process, loaded.program))
+                if self.kept and self.kept.pid == state.pid:
+                    process.run.watch, process.run.patient = self.kept.watch, self.kept.patient
+                    self.kept = process.run
+                journal.then(partial(self.launch, process, program))
 
-        if self.kept and self.kept.pid == pid:
-            process.run.watch, process.run.patient = self.kept.watch, self.kept.patient
-            self.kept = process.run
-        return journal.write(claim)
+        journal.write(claim)
+
+    def _load(self, state: State, images: dict[str, "Loaded"]) -> tuple[Process, Program] | None:
+        journal, image = self.journal, repr(state.spec["image"])
+        try:
+            policy = policies.for_waking(journal.store, state.policy_path, state.policy_digest)
+            lent = loading.borrowed(state, (self.tops or {}).get(state.top, {}))
+            loaded = images[image] = images.get(image) or loading.recorded_image(state)
+            secrets = check_present(state.spec["enclosure"])
+            process = loading.process_for(journal, state, policy, secrets, loaded, lent)
+            return process, loaded.program
+        except loading.Elsewhere:
+            self._passed.add(state.pid)
+        except StoreError:
+            raise
+        except Exception as error:  # one process that is broken must not stop the others
+            why = f"It can't be taken up. {error}"
+            log.warning("%s (%s) is paused. %s", state.pid, state.spec["name"], why)
+            with suppress(LibosError):
+                journal.write(
+                    lambda _: trees.pause(journal, journal.state(state.pid), "libos", "fault", why)
+                )
+        return None
 
     def _sweep(self) -> None:
         """The more a process would have to replay, the longer it may sit idle."""
@@ -161,16 +205,29 @@ class Dispatcher:
 
     def is_quiet(self) -> bool:
         """Whether nothing in its trees can move without a person or a message from outside."""
-        runs = [*self.live.values()]
-        if not all(run.idle() and run.next_timer() == NEVER for run in runs):
+        if not all(map(self._is_still, [*self.live.values()])):
             return False
         due = "wake IS NOT NULL AND pid NOT IN (SELECT value FROM json_each(?))"
-        if self._pids(due, _json(self._passed)):
+        journal = self.journal
+
+        def job(_: None) -> bool:
+            where = f"owner IS NOT NULL AND owner != ? AND state = 'running' AND {_IN_TOPS}"
+            sql = f"SELECT pid, owner FROM processes WHERE {where}"
+            tops = json_list(self.tops or ())
+            return not self._pids(due, json_list(self._passed)) and not any(
+                journal.owners.alive(owner) and not only_follows(journal.state(pid))
+                for pid, owner in journal.store.query(sql, (journal.owners.mine or "", tops))
+            )
+
+        return journal.read(job)
+
+    def _is_still(self, run: Run) -> bool:
+        if run.released or run.next_timer() != NEVER:
             return False
-        where = f"owner != ? AND state = 'running' AND {_IN_TOPS}"
-        mine = self.journal.owners.mine or ""
-        others = index.listed(self.journal.store, where, mine, _json(self.tops or ()))
-        return not any(self.journal.owners.alive(row.owner) for row in others)
+        if run.idle():
+            return True
+        busy = {*run.scope.calls} - run.parked
+        return bool(busy) and all(call.op == "supervise" and call.is_async for call in busy)
 
     async def close(self) -> None:
         """Let go of every process, once the external calls that have started are on record."""
@@ -193,9 +250,14 @@ class Dispatcher:
 
     def release_all(self) -> None:
         self._closed = True
-        for run in [*self.live.values()]:
-            if not run.released:
-                lifecycle.release(run)
+        with self.journal.store.lock:
+            for run in [*self.live.values()]:
+                self._leave(run)
+            jobs = [job for _, job in self._leaving]
+            self._let_go()
+        for job in jobs:
+            if job.error:
+                raise job.error
 
     async def tend(self) -> None:
         """In the background of an application, for the children of its attached processes."""
@@ -223,10 +285,6 @@ class Dispatcher:
                 if not (self.journal.owns(top) or self.journal.store.query(unfinished, (top,))):
                     del tops[top]
             self._closed = not tops
-
-
-def _json(names: Any) -> str:
-    return orjson.dumps([*names]).decode()
 
 
 def dispatcher_of(run: Run, loop: asyncio.AbstractEventLoop | None) -> Dispatcher:

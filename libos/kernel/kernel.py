@@ -14,7 +14,7 @@ from libos.kernel.attached import Attached
 from libos.kernel.attaching import Attaching
 from libos.kernel.branches import Branches
 from libos.kernel.callers import forget_loops
-from libos.kernel.hosting import Foreground, serve
+from libos.kernel.hosting import Foreground, hand_over, serve
 from libos.kernel.inspector import PathLike
 from libos.kernel.operator import who
 from libos.kernel.primitives.model import close_clients
@@ -134,6 +134,21 @@ class Kernel(Branches):
             policy = policies.for_resume(self._policy, journal.store, path, digest)
             foreground.take_up(state, policy, who(None))
         await foreground.run()
+        return self.show(state.pid)
+
+    def resume_detached(self, pid: str) -> Report:
+        """As `resume`, but it and all below it are left for `serve` to run."""
+        journal, before = self._existing(), self.show(pid)
+        state = self._read(before.pid, lambda _, state: state)
+        if before.owned and self._policy is not None:
+            raise BadInput(f"Process {state.pid} is running, so it can't be given another policy.")
+        if before.owned or before.state == "done" or (before.paused and not before.image):
+            self.unpause(state.pid)
+        else:
+            loading.recorded_image(state)  # whoever resumes it should be the one to see a fault
+            path, digest = state.policy_path, state.policy_digest
+            policy = policies.for_resume(self._policy, journal.store, path, digest)
+            hand_over(journal, state, policy, who(None))
         return self.show(state.pid)
 
     async def serve_async(self, stop: asyncio.Event | None = None) -> None:

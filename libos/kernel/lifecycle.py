@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from hashlib import sha256
 from pathlib import Path
@@ -234,20 +234,26 @@ def _first_cause(error: BaseException) -> LibosError | None:
 
 def release(run: Run, fields: Leaf | None = None, said: Leaf | None = None) -> None:
     """Let go of the process. With no `fields` it is left to be taken up again."""
+    try:
+        run.journal.write(releasing(run, fields, said))
+    finally:
+        run.journal.unwatch(run.pid, run.changed)
+
+
+def releasing(run: Run, fields: Leaf | None, said: Leaf | None) -> Callable[[None], State]:
+    """The job of a release. Whatever comes of it, the caller then stops watching the process."""
     journal = run.journal
     run.stop(Stopped(f"Process {run.pid} is no longer attached. Attach it again."))
 
-    def job(_: None) -> None:
+    def job(_: None) -> State:
         state = journal.state(run.pid)
         if state.epoch == run.epoch and state.owner and state.owner == journal.owners.mine:
             leaf, ended = {"kind": "release", **(fields or _resting(state, run.rest))}, state.ended
             journal.append(state, leaf, run.discreet(freeze(said)) if said else None)
             if state.ended != ended:
                 tell_parent(journal, state)
+            log.debug("released", extra={"pid": run.pid, **(fields or {})})
+        return state
 
     run.released = True
-    try:
-        journal.write(job)
-    finally:
-        journal.unwatch(run.pid, run.changed)
-    log.debug("released", extra={"pid": run.pid, **(fields or {})})
+    return job

@@ -12,8 +12,9 @@ from libos.kernel import approvals, index, lifecycle, trees
 from libos.kernel.approvals import Request
 from libos.kernel.failures import printable
 from libos.kernel.history import Step
-from libos.kernel.inspector import Inspector, asking, is_orphaned
+from libos.kernel.inspector import asking, is_orphaned
 from libos.kernel.journal import Journal
+from libos.kernel.listing import Listing
 from libos.kernel.primitives.ambient import checkpoint_problem
 from libos.kernel.state import State
 from libos.kernel.tools import simplify
@@ -30,7 +31,7 @@ def who(by: str | None) -> str:
         return f"uid {os.getuid()}"
 
 
-class Operator(Inspector):
+class Operator(Listing):
     def _write(self, pid: str, job: Callable[[Journal, State], T]) -> T:
         # A long history is folded first, without the lock that other writers need.
         pid = self._read(pid, lambda _, state: state.pid)

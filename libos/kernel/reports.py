@@ -8,7 +8,7 @@ from libos.capabilities.budget import SCALE
 from libos.capabilities.ledger import Account
 from libos.kernel import failures
 from libos.kernel.approvals import Request, describe, waiting
-from libos.kernel.history import ENDED, EXTERNAL, OPEN, RUNNING, UNKNOWN, WAITING, Step
+from libos.kernel.history import ENDED, EXTERNAL, MAIL, NEVER, OPEN, RUNNING, UNKNOWN, WAITING, Step
 from libos.kernel.recorded import Recorded
 from libos.kernel.state import State
 
@@ -72,6 +72,14 @@ class Report(Summary):
     """Besides requests: "mail", a child's pid, or "time"."""
     mail: int
     """How many messages it has yet to receive."""
+    top: str
+    """The first process of its tree."""
+    paused: str | None
+    """By what: operator, supervisor, tree (with an ancestor), fork, divergence or fault."""
+    detached: bool
+    """Whether it has been left for a server to take up."""
+    wake: int | None
+    """When the first of its timers runs out."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +115,7 @@ def report(state: State, account: Account, orphaned: bool) -> Report:
     spec, used = state.spec, account.ledger.used
     ending = state.records.read(state.ending)[1] if state.ending else {}
     requests = [describe(state, step) for step in waiting(state, orphaned)]
+    timers = [it.until for it in state.open.values() if it.status is WAITING and it.until != NEVER]
     return Report(
         pid=state.pid,
         name=spec["name"],
@@ -135,9 +144,27 @@ def report(state: State, account: Account, orphaned: bool) -> Report:
         checkpoints=list(state.checkpoints),
         requests=requests,
         children=list(state.children),
-        waits_for=[it.awaits or "time" for it in state.open.values() if it.status is WAITING],
+        waits_for=waits_for(state),
         mail=len(state.mail),
+        top=state.top,
+        paused=None if state.ended else state.paused,
+        detached=bool(state.rest) and not state.ended,
+        wake=min(timers, default=None),
     )
+
+
+def waits_for(state: State) -> list[str]:
+    return [step.awaits or "time" for step in state.open.values() if step.status is WAITING]
+
+
+def awaited(waits: list[str]) -> list[str]:
+    """`waits_for` in words."""
+    children = [*dict.fromkeys(it for it in waits if it not in (MAIL, "time"))]
+    if len(children) > 1:
+        children = [f"{len(children):,} children"]
+    elif children:
+        children = [f"its child {children[0]}"]
+    return ["a message"] * (MAIL in waits) + children + ["a timer"] * ("time" in waits)
 
 
 def _aside(step: int, said: dict[str, Any]) -> Aside:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from libos import limits
+from libos.audit.records import Leaf
 from libos.errors import Diverged, Stopped, StoreError
 from libos.kernel import lifecycle
 from libos.kernel.call import current
@@ -59,21 +60,18 @@ async def drive(process: Process, program: Program) -> tuple[bool, Any, Any]:
             await asyncio.wait([task], timeout=limits.LATE_OUTCOME_SECONDS)
 
 
-async def run_to_end(process: Process, program: Program) -> None:
+async def run_to_end(process: Process, program: Program, end: list[Leaf]) -> None:
+    """If the program ends, `end` gets the leaf's fields and the payload for its release."""
     run = process.run
-    fields = said = None
     try:
         ended, result, error = await drive(process, program)
         if isinstance(error, StoreError | KeyboardInterrupt):
             raise error
         if isinstance(run.stopped, Diverged) or (ended and not run.stopped):
-            fields, said = lifecycle.ending(run, result, error)
+            end += lifecycle.ending(run, result, error)
     finally:
-        try:
-            run.stop(Stopped(f"Process {run.pid} has ended."))
-            await late_outcomes(run)
-        finally:
-            lifecycle.release(run, fields, said)
+        run.stop(Stopped(f"Process {run.pid} has ended."))
+        await late_outcomes(run)
 
 
 def is_late(run: Run) -> bool:
