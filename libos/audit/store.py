@@ -18,6 +18,7 @@ from libos.errors import StoreError, Tampered
 
 FORMAT = 1
 DATABASE = "log.db"
+WORDS = "fts5(space, text, content='', columnsize=0, tokenize='porter unicode61')"
 SCHEMA = (
     # The payload comes last, so that reading leaves never touches its overflow pages.
     """CREATE TABLE records (position INTEGER PRIMARY KEY, previous INTEGER,
@@ -35,6 +36,11 @@ SCHEMA = (
     "CREATE INDEX sleepers ON processes (wake) WHERE wake IS NOT NULL",
     "CREATE TABLE requests (id TEXT PRIMARY KEY, pid TEXT NOT NULL) WITHOUT ROWID",
     "CREATE INDEX requests_by_pid ON requests (pid)",
+    """CREATE TABLE objects (position INTEGER PRIMARY KEY, world TEXT NOT NULL,
+        name TEXT NOT NULL, version INTEGER NOT NULL)""",
+    "CREATE UNIQUE INDEX versions ON objects (world, name, version)",
+    f"CREATE VIRTUAL TABLE words USING {WORDS}",
+    "CREATE TABLE types (digest TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID",
     f"PRAGMA user_version = {FORMAT}",
 )
 

@@ -9,6 +9,7 @@ from libos.audit.values import freeze
 from libos.errors import BadInput
 from libos.kernel import changesets, index
 from libos.kernel.journal import Journal
+from libos.kernel.objects_reader import ObjectsReader
 from libos.kernel.operator import Operator, who
 from libos.kernel.state import State
 from libos.kernel.trees import cut_of
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from libos.memory.gc import Freed
 
 
-class Branches(Operator):
+class Branches(Operator, ObjectsReader):
     def diff(self, pid: str, other: str | None = None) -> list["Change"]:
         """What `apply` would change. With `other`, the changes that lead from `pid` to that.
 

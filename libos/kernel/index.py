@@ -8,9 +8,11 @@ A call that changes no state leaves its row alone, which halves the pages that i
 
 import re
 from collections.abc import Collection
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 from libos.audit.store import Store
+from libos.audit.values import canonical
 from libos.errors import BadInput
 from libos.kernel.failures import printable
 from libos.kernel.state import State
@@ -51,8 +53,19 @@ def requests_of(state: State) -> list[tuple[str, str]]:
     return [(step.request_id(state.pid), state.pid) for step in state.requests.values()]
 
 
+def types_of(spec: dict[str, Any]) -> str | None:
+    """The digest of the schemas that a process declares for the whole store, by starting.
+
+    A child declares none, as an agent may have written its image.
+    """
+    schemas = None if spec.get("parent") else spec["settings"].get("schemas")
+    return sha256(canonical(schemas)).hexdigest() if schemas else None
+
+
 def insert(store: Store, state: State) -> None:
     store.write(f"INSERT INTO processes VALUES (?{', ?' * 11})", [row_of(state)])
+    if digest := types_of(state.spec):
+        store.write("INSERT OR IGNORE INTO types VALUES (?, ?)", [(digest, state.first)])
 
 
 def update(store: Store, states: Collection[State]) -> None:

@@ -49,6 +49,7 @@ class Journal:
         self.watchers: dict[str, Callable[[State], None]] = {}  # of the processes owned here
         self.followers: dict[str, set[Callable[[], object]]] = {}  # told once, of its next record
         self.dispatchers: dict[Any, Any] = {}  # by event loop, for attached processes' children
+        self.types: dict[str, Any] = {}  # a cache of declared schemas, by digest
         self.opened = time.time_ns()
         self.now = 0  # ms; one time for a whole transaction
         self.sync_seconds = 0.0  # a moving average

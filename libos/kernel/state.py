@@ -20,6 +20,8 @@ class State(History):
         self.records = records
         self.transcript = Transcript(records, self.messages)
         self.pid = ""
+        self.origin = ""  # the process that it is, or is at last a fork of
+        self.layers: list[tuple[str, int]] = []  # a cache of the worlds whose objects it sees
         self.source: str | None = None  # what it is a fork of
         self.parent: str | None = None  # what spawned it
         self.top = ""  # the first of its tree. A fork starts a tree of its own
@@ -77,7 +79,7 @@ class State(History):
         self.last, self.seq, self.time = position, leaf["seq"], leaf["time"]
 
     def on_start(self, position: int, leaf: Leaf) -> None:
-        self.pid = self.root = self.top = leaf["pid"]
+        self.pid = self.origin = self.root = self.top = leaf["pid"]
         if "parent" in leaf:
             self.parent, self.root, self.top = leaf["parent"], leaf["root"], leaf["top"]
         self.rest, self.paused = leaf.get("rest"), leaf.get("paused")
@@ -172,7 +174,7 @@ class State(History):
         self.asides.clear()
 
     def on_account(self, position: int, leaf: Leaf) -> None:
-        """These change only the ledger, which a whole family shares and is folded apart."""
+        """These change only what processes share and is folded apart: the ledger, or objects."""
 
     TRANSITIONS: ClassVar[dict[str, Callable[["State", int, Leaf], None]]] = {
         "call": History.on_call,
@@ -194,6 +196,7 @@ class State(History):
         "restrict": on_restrict,
         "policy": on_policy,
         "revoke": on_account,
+        "object": on_account,
         "mail": History.on_mail,
         "child": History.on_child,
         "apply": on_apply,

@@ -10,6 +10,7 @@ from libos.audit.verify import Verified, verify_log
 from libos.errors import BadInput
 from libos.kernel import index
 from libos.kernel.state import fold_state
+from libos.memory import objects_audit
 
 
 def verify(home: Path, key: str | None, head: str | None) -> Verified:
@@ -21,12 +22,15 @@ def verify(home: Path, key: str | None, head: str | None) -> Verified:
         head = head.replace("\r\n", "\n").strip() + "\n"
     last: dict[str, int] = {}
     blobs: set[str] = set()
+    versions: list[int] = []
 
     def visit(position: int, previous: int | None, leaf: Leaf, payload: bytes) -> None:
         if previous != last.get(leaf.get("pid", "")):
             raise store.tampered(f"record {position} is linked to the wrong one before it")
         if position:
             last[leaf["pid"]] = position
+        if leaf["kind"] == "object":
+            versions.append(position)
         blobs.update(leaf[name] for name in ("policy", "tree", "aside") if name in leaf)
 
     # A connection of its own, as a log that fails its checks can't be opened for use.
@@ -35,6 +39,7 @@ def verify(home: Path, key: str | None, head: str | None) -> Verified:
         if missing := store.missing_blobs(blobs):
             raise store.tampered(f"blob {min(missing)[:12]} is missing")
         _check_indexes(store, last)
+        objects_audit.check(Records(store, None), versions)
     return verified
 
 
@@ -42,11 +47,16 @@ def _check_indexes(store: Store, last: dict[str, int]) -> None:
     records = Records(store, None)
     rows = {row.pid: row for row in index.rows(store)}
     requests = set(store.query("SELECT id, pid FROM requests"))
+    types: dict[str, int] = {}
     for pid in last:
         state = fold_state(records, lambda other: records.chain(last[other]), pid)
         expected = set(index.requests_of(state))
         if rows.pop(pid, None) != index.row_of(state) or not expected <= requests:
             raise store.tampered(f"its index of process {pid} differs from the records")
         requests -= expected
+        if digest := index.types_of(state.spec):
+            types.setdefault(digest, state.first)
+    if types != dict(store.query("SELECT digest, position FROM types")):
+        raise store.tampered("its index of types differs from the records")
     if rows or requests:
         raise store.tampered("its indexes list a process or request that has no record")

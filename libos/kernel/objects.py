@@ -1,0 +1,131 @@
+"""Object Memory as a process has it: its names, its world and the types that bind it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from libos.audit.records import Leaf
+from libos.capabilities.targets import compile_pattern
+from libos.documents import Problem
+from libos.errors import BadInput
+from libos.kernel import index
+from libos.kernel.history import NEVER
+from libos.kernel.journal import Journal
+from libos.kernel.state import State
+from libos.memory.objects import Layers, Objects
+
+KEY_CHARS = 512
+PAGE_ENTRIES = 1000
+LEAST_WINDOW = 1000  # tokens
+
+Schemas = Mapping[str, dict[str, Any]]
+
+
+def setting_problems(key: str, value: Any) -> Iterator[Problem]:
+    if key == "window":
+        if type(value) is not int or value < LEAST_WINDOW:
+            yield (), f"must be the model's context in tokens, a whole number from {LEAST_WINDOW}"
+        return
+    if not isinstance(value, Mapping) or not all(isinstance(it, str) and it for it in value):
+        yield (), 'must map key patterns to JSON Schemas: {"tasks/*": {type: object}}'
+        return
+    from libos.memory import objects_schemas
+
+    for pattern, schema in value.items():
+        try:
+            compile_pattern("name", pattern, False)
+        except BadInput as error:
+            yield (pattern,), str(error)
+        yield from (((pattern, *where), why) for where, why in objects_schemas.problems(schema))
+
+
+def name_of(state: State | None, key: Any, whole: bool = True) -> str:
+    """Unless `whole`, it is the start of a key."""
+    if not (
+        isinstance(key, str)
+        and len(key) <= KEY_CHARS
+        and key.isprintable()
+        and not key.startswith(("/", " "))
+        and not (whole and key[-1:] in ("", "/", " "))
+    ):
+        raise BadInput(
+            f"{key!r:.100} is not a key. Write NAMESPACE/KEY, or a bare KEY for a private object, "
+            f"in at most {KEY_CHARS} printable characters."
+        )
+    if "/" in key:
+        return key
+    if state is None:
+        raise BadInput(f"Write NAMESPACE/{key}, or name the process whose private object it is.")
+    return f"/{state.origin}/{key}"
+
+
+def check_arguments(args: Mapping[str, Any]) -> None:
+    version, limit = args.get("version", 0), args.get("limit", 1)
+    if type(version) is not int or not 0 <= version < NEVER:
+        raise BadInput(f"A version is a whole number, not {version!r:.100}.")
+    if type(limit) is not int or not 0 < limit <= PAGE_ENTRIES:
+        raise BadInput(f"A page has 1 to {PAGE_ENTRIES} entries, not {limit!r:.100}.")
+    for name in ("query", "after"):
+        if not isinstance(args.get(name, ""), str):
+            raise BadInput(f"`{name}` must be text.")
+
+
+def seen_by(journal: Journal, state: State | None) -> Objects:
+    if state is None:
+        return Objects(journal.log, [("", NEVER)])
+    state.layers = state.layers or _layers(journal, state.top)
+    return Objects(journal.log, state.layers)
+
+
+def _layers(journal: Journal, pid: str) -> Layers:
+    layers, cut = [], NEVER
+    while True:
+        leaf = _opening(journal, pid)
+        if leaf["kind"] == "fork":
+            layers.append((pid, cut))
+            pid, cut = leaf["source"], min(cut, leaf["cut"])
+        elif "top" in leaf:
+            pid = leaf["top"]
+        else:
+            return [*layers, ("", cut)]
+
+
+def _opening(journal: Journal, pid: str) -> Leaf:
+    for row in index.listed(journal.store, "pid = ?", pid):
+        leaf = journal.log.read(row.first)[0]
+        if (leaf.get("pid"), leaf.get("seq")) == (pid, 0):
+            return leaf
+    raise journal.store.tampered(f"its index does not lead to process {pid}")
+
+
+def check_type(journal: Journal, state: State, key: str, value: Any) -> None:
+    """A writer is bound by its own schemas, and by the latest that the store has for a pattern."""
+    binding = _matching(state.spec["settings"].get("schemas", {}), key)
+    if "/" in key:
+        declared = [pair for each in _declared(journal) for pair in _matching(each, key)]
+        for pattern, schema in declared:
+            latest = max(other.get("version", 1) for its, other in declared if its == pattern)
+            if schema.get("version", 1) == latest and (pattern, schema) not in binding:
+                binding.append((pattern, schema))
+    for pattern, schema in binding:
+        from libos.memory.objects_schemas import misfit
+
+        if why := misfit(schema, value):
+            raise ValueError(f"{key} was not written, as it must fit the type of {pattern}: {why}.")
+
+
+def _matching(schemas: Schemas, key: str) -> list[tuple[str, dict[str, Any]]]:
+    return [
+        (pattern, schema)
+        for pattern, schema in schemas.items()
+        if ("/" in pattern) == ("/" in key) and compile_pattern("name", pattern, False).matches(key)
+    ]
+
+
+def _declared(journal: Journal) -> Iterator[Schemas]:
+    for digest, position in journal.store.query("SELECT * FROM types ORDER BY position"):
+        if digest not in journal.types:
+            leaf, spec = journal.log.read(position)
+            if leaf["kind"] != "start" or index.types_of(spec) != digest:
+                raise journal.store.tampered(f"its index of types differs at record {position}")
+            journal.types[digest] = spec["settings"]["schemas"]
+        yield journal.types[digest]
