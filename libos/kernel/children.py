@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from libos.audit.records import Leaf
 from libos.capabilities.grants import Grant
 from libos.documents import Document, read_text, unknown
 from libos.errors import BadInput, Denied
-from libos.kernel import enclosure, images
+from libos.kernel import enclosure, images, registry
 from libos.kernel.images import Loaded
 from libos.kernel.run import Run
 from libos.kernel.state import State
@@ -39,9 +40,15 @@ class Source:
             self.loaded = Loaded(path, self.image.model_copy(update={"tools": []}), self._fault)
             return
         for reference in filter(None, (self.image.program, *self.image.tools)):
-            file = path.parent / reference.rpartition(":")[0]
-            if file.is_file() and file.stat().st_ctime_ns > trusted_before:
-                raise Denied(f"{file.name} has changed during this run, so no child may load it.")
+            for file in images.files_of(path.parent, reference):
+                if file.is_file() and file.stat().st_ctime_ns > trusted_before:
+                    raise Denied(
+                        f"{file.name} has changed during this run, so no child may load it."
+                    )
+
+    @cached_property
+    def digest(self) -> str:
+        return images.digest_of(self.image) if self.written else self.load().digest
 
     def _fault(self, problem: Any) -> BadInput:
         return self._document.error([problem])
@@ -60,13 +67,15 @@ class Source:
     def spec(self, parent: Run, grants: list[Grant]) -> tuple[Leaf, Loaded, dict[str, HostTool]]:
         """With its own tools, it gets those of its parent that its grants name."""
         loaded, above = self.load(), parent.spec
-        if missing := [it for it in self.image.tools if self.written and it not in parent.tools]:
-            raise BadInput(f"tools: {unknown('tool', missing[0], parent.tools)}")
+        state = parent.journal.state(parent.pid)
+        if self.written:
+            known = [*parent.tools, *registry.entries(state, "tool")]
+            if missing := [name for name in self.image.tools if name not in known]:
+                raise BadInput(f"tools: {unknown('tool', missing[0], known)}")
         lent = {
             name: tool
             for name, tool in parent.tools.items()
-            if name not in loaded.tools
-            and any("tool" in g.ops and g.selector.selects("tool", name, False) for g in grants)
+            if name not in loaded.tools and registry.covered(grants, "tool", name)
         }
         spec = {**loaded.spec(), "name": self.name, "grants": [grant.spec for grant in grants]}
         references = [parent.references[name] for name in lent if name in parent.references]
@@ -79,18 +88,27 @@ class Source:
         spec |= {"parent": parent.pid, "session": False, "grants_left_out": False}
         spec["policy"] = parent.policy.path and str(parent.policy.path)
         spec["borrowed"] = [name for name in lent if name not in parent.references]
+        spec["digest"], spec["registered"] = self.digest, registry.inherited(state, grants)
         spec["sealed"], spec["guarded"] = parent.sealed, parent.guarded
         return spec, loaded, lent | loaded.tools
 
 
-def find(run: Run, state: State, image: str | Mapping[str, Any]) -> Source:
-    """A mapping; a path from the parent's own image; or a name, for NAME.yaml beside that."""
+def folder_of(run: Run) -> Path:
+    """Where the images that it names are."""
     own = Path(run.spec["image"]["path"]) if run.spec["image"] else Path.cwd()
-    folder = own.parent if own.suffix and not own.is_dir() else own
+    return own.parent if own.suffix and not own.is_dir() else own
+
+
+def find(run: Run, state: State, image: str | Mapping[str, Any]) -> Source:
+    """A mapping; a path from the parent's own image; or the name of a NAME.yaml beside that,
+    or else of a registered image."""
+    folder = folder_of(run)
     if isinstance(image, Mapping):
         return _cached(run, repr(image), lambda: Source(Document(image, "image"), folder, None))
     written = image if image.endswith((".yaml", ".yml")) else f"{image}.yaml"
     path = Path(os.path.abspath(folder / written))
+    if (entry := registry.entries(state, "image").get(image)) and not path.exists():
+        return find(run, state, {**entry.args["image"], "name": image})
     text = _on_branch(run, state, str(path) if path.exists() else written)
     if text is not None and not (path.exists() and text == path.read_bytes()):
         name = Path(written).stem

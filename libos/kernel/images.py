@@ -7,6 +7,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,11 +16,12 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from libos import limits
+from libos.audit.values import canonical
 from libos.capabilities.budget import parse_budget
 from libos.capabilities.grants import Grant
 from libos.documents import Document, Problem, read_text, unknown
 from libos.errors import BadInput
-from libos.kernel import enclosure, settings
+from libos.kernel import enclosure, settings, skills
 from libos.kernel.failures import summary
 from libos.kernel.tools import HostTool, by_name, host_tool
 from libos.models.providers import check_name
@@ -82,6 +85,19 @@ def budget_of(image: Image) -> dict[str, Any]:
     return ({"calls": limits.MODEL_CALLS} if image.model else {}) | image.budget
 
 
+def files_of(folder: Path, reference: str) -> list[Path]:
+    """Those that a program or a tool is read from."""
+    if reference.endswith(".wasm"):
+        return [folder / reference, (folder / reference).with_suffix(".json")]
+    return [folder / reference.rpartition(":")[0]]
+
+
+def digest_of(image: Image, code: Iterable[Path] = ()) -> str:
+    """Of what it says and of the code that it names, however it is laid out and wherever it is."""
+    files = [sha256(path.read_bytes()).digest() for path in code if path.exists()]
+    return sha256(canonical([image.model_dump(exclude_defaults=True), files])).hexdigest()
+
+
 class Loaded:
     """An image with its code imported."""
 
@@ -90,9 +106,10 @@ class Loaded:
         self.path, self.image = path, image
         self.folder, self.files = (path, []) if path.is_dir() else (path.parent, [path])
         self._fault = fault
-        functions = [self._find(("tools", at), ref) for at, ref in enumerate(image.tools)]
+        self._modules: dict[str, HostTool] = {}
+        functions = [self._tool(("tools", at), ref) for at, ref in enumerate(image.tools)]
         try:
-            self.tools: dict[str, HostTool] = by_name(functions)
+            self.tools: dict[str, HostTool] = by_name(functions) | self._modules
         except BadInput as error:
             raise fault((("tools",), str(error))) from None
         self.references = {
@@ -127,6 +144,22 @@ class Loaded:
         path = Path(spec["path"])
         return cls(path, Image(**fields), lambda problem: BadInput(f"{path}: {problem[1]}"))
 
+    @cached_property
+    def digest(self) -> str:
+        named = filter(None, (self.image.program, *self.image.tools))
+        return digest_of(self.image, [f for each in named for f in files_of(self.folder, each)])
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        given = self.image.settings()
+        if "skills" in given:
+            given["skills"] = [os.path.abspath(self.folder / each) for each in given["skills"]]
+            try:
+                skills.discover(given["skills"])
+            except BadInput as error:
+                raise self._fault((("skills",), str(error))) from None
+        return given
+
     def spec(self) -> dict[str, Any]:
         """The image's part of a start record."""
         image = self.image
@@ -137,10 +170,24 @@ class Loaded:
             "image": {"path": str(self.path), **kept},
             "grants": [*(image.grants or ()), *implied],
             "enclosure": enclosure.settle(image.enclosure(), self.folder),
-            "settings": image.settings(),
+            "settings": self._settings,
+            "digest": self.digest,
             "grants_left_out": image.grants is None,
             "budget": budget_of(image),
         }
+
+    def _tool(self, where: tuple[str | int, ...], reference: str) -> Any:
+        if not reference.endswith(".wasm"):
+            return self._find(where, reference)
+        from libos.kernel.wasi_tools import WasiTool
+
+        try:
+            tool = WasiTool(self.folder / reference)
+        except BadInput as error:
+            raise self._fault((where, str(error))) from None
+        self._modules[tool.name] = tool
+        self.files += files_of(self.folder, reference)
+        return tool.function
 
     def _find(self, where: tuple[str | int, ...], reference: str) -> Any:
         file, _, name = reference.rpartition(":")

@@ -15,7 +15,7 @@ from libos.errors import BadInput, InvalidCall
 from libos.kernel import lifecycle
 from libos.kernel.call import Call
 from libos.kernel.callers import BLOCKING, finish, on_loop
-from libos.kernel.family import Family
+from libos.kernel.extensions import Extensions
 from libos.kernel.files import Files
 from libos.kernel.flow import make
 from libos.kernel.primitives.ambient import Catalog, Checkpoint, Now, Random, Restarting, Sleep
@@ -25,6 +25,7 @@ from libos.kernel.primitives.exec import ExecCall, ExecResult, execute
 from libos.kernel.primitives.fs import PathLike
 from libos.kernel.primitives.model import ModelCall
 from libos.kernel.primitives.tool import ToolCall
+from libos.kernel.primitives.written import WrittenCall
 from libos.kernel.run import Run
 from libos.kernel.tools import Function, host_tool, simplify
 from libos.models.reply import Reply
@@ -43,7 +44,7 @@ class Restart(BaseException):
     """Unwinds a program that has called `proc.restart`."""
 
 
-class Process(Family):
+class Process(Extensions):
     image: "Image"
     """Only a process that was started from an image has one."""
     _key: str | None = None
@@ -108,17 +109,18 @@ class Process(Family):
             _blocking.reset(outside)
 
     async def call(self, name: str, /, **args: Any) -> Any:
-        return await self._make(ToolCall(self, name, args))
+        kind = ToolCall if name in self.run.tools else WrittenCall
+        return await self._make(kind(self, name, args))
 
     def call_sync(self, name: str, /, **args: Any) -> Any:
-        call = ToolCall(self, name, args)
+        call = (ToolCall if name in self.run.tools else WrittenCall)(self, name, args)
         call.key = self._key
         return finish(make(call, BLOCKING))
 
     def call_plain(self, name: str, args: dict[str, Any]) -> Any:
         """`call_sync` for a caller that has none of the tool's types."""
-        value, tool = self.call_sync(name, **args), self.run.tools[name]
-        return thaw(freeze(value, simplify=simplify)) if tool.returns else value
+        value, tool = self.call_sync(name, **args), self.run.tools.get(name)
+        return thaw(freeze(value, simplify=simplify)) if tool and tool.returns else value
 
     def guard(self, function: Function) -> Function:
         """The same function, with the same signature, whose every call passes the gate."""
@@ -148,9 +150,13 @@ class Process(Family):
         return cast(Function, guarded)
 
     async def code(
-        self, source: str, language: str = "python", timeout: float | None = None
+        self,
+        source: str,
+        language: str = "python",
+        timeout: float | None = None,
+        argv: Sequence[str] | None = None,
     ) -> CodeResult:
-        return cast(CodeResult, await self._make(CodeCall(self, source, language, timeout)))
+        return cast(CodeResult, await self._make(CodeCall(self, source, language, timeout, argv)))
 
     async def exec(
         self,
@@ -218,7 +224,7 @@ class Process(Family):
         raise Restart
 
     async def catalog(self) -> dict[str, Any]:
-        """The process's `grants`, and the schemas of the host `tools` that they cover."""
+        """The process's `grants`, the schemas of the `tools` that they cover, and its `skills`."""
         return cast(dict[str, Any], await self._make(Catalog(self.run, "", {})))
 
     @asynccontextmanager

@@ -67,18 +67,23 @@ def _key() -> str:
     return hashlib.sha256(repr([facts, sources]).encode()).hexdigest()[:16]
 
 
-def _candidates() -> list[Path]:
-    return sorted(cache_folder().glob(f"python-{_key()}-*.cwasm"))
+def _candidates(stem: str) -> list[Path]:
+    return sorted(cache_folder().glob(f"{stem}-*.cwasm"))
 
 
 def _find() -> Path | None:
+    return find(f"python-{_key()}")
+
+
+def find(stem: str) -> Path | None:
+    """The file `STEM-DIGEST.cwasm`, if there is one that has that digest."""
     folder = cache_folder().stat()
     if folder.st_uid != os.geteuid() or folder.st_mode & 0o022:
         raise SandboxError(
             f"Other users can write to {cache_folder()}, so the machine code in it can't be "
             "trusted. Delete that folder, or set XDG_CACHE_HOME to one of your own."
         )
-    for path in _candidates():
+    for path in _candidates(stem):
         try:
             status = path.stat()
             if _hash(path, status.st_ino, status.st_size, status.st_ctime_ns) == digest_of(path):
@@ -88,7 +93,7 @@ def _find() -> Path | None:
     return None
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=256)
 def _hash(path: Path, *version: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -105,7 +110,7 @@ def _build_alone() -> Path:
 
 def _build(lock: int) -> Path:
     cache_folder().chmod(0o700)
-    for damaged in _candidates():
+    for damaged in _candidates(f"python-{_key()}"):
         damaged.unlink()
     scratch = cache_folder() / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)  # left by a build that was killed

@@ -11,7 +11,10 @@ writes faster than its caller counts.
 import contextlib
 import os
 import threading
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from wasmtime import ExitTrap, Store, WasiConfig, WasmtimeError
@@ -32,6 +35,9 @@ class Job:
     source: str
     world: wasi.World
     memory: int
+    room: int  # for each stream of output
+    entry: str = ""  # JSON: what to do with the source, or a module's input
+    module: Path | None = None  # machine code, unless the guest is Python
     output: tuple[bytearray, bytearray] = field(default_factory=lambda: (bytearray(), bytearray()))
     requests: SimpleQueue[str | None] = field(default_factory=SimpleQueue)  # None: it is done
     replies: SimpleQueue[str | None] = field(default_factory=SimpleQueue)  # None: it is aborted
@@ -43,18 +49,11 @@ class Job:
 
 
 class Machine:
+    """Runs Python. Another kind of guest has its own `_load`, `_unload` and `_prepare`."""
+
     def __init__(self) -> None:
-        path = build.ensure_built()
-        self.digest = build.digest_of(path)
-        self._engine = compiler.new_engine()
-        try:
-            self._component = Component.deserialize_file(self._engine, str(path))
-        except WasmtimeError as error:
-            raise SandboxError(f"{path} won't load; delete it to rebuild it. {error}") from error
-        self._linker = wasi.link(self._engine, self._component, self._world, self._syscall)
-        self._pipes = [os.pipe(), os.pipe()]
-        for reader, _ in self._pipes:
-            os.set_blocking(reader, False)
+        self._pipes: list[tuple[int, int]] = []
+        self._load()
         self._job: Job
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="libos-guest", daemon=True)
@@ -90,45 +89,69 @@ class Machine:
             while not job.done:
                 self.poll(job)
         self._collect(job)
-        if len(_idle) < limits.CODE_SLOTS:
-            _idle.append(self)
+        if len(idle := _idle[type(self)]) < limits.CODE_SLOTS:
+            idle.append(self)
         else:
             self._jobs.put(None)
 
     def _collect(self, job: Job) -> None:
-        for (reader, _), output in zip(self._pipes, job.output, strict=True):
+        for (reader, _), output in zip(self._pipes, job.output, strict=False):
             with contextlib.suppress(BlockingIOError):
                 output += os.read(reader, _PIPE_BYTES)
 
     def _serve(self) -> None:
-        with self._linker:
-            while self._serve_one():
-                pass
-        for reader, writer in self._pipes:
-            os.close(reader)
-            os.close(writer)
+        while self._serve_one():
+            pass
+        self._unload()
 
     def _serve_one(self) -> bool:
         """The instance is made before its job comes, and freed after the caller has its answer."""
         with contextlib.ExitStack() as stores:
-            spare = None
-            with contextlib.suppress(Exception):  # the job tries again, and reports the failure
-                spare = self._instantiate(stores, limits.CODE_MEMORY_BYTES)
+            run = self._prepare(stores)
             job = self._jobs.get()
             if job is None:
                 return False
             self._job = job
             try:
-                if spare is None or job.memory != limits.CODE_MEMORY_BYTES:
-                    stores.close()
-                    spare = self._instantiate(stores, job.memory)
-                self._execute(job, *spare)
+                run(job)
             except Exception as error:
                 job.failure = error
             del self._job
             job.done = True
             job.requests.put(None)
         return True
+
+    def _load(self) -> None:
+        path = build.ensure_built()
+        self.digest = build.digest_of(path)
+        self._engine = compiler.new_engine()
+        try:
+            self._component = Component.deserialize_file(self._engine, str(path))
+        except WasmtimeError as error:
+            raise SandboxError(f"{path} won't load; delete it to rebuild it. {error}") from error
+        self._linker = wasi.link(self._engine, self._component, self._world, self._syscall)
+        self._pipes = [os.pipe(), os.pipe()]
+        for reader, _ in self._pipes:
+            os.set_blocking(reader, False)
+
+    def _unload(self) -> None:
+        self._linker.close()
+        for reader, writer in self._pipes:
+            os.close(reader)
+            os.close(writer)
+
+    def _prepare(self, stores: contextlib.ExitStack) -> Callable[[Job], None]:
+        spare = None
+        with contextlib.suppress(Exception):  # the job tries again, and reports the failure
+            spare = self._instantiate(stores, limits.CODE_MEMORY_BYTES)
+
+        def run(job: Job) -> None:
+            if spare and job.memory == limits.CODE_MEMORY_BYTES:
+                return self._execute(job, *spare)
+            stores.close()
+            self._execute(job, *self._instantiate(stores, job.memory))
+
+        return run
 
     def _instantiate(self, stores: contextlib.ExitStack, memory: int) -> tuple[Store, Func]:
         store = stores.enter_context(Store(self._engine))
@@ -147,7 +170,7 @@ class Machine:
         if job.aborted:  # the epoch moved before the deadline was set
             return
         try:
-            job.error = run(store, job.source, job.world.random(16).hex())
+            job.error = run(store, job.source, job.world.random(16).hex(), job.entry)
         except ExitTrap as ending:
             job.error = "The code called os._exit with a failing status." if ending.code else ""
         except WasmtimeError as trap:
@@ -164,17 +187,17 @@ class Machine:
         return reply
 
 
-_idle: list[Machine] = []
+_idle: defaultdict[type[Machine], list[Machine]] = defaultdict(list)
 _starting = threading.Lock()
 
 
-def take() -> Machine:
+def take(kind: type[Machine] = Machine) -> Machine:
     try:
-        return _idle.pop()
+        return _idle[kind].pop()
     except IndexError:
         pass
     try:
-        return Machine()
+        return kind()
     except (OSError, RuntimeError) as error:
         raise SandboxError(f"The sandbox can't get its thread and pipes: {error}") from error
 

@@ -1,13 +1,14 @@
-"""Run Python source in a fresh CPython on wasmtime, under limits on time, memory and output."""
+"""Run Python, JavaScript or a WASI module afresh, under limits on time, memory and output."""
 
 import contextlib
+import json
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from libos import limits
 from libos.errors import BadInput, SandboxError
-from libos.sandbox import slots, syscalls
+from libos.sandbox import build, slots, syscalls
 
 if TYPE_CHECKING:
     from libos.sandbox.machine import Job, Machine
@@ -23,22 +24,31 @@ class Result(NamedTuple):
 
 
 class Guest:
-    """One run of `source`, whose only way to the outside is `syscall(name, args)`."""
+    """One run of `source`, whose only way to the outside is `syscall(name, args)`.
+
+    `entry` is a module's input. For source it is `{"argv": [...]}`, or `{"function": name,
+    "args": {...}}` to call a function that the source defines and make the system call `return`.
+    """
 
     def __init__(
         self,
-        source: str,
+        source: str | bytes,
         syscall: syscalls.Syscall,
         *,
         seed: bytes,
         now_ms: int,
+        language: str = "python",
+        entry: dict[str, Any] | None = None,
         timeout: float = limits.CODE_SECONDS,
         memory: int = limits.CODE_MEMORY_BYTES,
         output: int = limits.CODE_OUTPUT_BYTES,
     ) -> None:
         if not (timeout > 0 and memory > 0 and output >= 0 and 0 <= now_ms < 2**43):
             raise BadInput("A guest needs positive limits and a time from 1970 to 2248.")
-        self._source = source.encode(errors="backslashreplace").decode()
+        self._module, text = (source, "") if isinstance(source, bytes) else (b"", source)
+        self._source = text.encode(errors="backslashreplace").decode()
+        self._language = language
+        self._entry = "" if entry is None else json.dumps(entry)
         self._syscall = syscall
         self._seed = seed
         self._now_ms = now_ms
@@ -53,10 +63,11 @@ class Guest:
         """Block until the code ends. `syscall` is called on this thread."""
         from libos.sandbox import machine, wasi
 
-        job = machine.Job(self._source, wasi.World(self._seed, self._now_ms), self._memory)
+        world = wasi.World(self._seed, self._now_ms)
+        job = machine.Job(self._source, world, self._memory, self._output, self._entry)
         try:
             slots.acquire(self, lambda: self._stopped)
-            host = machine.take()
+            host = machine.take() if self._language == "python" else self._compile(job)
             self._deadline = time.monotonic() + self._timeout
             job.aborted = self._stopped  # then it has no slot, and must not run
             try:
@@ -73,7 +84,17 @@ class Guest:
             ) from job.failure
         error = error or self._overflow(job) or self._explain(job)
         stdout, stderr = (data[: self._output].decode(errors="replace") for data in job.output)
-        return Result(error is None, stdout, stderr, error, host.digest)
+        digest = build.digest_of(job.module) if job.module else host.digest
+        return Result(error is None, stdout, stderr, error, digest)
+
+    def _compile(self, job: "Job") -> "Machine":
+        from libos.sandbox import javascript, machine, modules, preview1
+
+        if self._language == "javascript":
+            job.module = modules.compiled(javascript.interpreter())
+            return machine.take(javascript.JavaScriptMachine)
+        job.module = modules.compiled(self._module)
+        return machine.take(preview1.ModuleMachine)
 
     def stop(self) -> None:
         """End the run, from any thread. A `syscall` under way returns first; none follows it."""
@@ -135,13 +156,14 @@ class Guest:
         if "fuel allocated for hostcalls" in job.trap:
             return "The code hit the size limit of one call, 128 MiB. Send the data in pieces."
         if "wasm trap" in job.trap:
-            return f"The interpreter crashed, perhaps at its {memory} ({job.trap})."
+            what = "module" if self._module else "interpreter"
+            return f"The {what} crashed, perhaps at its {memory} ({job.trap})."
         if job.trap:
             return f"The code was ended: {job.trap}."
         error = job.error
         if len(error) > limits.CODE_ERROR_CHARS:
             half = limits.CODE_ERROR_CHARS // 2
             error = f"{error[:half]}\n[...]\n{error[-half:]}"
-        if error.rpartition("\n")[2].startswith("MemoryError"):
+        if error.rpartition("\n")[2].startswith(("MemoryError", "InternalError: out of memory")):
             error += f"\nThe code hit its {memory}. Work on the data in smaller pieces."
         return error or None

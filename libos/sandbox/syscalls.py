@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from libos import limits
-from libos.errors import BadInput, BudgetExceeded, Denied, InvalidCall, ToolError
+from libos.errors import BadInput, BudgetExceeded, Denied, InvalidCall, NetError, ToolError
 from libos.sandbox import wire
 
 Syscall = Callable[[str, dict[str, Any]], Any]
@@ -15,6 +15,11 @@ Syscall = Callable[[str, dict[str, Any]], Any]
 _SIGNATURES: dict[str, dict[str, tuple[type, ...]]] = {
     "call": {"name": (str,), "args": (dict,)},
     "ask": {"question": (str,)},
+    "return": {"value": (object,)},
+    "fetch": {"url": (str,), "method": (str,), "headers": (dict,), "body": (str, bytes)},
+    "read_skill": {"name": (str,), "path": (str,)},
+    "memory.get": {"key": (str,)},
+    "memory.put": {"key": (str,), "value": (object,)},
     "fs.read": {"path": (str,)},
     "fs.read_bytes": {"path": (str,)},
     "fs.list": {"path": (str,)},
@@ -24,7 +29,7 @@ _SIGNATURES: dict[str, dict[str, tuple[type, ...]]] = {
     "fs.delete": {"path": (str,)},
     "fs.move": {"source": (str,), "destination": (str,)},
 }
-_NAMED = (Denied, BudgetExceeded, InvalidCall, ToolError, BadInput)
+_NAMED = (Denied, BudgetExceeded, InvalidCall, ToolError, NetError, BadInput)
 _FIELDS = {
     Denied: ("reason", "rules"),
     ToolError: ("kind",),
@@ -36,7 +41,7 @@ def answer(request: str, syscall: Syscall) -> str:
     """The reply to a request. An exception that is not the guest's to catch is let through."""
     try:
         value = syscall(*_parse(request))
-    except (Denied, ToolError, OSError, ValueError) as error:
+    except (Denied, ToolError, NetError, OSError, ValueError) as error:
         return _refusal(error)
     try:
         return wire.encode({"value": value})

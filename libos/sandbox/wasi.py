@@ -12,7 +12,7 @@ from libos import limits
 
 # With an empty WasiConfig these lead nowhere: no folders, variables, arguments or input.
 _KEPT = ("wasi:io/", "wasi:cli/", "wasi:filesystem/")
-_READING_NS = 1_000_000  # each look at the clock moves it, so that a loop that waits on it ends
+READING_NS = 1_000_000  # each look at the clock moves it, so that a loop that waits on it ends
 
 
 class World:
@@ -28,7 +28,7 @@ class World:
 
     def monotonic(self) -> int:
         now = self._now
-        self.sleep(_READING_NS)
+        self.sleep(READING_NS)
         return now
 
     def wall(self) -> SimpleNamespace:
@@ -49,11 +49,11 @@ def link(
     ours: dict[str, dict[str, Callable[..., Any]]] = {
         "wasi:clocks/monotonic-clock": {
             "now": lambda _: world().monotonic(),
-            "resolution": lambda _: _READING_NS,
+            "resolution": lambda _: READING_NS,
         },
         "wasi:clocks/wall-clock": {
             "now": lambda _: world().wall(),
-            "resolution": lambda _: SimpleNamespace(seconds=0, nanoseconds=_READING_NS),
+            "resolution": lambda _: SimpleNamespace(seconds=0, nanoseconds=READING_NS),
         },
         "wasi:random/random": {"get-random-bytes": lambda _, size: world().random(size)},
     }

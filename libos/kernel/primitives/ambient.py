@@ -1,14 +1,17 @@
 """The calls that need no grant. They are steps only so that a replay gets the same answers."""
 
 import secrets
+from functools import partial
 from math import ceil
 from typing import Any
 
 from libos.audit.records import Leaf
 from libos.capabilities.action import Action
 from libos.errors import InvalidCall
+from libos.kernel import registry
 from libos.kernel.call import Call
 from libos.kernel.history import INTERNAL, NEVER
+from libos.kernel.skills import discover
 from libos.kernel.state import State
 from libos.network.secrets import placeholders
 
@@ -60,17 +63,25 @@ class Catalog(Ambient):
         state = run.journal.state(run.pid)
         live = run.authority(state, run.journal.account(state), None).live()
         grants = [grant for grant in live if grant.ops]
-        tools = [
-            tool.describe()
-            for name, tool in run.tools.items()
-            if any("tool" in g.ops and g.selector.selects("tool", name, False) for g in grants)
+        covered = partial(registry.covered, grants)
+        tools = [tool.describe() for name, tool in run.tools.items() if covered("tool", name)]
+        tools += [
+            {"name": name, "description": args["description"], "parameters": args["schema"]}
+            for _, name, _, _, args in registry.entries(state, "tool").values()
+            if name not in run.tools and covered("tool", name) and covered("code", args["language"])
         ]
+        images = registry.entries(state, "image")
+        skills = discover(run.spec["settings"].get("skills", ()))
         specs = run.spec["enclosure"].get("secrets", {})
         secrets = {name: [held, specs[name]["hosts"]] for name, held in placeholders(specs).items()}
         return {
             "grants": [{**grant.spec, "op": [*grant.ops]} for grant in grants],
             "tools": tools,
             "secrets": secrets,
+            "images": {
+                name: each.digest for name, each in images.items() if covered("spawn", name)
+            },
+            "skills": {name: skill.description for name, skill in skills.items()},
         }
 
 

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from libos.audit.values import freeze
 from libos.capabilities.action import Action
-from libos.documents import unknown
-from libos.errors import Denied, ToolError, Unrecordable
+from libos.errors import ToolError, Unrecordable
 from libos.kernel import failures
 from libos.kernel.call import UNWINDING, Call
 from libos.kernel.history import EXTERNAL
@@ -26,20 +25,16 @@ class ToolCall(Call):
 
     def __init__(self, process: "Process", name: str, args: dict[str, Any]) -> None:
         self._process = process
-        self._tool = tool = process.run.tools.get(name)
-        if tool:
-            self.effect, self.is_async = tool.effect, tool.is_async
-        super().__init__(process.run, name, tool.plain(args) if tool and tool.rich else args)
+        self._tool = tool = process.run.tools[name]
+        self.effect, self.is_async = tool.effect, tool.is_async
+        super().__init__(process.run, name, tool.plain(args) if tool.rich else args)
 
     def actions(self, state: State) -> list[Action]:
-        if self._tool is None:
-            missing = unknown("tool", self.target, self.run.tools)
-            raise Denied(f"No grant allows this: {missing.removesuffix('?')}.")
         self._arguments, judged = self._tool.check(self.args)
         return [Action("tool", self.target, judged)]
 
     def perform(self) -> Any:
-        tool = self.run.tools[self.target]
+        tool = self._tool
         if tool.process_parameter:
             return tool.function(**self._arguments, **{tool.process_parameter: self._process.bare})
         return tool.function(**self._arguments)
@@ -47,7 +42,7 @@ class ToolCall(Call):
     def succeed(self, value: Any) -> None:
         tool, name = self._tool, f"The result of {self.target}"
         try:
-            if tool is None or tool.returns is None:
+            if tool.returns is None:
                 return self.end(None, freeze(value, name))
             data = freeze(value, name, simplify)
             tool.check_result(value, data)
@@ -63,12 +58,16 @@ class ToolCall(Call):
             self.end_with(ToolError(failures.summary(error), type(error).__name__))
 
     def present(self, value: Any, notes: Any) -> Any:
-        if notes and (self._tool is None or self._tool.returns_name != notes["type"]):
-            raise Unrecordable(
-                f"Step {self.number} recorded a {notes['type']}, which the tool {self.target} no "
-                "longer declares that it returns. Restore that type."
-            )
-        return self._tool.rebuild(value, strict=bool(notes)) if self._tool else value
+        if notes and self._tool.returns_name != notes["type"]:
+            raise lost_type(self, notes)
+        return self._tool.rebuild(value, strict=bool(notes))
+
+
+def lost_type(call: Call, notes: Any) -> Unrecordable:
+    return Unrecordable(
+        f"Step {call.number} recorded a {notes['type']}, which the tool {call.target} no "
+        "longer declares that it returns. Restore that type."
+    )
 
 
 def _is_the_tools_own(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ import json
 import sys
 from collections.abc import Hashable
 from os import fspath
+from types import SimpleNamespace
 from typing import Any
 
 import wit_world
@@ -35,6 +36,10 @@ class ToolError(LibosError):
     """The tool raised. `kind` is the name of the exception's class."""
 
 
+class NetError(LibosError):
+    """A request got no answer."""
+
+
 class BadInput(LibosError, ValueError):
     """A value is wrong. Nothing was changed."""
 
@@ -47,6 +52,31 @@ def call(name: str, /, **args: Any) -> Any:
 def ask(question: str) -> Any:
     """Ask a person and return the answer."""
     return _syscall("ask", question=question)
+
+
+def fetch(
+    url: str, method: str = "GET", headers: dict[str, str] | None = None, body: str | bytes = b""
+) -> SimpleNamespace:
+    """Make an HTTP request. The response has `url`, `status`, `headers`, `body` and `text`."""
+    request = {"url": url, "method": method, "headers": headers or {}, "body": body or b""}
+    return SimpleNamespace(**_syscall("fetch", **request))
+
+
+def read_skill(name: str, path: str = "SKILL.md") -> Any:
+    """A text file of a skill."""
+    return _syscall("read_skill", name=name, path=fspath(path))
+
+
+class memory:
+    """The process's objects."""
+
+    @staticmethod
+    def get(key: str) -> Any:
+        return _syscall("memory.get", key=key)
+
+    @staticmethod
+    def put(key: str, value: Any) -> Any:
+        return _syscall("memory.put", key=key, value=value)
 
 
 class fs:

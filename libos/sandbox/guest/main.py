@@ -8,6 +8,7 @@ import gc
 import importlib
 import importlib.machinery
 import io
+import json
 import linecache
 import pkgutil
 import random
@@ -29,18 +30,25 @@ SKIPPED = {"__main__", "antigravity", "this", "idlelib", "turtledemo", "ensurepi
 
 
 class WitWorld:
-    def run(self, source: str, seed: str) -> str:
+    def run(self, source: str, seed: str, entry: str) -> str:
         random.seed = _seed
         random.seed(int(seed, 16))
-        return _execute(source)
+        return _execute(source, **json.loads(entry)) if entry else _execute(source)
 
 
-def _execute(source: str) -> str:
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
+def _execute(source: str, function: str = "", args: Any = None, argv: Any = None) -> str:
+    name = "tool" if function else "__main__"
+    module = sys.modules[name] = types.ModuleType(name)
+    if argv:
+        sys.argv = argv
     lines = io.StringIO(source, newline=None).readlines()
     linecache.cache[FILENAME] = (len(source), None, lines, FILENAME)
     try:
         exec(compile(source, FILENAME, "exec"), vars(module))
+        if function and not callable(vars(module).get(function)):
+            raise NameError(f"the source defines no function {function}")
+        if args is not None:
+            vars(libos)["_syscall"]("return", value=vars(module)[function](**args))
     except BaseException as error:
         if isinstance(error, SystemExit) and error.code in (None, 0):
             return ""
@@ -71,7 +79,7 @@ def _sleep(seconds: float, /) -> None:
 
 
 def _no_network(*args: Any, **kwargs: Any) -> NoReturn:
-    raise OSError("the sandbox has no network: call a tool with libos.call(name, ...)")
+    raise OSError("the sandbox has no network: use libos.fetch(url) or libos.call(name, ...)")
 
 
 def _preload(name: str) -> None:
