@@ -78,6 +78,10 @@ class Request:
         ]
 
 
+class Listening(ThreadingHTTPServer):
+    request_queue_size = 256  # past the default of 5, a burst of connections stalls for a second
+
+
 class ScriptedModel:
     def __init__(self, script=(), key=None):
         self.script = list(script)  # steps may be added while it runs
@@ -85,7 +89,7 @@ class ScriptedModel:
         self.requests = []
         self.refused = []  # why each malformed request got a 400
         self.lock = threading.Lock()
-        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.server = Listening(("127.0.0.1", 0), Handler)
         self.server.model = self
         self.url = f"http://127.0.0.1:{self.server.server_port}"
         self.env = {"OPENAI_BASE_URL": f"{self.url}/v1", "ANTHROPIC_BASE_URL": self.url}

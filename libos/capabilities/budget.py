@@ -6,9 +6,10 @@ from typing import Any
 from libos.capabilities.allowances import USUAL, parse_limit
 from libos.errors import BadInput
 
-SCALE = {"calls": 1, "tokens": 1, "processes": 1, "depth": 1, "usd": 1_000_000}
+SCALE = {"calls": 1, "tokens": 1, "processes": 1, "depth": 1, "repeats": 1}
+SCALE |= {"usd": 1_000_000, "time": 1000}
 SCALE |= {f"exec.{name}": 1000 if name == "time" else 1 for name in USUAL}  # of each command
-"""Records hold integers, so money is counted in millionths."""
+"""Records hold integers, so money is counted in millionths and time in milliseconds."""
 
 
 def parse_budget(spec: Mapping[str, Any]) -> dict[str, int]:
@@ -20,7 +21,7 @@ def parse_budget(spec: Mapping[str, Any]) -> dict[str, int]:
 def _parse_amount(name: str, amount: Any) -> int:
     if name not in SCALE:
         raise BadInput(f"budget.{name}: unknown. Use one of {', '.join(SCALE)}.")
-    if name.startswith("exec."):
+    if name == "time" or name.startswith("exec."):
         try:
             return parse_limit(name.removeprefix("exec."), amount)
         except BadInput as error:

@@ -2,24 +2,33 @@
 
 There is one count of uses for them all. A charge counts against a process's own budget and that of
 every ancestor. A revocation reaches all that came from the process, before or after.
+
+An intent `holds` the most that its call can cost, until a later record of that step has the real
+`charges`. If that never comes, as after a crash, the intent's `floor` is charged.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from libos.capabilities.allowances import UNLIMITED
+
+_SETTLING = ("outcome", "cancel", "interrupt")
+
 
 class Account:
     """One process's part of a ledger. A fork has the very `budget` and `spent` of its source."""
 
-    __slots__ = ("above", "budget", "depth", "ledger", "origin", "spent")
+    __slots__ = ("above", "began", "budget", "depth", "held", "ledger", "origin", "spent")
 
-    def __init__(self, ledger: "Ledger", origin: "Account | None", forked: bool) -> None:
+    def __init__(self, ledger: "Ledger", origin: "Account | None", forked: bool, now: int) -> None:
         self.ledger, self.origin = ledger, origin
         source = origin if forked else None
         self.above: Account | None = source.above if source else origin
         self.depth: int = self.above.depth + 1 if self.above else 0
         self.budget: dict[str, int] = source.budget if source else {}
         self.spent: dict[str, int] = source.spent if source else {}
+        self.held: dict[str, int] = source.held if source else {}
+        self.began: int = source.began if source else now
 
     def __contains__(self, grant: object) -> bool:
         """An account stands for the set of the grants that are revoked for its process."""
@@ -49,35 +58,74 @@ class Account:
             account = account.above
         return account
 
+    def left(self, name: str, held: bool) -> float:
+        """The least that any budget above it has left, with or without what is `held`."""
+        lefts = (
+            it.budget[name] - it.spent.get(name, 0) - held * it.held.get(name, 0)
+            for it in self.lineage()
+            if name in it.budget
+        )
+        return min(lefts, default=float("inf"))
+
+    def deadline(self) -> int:
+        """When the first `time` budget above it runs out, or 0."""
+        timed = (it for it in self.lineage() if it.budget.get("time", UNLIMITED) < UNLIMITED)
+        return min((it.began + it.budget["time"] for it in timed), default=0)
+
+    def add(self, amounts: Mapping[str, int], held: int = 0) -> None:
+        """To what it and all above it have spent, or `held` times to what they hold."""
+        account: Account | None = self
+        while account:
+            totals = account.held if held else account.spent
+            for name, amount in amounts.items():
+                totals[name] = totals.get(name, 0) + amount * (held or 1)
+            account = account.above
+
 
 class Ledger:
-    __slots__ = ("accounts", "grants", "revoked", "used")
+    __slots__ = ("accounts", "grants", "holds", "revoked", "timed", "used")
 
     def __init__(self) -> None:
         self.accounts: dict[str, Account] = {}  # by process
         self.grants = 0  # how many were ever made, which numbers the next
         self.used: dict[str, int] = {}  # by grant
         self.revoked: dict[str, set[Account]] = {}  # by grant: for whom
+        self.holds: dict[str, dict[int, Mapping[str, Any]]] = {}  # intents, by process and step
+        self.timed = False  # whether any of them has a `time` budget
 
     def fold(self, leaf: Mapping[str, Any]) -> None:
         if (kind := leaf["kind"]) != "call" and kind != "outcome":
             self._fold_authority(kind, leaf["pid"], leaf)
         if "charges" in leaf:
-            account: Account | None = self.accounts[leaf["pid"]]
-            while account:
-                for name, amount in leaf["charges"].items():
-                    account.spent[name] = account.spent.get(name, 0) + amount
-                account = account.above
+            self.accounts[leaf["pid"]].add(leaf["charges"])
+        if self.holds or "holds" in leaf:
+            self._fold_holds(kind, leaf["pid"], leaf)
         if "uses" in leaf:
             for grant in leaf["uses"]:
                 self.used[grant] = self.used.get(grant, 0) + 1
 
+    def _fold_holds(self, kind: str, pid: str, leaf: Mapping[str, Any]) -> None:
+        account, intents = self.accounts[pid], self.holds.get(pid, {})
+        if "holds" in leaf:
+            self.holds.setdefault(pid, intents)[leaf["step"]] = leaf
+            return account.add(leaf["holds"], held=1)
+        lost = kind in ("own", "release")
+        for step in [*intents] if lost else [leaf["step"]] if kind in _SETTLING else ():
+            if intent := intents.pop(step, None):
+                account.add(intent["holds"], held=-1)
+                if "charges" not in leaf:
+                    account.add(intent["floor"])
+        if not intents:
+            self.holds.pop(pid, None)
+
     def _fold_authority(self, kind: str, pid: str, leaf: Mapping[str, Any]) -> None:
         if kind == "start" or kind == "fork":
             origin = leaf.get("source") or leaf.get("parent")
-            self.accounts[pid] = Account(self, origin and self.accounts[origin], kind == "fork")
+            before = origin and self.accounts[origin]
+            self.accounts[pid] = Account(self, before, kind == "fork", leaf["time"])
         account = self.accounts[pid]
         account.budget.update(leaf.get("budget", ()))
+        self.timed |= "time" in account.budget
         self.grants += len(leaf.get("grants", ()))
         for grant in leaf.get("revoked", ()):
             self.revoked.setdefault(grant, set()).add(account)

@@ -14,9 +14,12 @@ from libos.kernel.history import READ, Step
 from libos.kernel.state import State
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+    from asyncio import AbstractEventLoop, Task
 
+    from libos.capabilities.ledger import Account
+    from libos.kernel.judge import Ruling
     from libos.kernel.run import Run, Scope
+    from libos.kernel.scheduler import Pool, Ticket
 
 current: ContextVar["Call | None"] = ContextVar("libos.call", default=None)
 """The call whose host tool or guest is running, and so the parent of any call made here."""
@@ -54,6 +57,10 @@ class Call:
     announced: str | None = None
     cancelled = False
     rang = False  # it has waited until its time
+    deadline = 0  # when its `time` budget runs out, if it has one
+    clamped = 0  # when its wait would have ended, if that deadline comes first
+    crowded = False  # it waits for other calls to settle what they hold of its budget
+    hurried = False  # it blocks an event loop, so it can't wait for other calls
     outcome: tuple[str | None, Any, Any] | None = None  # error kind, value, notes
 
     # What an attempt came to: an ending to record, or else an interruption
@@ -61,6 +68,10 @@ class Call:
     started = False
     cause: BaseException | None = None
     escapes = False  # `cause` is raised to the caller
+    ticket: "Ticket | None" = None  # for the slot that it runs in
+    queued = False  # it had to wait for that
+    expired = False  # its deadline cut it short
+    task: "Task[Any] | None" = None  # that awaits what `perform` gave
 
     def __init__(self, run: "Run", target: str, args: Any, simplify: Simplify | None = None):
         """Takes a frozen copy, so that nothing the caller does later changes what runs."""
@@ -88,6 +99,14 @@ class Call:
         """What an approval depends on, besides the action."""
         return None
 
+    def afford(self, account: "Account") -> "Ruling | None":
+        """Before each attempt under a budget: gives a deny, or may set `crowded`."""
+        return None
+
+    def pool(self) -> "Pool | None":
+        """Where it needs a slot."""
+        return None
+
     def pack(self, state: State, leaf: Leaf, notes: dict[str, Any]) -> bytes:
         """The arguments, as they go into the request's record."""
         return self.frozen
@@ -103,7 +122,7 @@ class Call:
         return self.parent.waiting() if self.parent else nullcontext()
 
     def abandoned(self) -> Leaf:
-        """For the leaf of its cancellation: what it cost, though it has no outcome."""
+        """For the leaf of its cancellation or interruption: what it cost, though it has no outcome."""
         return {}
 
     def succeed(self, value: Any) -> None:
@@ -137,7 +156,8 @@ class Call:
 
     def again(self) -> None:
         """Forget an attempt that left no outcome on record."""
-        self.ending = self.cause = None
+        self.ending = self.cause = self.ticket = self.task = None
+        self.started = self.queued = self.expired = False
         self.intent, self.extras = 0, {}
 
     def identity(self) -> bytes:

@@ -14,19 +14,25 @@ from inspect import isawaitable
 from typing import Any, TypeVar
 
 from libos import limits
-from libos.kernel import gate
+from libos.kernel import gate, turns
 from libos.kernel.call import Call, current
 from libos.kernel.history import EXTERNAL
 from libos.kernel.journal import Job, Journal
 from libos.kernel.threads import threads
 
 T = TypeVar("T")
+QUICK_THREADS = 8  # while no more are busy, a call takes one without asking the scheduler
 
 
 def _begin(call: Call) -> bool:
     """A call that was cancelled or stopped while it queued never starts."""
-    call.started = not (call.cancelled or call.run.stopped)
+    call.started = not (call.cancelled or call.run.stopped or (call.queued and _overtaken(call)))
     return call.started
+
+
+def _overtaken(call: Call) -> bool:
+    """By a pause or by its deadline. It then goes back to the gate."""
+    return call.expired or call.run.paused
 
 
 def _attempt(call: Call) -> None:
@@ -39,12 +45,15 @@ def _attempt(call: Call) -> None:
             call.fail(error)
         finally:
             current.reset(outer)
+    if call.ticket or call.expired:
+        turns.finish(call)
 
 
 def _await_here(work: Awaitable[T], call: Call) -> T:
     """Block until async work is done, on the loop that the outer call came from if there is one."""
 
     async def wait() -> T:
+        call.task = asyncio.current_task()
         return await work
 
     loop = call.loop or threads.loop()
@@ -105,7 +114,7 @@ class OnLoop:
     async def perform(self, call: Call) -> None:
         done, task = self.loop.create_future(), None
         if call.is_async:
-            task = self.loop.create_task(self._attempt(call, done))
+            task = call.task = self.loop.create_task(self._attempt(call, done))
             self._tasks.add(task)
         else:
             threads.submit(partial(contextvars.copy_context().run, self._on_thread, call, done))
@@ -113,6 +122,8 @@ class OnLoop:
             await done
         except asyncio.CancelledError:
             call.cancelled = True
+            if call.ticket:
+                call.ticket.pool.withdraw(call.ticket)
             if call.effect != EXTERNAL:  # which goes on, and records its outcome late
                 call.abort()
                 if task and call.started:
@@ -126,10 +137,16 @@ class OnLoop:
                 call.succeed(await call.perform())
             except BaseException as error:
                 call.fail(error)
+        if call.ticket or call.expired:
+            turns.finish(call)
         self._tasks.discard(asyncio.current_task())
         self._submit(Job(gate.settle, call), done, self.loop.call_soon)
 
     def _on_thread(self, call: Call, done: "asyncio.Future[None]") -> None:
+        if threads.busy > QUICK_THREADS and not call.ticket:
+            again = partial(contextvars.copy_context().run, self._on_thread, call, done)
+            if not turns.takes_thread(call, partial(threads.submit, again)):
+                return
         _attempt(call)
         self._submit(Job(gate.settle, call), done, self.loop.call_soon_threadsafe)
 

@@ -6,11 +6,14 @@ from typing import Any
 
 from libos import limits
 from libos.errors import Deferred, InvalidCall, LibosError
-from libos.kernel import approvals, gate
+from libos.kernel import approvals, gate, trees, turns
 from libos.kernel.call import Call, current
 from libos.kernel.callers import Caller
-from libos.kernel.history import NEVER, WAITING
+from libos.kernel.history import NEVER
 from libos.kernel.run import Scope
+from libos.kernel.turns import SCARCE
+
+CROWDED_SECONDS = 0.25  # how often a call that waits for its budget looks for dead holders
 
 
 async def make(call: Call, caller: Caller) -> Any:
@@ -21,20 +24,28 @@ async def make(call: Call, caller: Caller) -> Any:
     scope.calls.add(call)
     scope.moves = entered = scope.moves + 1
     try:
-        if not (scope.tape and await scope.tape.play(call, caller)):
+        if scope.tape and await scope.tape.play(call, caller):
+            if run.progress and not run.replaying:
+                run.progress.note(call)
+        else:
             while call.outcome is None:
                 await caller.admit(call)
                 if call.parked:
                     await _wait(call, caller)
                 elif call.outcome is None:
                     run.performing.add(call)
-                    await caller.perform(call)
+                    if call.deadline or call.op in SCARCE:
+                        await turns.perform(call, caller)
+                    else:
+                        await caller.perform(call)
                     if call.escapes and call.cause:
                         raise call.cause
                     if call.outcome is None:
                         call.again()
             if scope.moves != entered or len(scope.calls) > 1:
                 await caller.take_turn(scope)
+            if run.progress and (why := run.progress.note(call)):
+                _pause(call, why)
             if run.watch.step:
                 run.report(call)
         return call.result()
@@ -60,8 +71,19 @@ def _nest(call: Call, parent: Call) -> Scope:
     return call.run.scope_in(outer)
 
 
+def _pause(call: Call, why: str) -> None:
+    run = call.run
+    with suppress(LibosError):  # it has been stopped, and its next call finds that out
+        run.journal.write(lambda _: trees.pause(run.journal, run.state(), "libos", "loop", why))
+
+
 async def _wait(call: Call, caller: Caller) -> None:
     run, parked = call.run, call.parked
+    if call.crowded and parked:
+        call.hurried = caller.loop is None and _get_running_loop() is not None
+        await caller.wait(parked, 0 if call.hurried else CROWDED_SECONDS)
+        call.crowded, call.parked = False, None
+        return
     request = None
     if call.request_id and (run.on_defer == "raise" or run.watch.request):
         request = run.journal.read(_describe, call)
@@ -74,13 +96,12 @@ async def _wait(call: Call, caller: Caller) -> None:
     if request and run.watch.request and call.announced != request.id:
         call.announced = request.id
         run.watch.request(request)
-    timed = (
-        call.holds and call.step.status is WAITING and call.step.until != NEVER and not call.rang
-    )
-    if caller.loop is None and not timed:
+    until = gate.wakes_at(call)
+    timed = until != NEVER
+    if caller.loop is None and (not timed or call.clamped == NEVER or call.request_id):
         _spare_the_loop(call)
-    with call.parent.waiting() if call.parent else nullcontext():
-        timeout = call.step.until / 1000 - run.journal.clock() if timed else None
+    with call.parent.waiting() if call.parent else nullcontext(), turns.lending(call):
+        timeout = until / 1000 - run.journal.clock() if timed else None
         if parked and not await caller.wait(parked, timeout):
             call.rang = True
             run.parked.discard(call)

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from libos.audit.records import Leaf
 from libos.audit.values import canonical, freeze, pair, thaw
 from libos.capabilities.action import Action
+from libos.capabilities.ledger import Account
 from libos.errors import BadInput, Denied, LibosError, Stopped, StoreError
 from libos.kernel import approvals, failures, judge
 from libos.kernel.call import Call
@@ -16,6 +17,7 @@ from libos.kernel.history import (
     ENDED,
     EXTERNAL,
     INTERNAL,
+    NEVER,
     QUESTION,
     RUNNING,
     UNKNOWN,
@@ -27,6 +29,7 @@ from libos.kernel.recorded import Recorded, identity_of
 from libos.kernel.state import State
 
 _FREE = Ruling("permit", [])
+_WAITS = ("sleep", "recv", "wait")  # free, but for time
 
 
 def admit(call: Call) -> None:
@@ -35,16 +38,22 @@ def admit(call: Call) -> None:
     step = _rejoin(call, state)
     if step and step.outcome is not None:
         return recall(call, state, step)
+    if step:
+        _recall_deadline(call, state, step)
     if (step or state.paused) and blocked(call, state):
         return _park(call, state)
     if step and step.status is WAITING:
-        return _perform(call, state)
+        if not (call.clamped and state.due(step)):
+            return _perform(call, state)
+        call.rang = False  # it is judged again: refused, unless it has been given more time
     if step and step.answer is not None and approvals.concludes(call, state, step):
         return _conclude(call, state)
 
     if journal.now >= call.run.policy_due or step:
         call.run.reload_policy(state, at_once=step is not None)
     actions, ruling = _rule(call, state, step)
+    if call.crowded:
+        return None
     leaf, notes = _request(call, state, step, actions, ruling)
     if ruling.verdict == "defer":
         approvals.attach(call, state, step, actions, ruling, leaf, notes)
@@ -52,6 +61,8 @@ def admit(call: Call) -> None:
     if runs and call.judged:
         _charge(leaf, ruling, step)
     payload = pair(call.pack(state, leaf, notes), freeze(notes, "The call"))
+    if call.deadline or call.clamped:
+        _clamp(call, leaf)
     position = journal.append(state, leaf, payload)
     _hold(call, state.steps[leaf["step"] - 1])
 
@@ -70,6 +81,28 @@ def admit(call: Call) -> None:
             call.run.prepare_children(call, state)
         if call.leaves:
             journal.make_durable()
+
+
+def _clamp(call: Call, leaf: Leaf) -> None:
+    call.clamped = leaf["until"] if 0 < call.deadline < leaf.get("until", 0) else 0
+    if call.clamped:
+        leaf["until"], leaf["clamped"] = call.deadline, call.clamped
+
+
+def _recall_deadline(call: Call, state: State, step: Step) -> None:
+    account = call.run.journal.account(state)
+    if account.ledger.timed:
+        call.deadline = account.deadline()
+        if step.status is WAITING:
+            call.clamped = state.records.read(step.call)[0].get("clamped", 0)
+
+
+def wakes_at(call: Call) -> int:
+    """When a parked call goes back to the gate, even if nothing has happened."""
+    if call.holds and call.step.status is WAITING:
+        return NEVER if call.rang else call.step.until
+    asks = call.holds and call.request_id and call.step.status is not UNKNOWN
+    return call.deadline if asks and call.deadline and not call.run.paused else NEVER
 
 
 def _perform(call: Call, state: State) -> None:
@@ -98,6 +131,7 @@ def settle(call: Call) -> None:
         leaf = {"kind": "interrupt", "step": call.number} | (
             {} if call.started else {"unstarted": 1}
         )
+        leaf |= call.abandoned()
         journal.append(
             state,
             leaf,
@@ -127,7 +161,8 @@ def blocked(call: Call, state: State) -> bool:
     taken = call.run.claimed.get(call.number, call) is not call
     if step and step.status is WAITING and not call.rang and state.due(step) > call.run.journal.now:
         return True
-    return bool(state.paused) or call.number in state.requests or taken
+    overdue = step and step.status is not UNKNOWN and 0 < call.deadline <= call.run.journal.now
+    return bool(state.paused) or (call.number in state.requests and not overdue) or taken
 
 
 def keyed_step(call: Call, state: State) -> Step | None:
@@ -178,7 +213,8 @@ def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ru
     try:
         actions = call.actions(state)
         if not call.judged:
-            return actions, _FREE
+            late = call.op in _WAITS and _out_of_time(call, run.journal.account(state))
+            return actions, late or _FREE
         account = run.journal.account(state)
         authority = run.authority(state, account, step.uses if step else None)
         if len(actions) == 1:
@@ -199,9 +235,18 @@ def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ru
         ruling = judge.defer(ruling, judge.FORK)
     if state.requests and call.effect == EXTERNAL and _has_unknown_twin(actions[0], state):
         ruling = judge.defer(ruling, judge.TWIN)
-    if (account.budget or account.above) and not (step and step.uses is not None):
-        ruling = judge.over_budget(account, call.op) or ruling
+    if account.budget or account.above:
+        paid = step and step.uses is not None
+        short = _out_of_time(call, account) or (not paid and judge.over_budget(account, call.op))
+        ruling = short or call.afford(account) or ruling
     return actions, ruling
+
+
+def _out_of_time(call: Call, account: Account) -> Ruling | None:
+    if not account.ledger.timed:
+        return None
+    call.deadline = account.deadline()
+    return judge.out_of_time(account, call.run.journal.now)
 
 
 def _has_unknown_twin(action: Action, state: State) -> bool:

@@ -1,10 +1,13 @@
 """The verdict on a call: capability table, then policy, then budget. It does no I/O of its own."""
 
 from collections.abc import Callable, Container, Mapping
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from libos.capabilities.action import Action
+from libos.capabilities.allowances import show_limit
+from libos.capabilities.budget import SCALE
 from libos.capabilities.grants import Grant, find
 from libos.capabilities.ledger import Account
 from libos.capabilities.narrowing import lineage
@@ -13,7 +16,7 @@ from libos.kernel.protected import Protected
 from libos.policy.policy import Policy
 
 STRICTNESS = ("permit", "defer", "deny")
-_NEEDS = {"model": ("calls", "tokens"), "spawn": ("calls", "processes")}
+_NEEDS = {"spawn": ("calls", "processes")}
 
 # Rules of the kernel's own, which no policy can disable.
 FORK, TWIN = "fork-rehearsal", "unknown-outcome"
@@ -132,21 +135,38 @@ def defer(ruling: Ruling, rule: str) -> Ruling:
 
 
 def over_budget(account: Account, op: str) -> Ruling | None:
-    if op == "model" and any("usd" in each.budget for each in account.lineage()):
-        reason = "libos knows no price for this model, so it can't run under a `usd` budget."
-        return Ruling("deny", [], f"{reason} Use a `tokens` budget.", "budget")
     for name in _NEEDS.get(op, ("calls",)):
         if spent := shortage(account, name):
             return Ruling("deny", [], spent, "budget")
     return None
 
 
-def shortage(account: Account, name: str) -> str | None:
-    if (short := account.short_of(name)) is None:
+def out_of_time(account: Account, now: int) -> Ruling | None:
+    for each in account.lineage():
+        if "time" in each.budget and now >= each.began + each.budget["time"]:
+            total = show_limit("time", each.budget["time"])
+            return Ruling("deny", [], _advice(account, each, "time", total, "is spent"), "budget")
+    return None
+
+
+def shortage(account: Account, name: str, amount: int = 1) -> str | None:
+    if (short := account.short_of(name, amount)) is None:
         return None
+    total, left = short.budget[name], short.budget[name] - short.spent.get(name, 0)
+    how = "is spent"
+    if left > 0:
+        how = f"has {_shown(name, left)} left, and this call needs about {_shown(name, amount)}"
+    return _advice(account, short, name, _shown(name, total), how)
+
+
+def _shown(name: str, amount: int) -> str:
+    return str(Decimal(amount) / SCALE[name])
+
+
+def _advice(account: Account, short: Account, name: str, total: str, how: str) -> str:
     whose = "" if short is account else ", which it shares with the processes above it,"
     return (
-        f"The budget of {short.budget[name]} {name}{whose} is spent. An operator can raise it: "
+        f"The budget of {total} {name}{whose} {how}. An operator can raise it: "
         f"`agentctl grant PID --budget {name}=N`."
     )
 

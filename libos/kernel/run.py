@@ -18,8 +18,10 @@ from libos.kernel.call import Call
 from libos.kernel.history import EXTERNAL, NEVER, WAITING
 from libos.kernel.journal import Journal
 from libos.kernel.judge import Authority
+from libos.kernel.progress import Progress
 from libos.kernel.protected import protected_for
 from libos.kernel.reports import StepReport, report_step
+from libos.kernel.scheduler import Share, share_settings
 from libos.kernel.state import State
 from libos.kernel.tape import Tape
 from libos.network.secrets import NONE, Secrets
@@ -87,6 +89,11 @@ class Run:
         self.on_defer = "wait"
         self.replaying = False
         self.patient = False  # someone at a terminal answers its requests
+        self.paused = False  # as of its latest record
+        self.family = state.root
+        image = state.spec["image"]
+        watched = (image and not image["command"]) or "repeats" in state.spec["budget"]
+        self.progress = Progress(bool(image and image["model"])) if watched else None
         self.scope = Scope()
         self.claimed: dict[int, Call] = {}  # by step
         self.unclaimed: set[int] = set()  # steps that may be open with no call waiting on them
@@ -94,6 +101,10 @@ class Run:
         self.performing: set[Call] = set()
         self.stopped: LibosError | None = None
         self.notify: Callable[[], object] = lambda: None  # it has been stopped
+
+    @property
+    def share(self) -> Share:
+        return Share(self.family, **share_settings(self.spec))
 
     def check(self) -> None:
         if self.stopped:
@@ -105,6 +116,8 @@ class Run:
             self.stopped = self.stopped or error
             for call in [*self.parked]:
                 self._wake(call)
+            for ticket in filter(None, (call.ticket for call in [*self.performing])):
+                ticket.pool.withdraw(ticket)
         self.notify()
 
     def suspend(self) -> None:
@@ -116,7 +129,9 @@ class Run:
                 self.stop(Stopped(f"Process {self.pid} was suspended."))
 
     def next_timer(self) -> int:
-        steps = (call.step for call in [*self.parked] if call.holds and not call.rang)
+        """A deadline on a wait that has no time of its own is no reason to stay."""
+        calls = (call for call in [*self.parked] if not call.rang and call.clamped != NEVER)
+        steps = (call.step for call in calls if call.holds)
         return min((step.until for step in steps if step.status is WAITING), default=NEVER)
 
     def idle(self) -> bool:
@@ -178,6 +193,7 @@ class Run:
 
     def changed(self, state: State) -> None:
         """After each commit that has a record of this process, whoever wrote it."""
+        self.paused = state.paused is not None
         if state.ended:
             self.stop(Stopped(f"Process {self.pid} was {state.ended}."))
         if self.parked:

@@ -6,14 +6,13 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from libos import limits
-
 
 class Threads:
     """Wakes one worker at a time, and each the next.
 
     A burst of quick calls is then served by one thread. With the standard pool each call wakes a
     thread of its own, which costs more than the rest of the gate; and a hung tool blocks exit.
+    It starts as many as it is given work for: the scheduler is what bounds that.
     """
 
     def __init__(self) -> None:
@@ -23,7 +22,7 @@ class Threads:
         self._lock = threading.Lock()
         self._work: deque[Callable[[], None]] = deque()
         self._idle: list[threading.Lock] = []
-        self._count = 0
+        self.busy = 0
         self._waking = False
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -37,11 +36,9 @@ class Threads:
                 return
             if self._idle:
                 self._idle.pop().release()
-            elif self._count < limits.HOST_THREADS:
-                threading.Thread(target=self._serve, name="libos-worker", daemon=True).start()
-                self._count += 1
             else:
-                return
+                threading.Thread(target=self._serve, name="libos-worker", daemon=True).start()
+            self.busy += 1
             self._waking = True
 
     def _serve(self) -> None:
@@ -54,6 +51,7 @@ class Threads:
                 work = self._work.popleft() if self._work else None
                 if work is None:
                     self._idle.append(sleep)
+                    self.busy -= 1
             woken = work is None
             if work is None:
                 sleep.acquire()

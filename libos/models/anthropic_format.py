@@ -68,6 +68,8 @@ class AnthropicDraft(Draft):
         self._counts |= {key: count for key, count in usage.items() if isinstance(count, int)}
         self.usage["input"] = sum(self._counts.get(key, 0) for key in INPUT_COUNTS)
         self.usage["output"] = self._counts.get("output_tokens", 0)
+        self.usage["cache_read"] = self._counts.get("cache_read_input_tokens", 0)
+        self.usage["cache_write"] = self._counts.get("cache_creation_input_tokens", 0)
 
     def _start(self, index: int, block: Json) -> str:
         self._blocks[index] = block

@@ -9,6 +9,8 @@ import orjson
 Json = dict[str, Any]
 
 BYTES_PER_TOKEN = 4  # for a server that counts nothing
+IMAGE_TOKENS = 1600
+FRAME_BYTES = 12  # that a chat template puts around a message
 
 
 class Draft(ABC):
@@ -37,10 +39,18 @@ class Draft(ABC):
 
     def tokens(self) -> dict[str, int]:
         """The server's counts where it gave them, else estimates."""
-        read = self.usage.get("input") or len(repr((self.messages, self.tools))) // BYTES_PER_TOKEN
+        read = self.usage.get("input") or estimate([self.messages, self.tools])
         # A count that came before the finish marker leaves out whatever followed it.
         wrote = self.usage.get("output") if self.stop else None
         return {"input": max(read, 0), "output": max(wrote or self.written // BYTES_PER_TOKEN, 1)}
+
+    def cached(self) -> dict[str, int]:
+        """How many of the input tokens were read from the server's cache, or written to it."""
+        counts, left = {}, self.tokens()["input"]
+        for kind in ("cache_read", "cache_write"):
+            if (count := min(self.usage.get(kind, 0), left)) > 0:
+                counts[kind], left = count, left - count
+        return counts
 
     def result(self) -> Json:
         message: Json = {"role": "assistant", "content": whole("".join(self.text)), **self.kept}
@@ -66,6 +76,22 @@ class Draft(ABC):
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": ""}}
         self.calls.append(call)
         return call
+
+
+def estimate(value: Any) -> int:
+    """The tokens that messages and tools make, roughly. An image is not billed by its bytes."""
+    return _size(value) // BYTES_PER_TOKEN
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        if value.get("type") in ("image_url", "image"):
+            return IMAGE_TOKENS * BYTES_PER_TOKEN
+        return FRAME_BYTES + sum(len(str(key)) + _size(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return sum(map(_size, value))
+    text = str(value)
+    return BYTES_PER_TOKEN + len(text if text.isascii() else text.encode(errors="replace"))
 
 
 def whole(text: str) -> str:

@@ -35,6 +35,9 @@ class OpenAIDraft(Draft):
         if usage := event.get("usage"):
             self.usage["input"] = int(usage.get("prompt_tokens") or 0)
             self.usage["output"] = int(usage.get("completion_tokens") or 0)
+            details = usage.get("prompt_tokens_details") or {}
+            self.usage["cache_read"] = int(details.get("cached_tokens") or 0)
+            self.usage["cache_write"] = int(details.get("cache_write_tokens") or 0)
         if not event.get("choices"):
             return ""
         choice = event["choices"][0]

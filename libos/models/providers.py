@@ -8,7 +8,7 @@ from libos.errors import BadInput, ModelError
 from libos.models.anthropic_format import AnthropicDraft
 from libos.models.draft import Json, whole
 from libos.models.openai_format import OpenAIDraft
-from libos.models.server import Provider, Server
+from libos.models.server import Listener, Provider, Server
 
 PROVIDERS = {
     "openai": Provider(
@@ -57,6 +57,7 @@ class Providers:
         tools: list[Json],
         options: Json,
         on_text: Callable[[str], None],
+        listener: Listener | None = None,
     ) -> Json:
         """Ask for one reply, as `{"message", "stop", "tokens"}`. A failure is a ModelError."""
         check_name(model)
@@ -71,7 +72,7 @@ class Providers:
             raise ModelError(
                 f"The messages or tools are not in OpenAI's chat format: {error!r}"
             ) from None
-        async with aclosing(server.stream(draft, body)) as pieces:
+        async with aclosing(server.stream(draft, body, listener or Listener())) as pieces:
             async for text in pieces:
                 on_text(whole(text))
         return draft.result()

@@ -3,8 +3,12 @@
 import importlib
 import os
 import re
+import time
 from collections.abc import AsyncGenerator
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,6 +20,43 @@ CONNECT_SECONDS = 10
 DETAIL_CHARS = 500  # of a server's own words in an error
 
 TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long", re.IGNORECASE)
+OVERLOADED = (429, 503, 529)
+
+
+class Listener:
+    """Hears of every request for one reply, those that the SDK repeats by itself too."""
+
+    async def sending(self, draft: Draft) -> None:
+        """The request waits until this returns."""
+
+    def refused(self, overloaded: bool, retry_after: float) -> None:
+        """The server answered with an error, and so bills nothing."""
+
+    def answering(self) -> None:
+        """The first token has come."""
+
+
+_exchange: ContextVar[tuple[Listener, Draft]] = ContextVar("libos.exchange")
+
+
+async def _on_request(request: Any) -> None:
+    listener, draft = _exchange.get()
+    await listener.sending(draft)
+
+
+async def _on_response(response: Any) -> None:
+    if response.status_code >= 400:
+        _exchange.get()[0].refused(response.status_code in OVERLOADED, _delay(response.headers))
+
+
+def _delay(headers: Any) -> float:
+    with suppress(KeyError, ValueError):
+        return float(headers["retry-after-ms"]) / 1000
+    with suppress(KeyError, ValueError):
+        return float(headers["retry-after"])
+    with suppress(KeyError, ValueError, OverflowError):
+        return float(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +86,9 @@ class Server:
             self._client = getattr(self._sdk, provider.client)(
                 max_retries=limits.MODEL_RETRIES,
                 timeout=self._sdk.Timeout(limits.MODEL_SECONDS, connect=CONNECT_SECONDS),
+                http_client=self._sdk.DefaultAsyncHttpxClient(
+                    event_hooks={"request": [_on_request], "response": [_on_response]}
+                ),
                 **provider.settings,
                 **keyless,
             )
@@ -60,8 +104,11 @@ class Server:
         self._url = f"{url.scheme}://{url.netloc.decode()}{url.path}".rstrip("/")
         self._secrets = [*keys, url.password or url.username, unquote(url.query.decode())]
 
-    async def stream(self, draft: Draft, body: Json) -> AsyncGenerator[str, None]:
+    async def stream(
+        self, draft: Draft, body: Json, listener: Listener
+    ) -> AsyncGenerator[str, None]:
         """Feed the reply to `draft`, and yield its text as it arrives."""
+        _exchange.set((listener, draft))
         try:
             # The typed methods would walk every message on each turn, and build a model per event.
             events = await self._client.post(
@@ -78,9 +125,12 @@ class Server:
                 if "json" in events.response.headers.get("content-type", ""):
                     raise ValueError("it answered with JSON instead of a stream of events")
                 async for event in events:
-                    if text := draft.feed(event):
+                    silent, text = not draft.written, draft.feed(event)
+                    draft.written += len(text)
+                    if silent and draft.written:
+                        listener.answering()
+                    if text:
                         draft.text.append(text)
-                        draft.written += len(text)
                         yield text
                     if draft.written > limits.VALUE_BYTES:
                         raise ValueError("the reply is too long to record")

@@ -1,6 +1,8 @@
 """`model`: one reply from a language model."""
 
 import asyncio
+import os
+import time
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,13 +10,20 @@ from typing import TYPE_CHECKING, Any
 from libos.audit.records import Leaf
 from libos.audit.values import freeze, thaw
 from libos.capabilities.action import Action
+from libos.capabilities.ledger import Account
 from libos.errors import BadInput, InvalidCall, ModelError
+from libos.kernel import turns
+from libos.kernel.admission import ModelPool
 from libos.kernel.call import Call
+from libos.kernel.judge import Ruling
+from libos.kernel.metering import Meter
 from libos.kernel.recorded import CONVERSATION
 from libos.kernel.run import Run
+from libos.kernel.scheduler import Pool, pools
 from libos.kernel.state import State
-from libos.models.draft import BYTES_PER_TOKEN
+from libos.models.draft import Draft
 from libos.models.reply import Reply
+from libos.models.server import Listener
 
 if TYPE_CHECKING:
     from libos.models.providers import Providers
@@ -24,12 +33,13 @@ _providers: weakref.WeakKeyDictionary[Any, dict[asyncio.AbstractEventLoop, "Prov
 _providers = weakref.WeakKeyDictionary()
 
 
-class ModelCall(Call):
+class ModelCall(Call, Listener):
     """Each message and tool is frozen apart, as that is how the transcript keeps them."""
 
     op = "model"
     leaves = is_async = True
-    _streamed = 0
+    _draft: Draft | None = None  # of the request that the server may be billing
+    _sent = 0.0
 
     def __init__(
         self, run: Run, model: str, messages: Sequence[Any], tools: Sequence[Any], options: Leaf
@@ -41,6 +51,9 @@ class ModelCall(Call):
         super().__init__(run, model, {"options": options})
         self.args |= args
         self._plain = {**self.args, **{name: [*map(thaw, args[name])] for name in CONVERSATION}}
+        self._meter = Meter(
+            self, [self._plain[name] for name in CONVERSATION], self.args["options"]
+        )
 
     def actions(self, state: State) -> list[Action]:
         from libos.models.providers import check_name
@@ -54,7 +67,19 @@ class ModelCall(Call):
     def annotate(self, actions: list[Action], notes: Leaf) -> None:
         """What was judged is the request itself, thawed."""
 
+    def afford(self, account: Account) -> Ruling | None:
+        return self._meter.afford(self, account)
+
+    def pool(self) -> Pool:
+        from libos.models.providers import PROVIDERS
+
+        key = self.target, os.environ.get(PROVIDERS[self.target.partition(":")[0]].url_variable)
+        return pools.get(key) or pools.setdefault(key, ModelPool())
+
     def pack(self, state: State, leaf: Leaf, notes: dict[str, Any]) -> bytes:
+        if leaf["verdict"] == "permit" or "approval" in leaf:
+            self._draft = None
+            leaf |= self._meter.reservation()
         new: dict[bytes, int] = {}
         runs = {name: state.transcript.pack(self.args[name], new) for name in CONVERSATION}
         leaf["messages"], notes["new"] = len(new), [*new]
@@ -67,29 +92,53 @@ class ModelCall(Call):
         for loop in [loop for loop in by_loop if loop.is_closed()]:
             del by_loop[loop]
         providers = by_loop.setdefault(asyncio.get_running_loop(), Providers())
-        messages, tools, options = (self._plain[name] for name in (*CONVERSATION, "options"))
-        return await providers.complete(self.target, messages, tools, options, self._on_text)
+        meter, (messages, tools) = self._meter, self._meter.conversation
+        await meter.load_price()
+        while True:
+            try:
+                return await providers.complete(
+                    self.target, messages, tools, meter.options(), self._on_text, self
+                )
+            except ModelError as error:
+                if self._draft or not meter.shortens(str(error)):
+                    raise
+
+    async def sending(self, draft: Draft) -> None:
+        """A request that the SDK repeats after a refusal waits for a slot again."""
+        ticket = self.ticket
+        if ticket and ticket.since is None and (turn := turns.enter(ticket, not self.hurried)):
+            await asyncio.wrap_future(turn)
+            if ticket.since is None:  # it was taken out of the line
+                raise asyncio.CancelledError
+        self._draft, self._sent = draft, time.monotonic()
+
+    def refused(self, overloaded: bool, retry_after: float) -> None:
+        self._draft = None
+        if overloaded and self.ticket and isinstance(pool := self.ticket.pool, ModelPool):
+            pool.refused(retry_after)
+            pool.leave(self.ticket)
+
+    def answering(self) -> None:
+        if self.ticket and isinstance(pool := self.ticket.pool, ModelPool):
+            pool.answered(time.monotonic() - self._sent)
 
     def _on_text(self, text: str) -> None:
-        self._streamed += len(text)
         if self.run.watch.text:
             self.run.watch.text(text)
 
     def abandoned(self) -> Leaf:
         """The server bills a stream that is dropped, and never says how much."""
-        if not self.started or self.outcome:
-            return {}
-        sent = sum(len(item) for name in CONVERSATION for item in self.args[name])
-        return {"charges": {"tokens": 1 + (sent + self._streamed) // BYTES_PER_TOKEN}}
+        return {"charges": self._meter.charges(None if self.outcome else self._draft)}
 
     def succeed(self, value: Any) -> None:
         super().succeed(value)
-        self.extras.update(messages=1, charges={"tokens": sum(value["tokens"].values())})
+        self.extras.update(self.abandoned(), messages=1)
 
     def fail(self, error: BaseException) -> None:
         super().fail(error)
-        if isinstance(error, ModelError) and error.tokens:
-            self.extras["charges"] = {"tokens": error.tokens}
+        if isinstance(error, ModelError) and not error.tokens:  # no stream began
+            self._draft = None
+        self.extras.update(self.abandoned())
 
     def present(self, value: Any, notes: Any) -> Reply:
         return Reply(value)

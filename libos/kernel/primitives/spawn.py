@@ -26,6 +26,7 @@ from libos.kernel.loading import process_for
 from libos.kernel.primitives.ambient import Ambient, Waiting
 from libos.kernel.primitives.fs import also
 from libos.kernel.run import Run
+from libos.kernel.scheduler import share_settings
 from libos.kernel.state import State
 
 
@@ -121,6 +122,9 @@ class Spawn(Call):
         run, journal = self.run, self.run.journal
         spec, loaded, tools = self._source.spec(run, self._grants)
         spec |= {"goal": self.args.get("goal", ""), "cwd": self._cwd}
+        spec["share"] = share_settings(run.spec)
+        if prices := run.spec["settings"].get("prices"):  # those of a budget's owner stand
+            spec["settings"] |= {"prices": {**spec["settings"]["prices"], **prices}}
         spec["within"] = {grant.id: narrowing.pack(grant.within) for grant in self._grants}
         secrets, payload = check_present(spec["enclosure"]), freeze(spec, "The child")
         leaf: Leaf = {"kind": "start", "parent": state.pid, "root": state.root, "top": state.top}

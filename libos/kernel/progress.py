@@ -1,0 +1,105 @@
+"""Tells a loop that makes no progress: its calls and their results have all been seen before.
+
+It is fed recorded results as well as live ones, so an eviction or a crash loses no count. The count
+starts afresh where it reaches its limit, which is why a resume gets a fresh one.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from libos.audit.values import freeze
+from libos.kernel.history import EXTERNAL
+
+if TYPE_CHECKING:
+    from libos.kernel.call import Call
+
+MODEL_REPEATS = 10  # turns of a `model:` image
+PROGRAM_REPEATS = 25  # rounds of a program's cycle of calls
+LONE_REPEATS = 1000  # of a program's one call, if that is not external
+REMEMBERED_CALLS = 256  # and so the longest cycle that is noticed
+
+_NEWS = ("recv", "wait", "ask")
+_NOISE = ("peak", "headers")  # of a command's or a request's result; they differ every time
+
+
+class Progress:
+    def __init__(self, by_turns: bool) -> None:
+        self._by_turns = by_turns  # all the calls of one reply are one round
+        self._known: set[int] = set()
+        self._counts: dict[int, int] = {}  # since the last call that was new
+        self._names: dict[int, str] = {}
+        self._turn: set[int] = set()
+        self._set: int | None = None  # the `repeats` budget, as last read. -1 if there is none
+
+    def note(self, call: "Call") -> str | None:
+        """Why the process should be paused, if it should."""
+        kind, value, _ = call.outcome or (None, None, None)
+        if call.op in _NEWS and kind is None:
+            return self._afresh()
+        if not call.judged:
+            return None
+        if call.op == "model" and kind is None and "tool_calls" in value["message"]:
+            return self._turn.clear()  # it is the calls that it asks for that tell
+        mark = _fingerprint(call, kind, value)
+        if mark not in self._known:
+            if len(self._known) >= REMEMBERED_CALLS:
+                self._known.clear()
+            self._known.add(mark)
+            return self._afresh()
+        if call.parent or mark in self._turn:
+            return None
+        if self._by_turns:
+            self._turn.add(mark)
+        count = self._counts[mark] = self._counts.get(mark, 0) + 1
+        self._names[mark] = f"{call.op} {call.target[:80]!r}"
+        if self._set is not None and not 0 < self._limit(call) <= count:
+            return None
+        self._set = call.run.journal.read(_budgeted, call)  # an operator may have raised it
+        return self._give_up(call, count) if 0 < self._limit(call) <= count else None
+
+    def _limit(self, call: "Call") -> int:
+        if self._set is not None and self._set >= 0:
+            return self._set
+        if self._by_turns:
+            return MODEL_REPEATS
+        if len(self._counts) > 1:
+            return PROGRAM_REPEATS
+        return 0 if call.effect == EXTERNAL or call.op == "send" else LONE_REPEATS
+
+    def _afresh(self) -> None:
+        if self._counts:
+            self._counts, self._names = {}, {}
+
+    def _give_up(self, call: "Call", count: int) -> str:
+        names, pid = [*self._names.values()], call.run.pid
+        self._afresh()
+        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+        return (
+            f"It makes no progress: it has repeated {listed} {count} times with the same results. "
+            f"`agentctl resume {pid}` lets it go on, and "
+            f"`agentctl grant {pid} --budget repeats=N` allows more."
+        )
+
+
+def _fingerprint(call: "Call", kind: str | None, value: Any) -> int:
+    asked = call.frozen
+    if call.op == "model":
+        asked, value = b"".join(call.args["messages"][-1:]), kind or value["message"]
+    elif call.op in ("exec", "net") and isinstance(value, dict):
+        value = {key: item for key, item in value.items() if key not in _NOISE}
+    tree = call.run.journal.read(_tree_after, call) if call.op == "exec" else None
+    return hash((call.op, call.target, asked, kind, freeze(value), tree))
+
+
+def _tree_after(call: "Call") -> str | None:
+    """A command that prints the same each time may still be changing files."""
+    state = call.run.journal.state(call.run.pid)
+    outcome = state.steps[call.number - 1].outcome
+    return state.records.read(outcome)[0].get("tree") if outcome else None
+
+
+def _budgeted(call: "Call") -> int:
+    """The lowest in its lineage, where 0 stands for no limit."""
+    journal = call.run.journal
+    lineage = journal.account(journal.state(call.run.pid)).lineage()
+    given = [each.budget["repeats"] for each in lineage if "repeats" in each.budget]
+    return min(filter(None, given), default=0) if given else -1
