@@ -152,6 +152,12 @@ class PathGlob(Pattern):
         ]
 
 
+def workspace_glob(pattern: str, wide: bool) -> PathGlob:
+    """To stop at a folder by its name, and not at what it holds, would only seem to protect it."""
+    last = pattern.rpartition("/")[2]
+    return PathGlob(f"{pattern}/" if wide and is_literal(last) and last != "." else pattern, wide)
+
+
 def _refuse_braces(pattern: str) -> None:
     # Read literally, a deny of `*.{key,pem}` would load and protect nothing.
     if "{" in pattern and "," in pattern.partition("{")[2].partition("}")[0]:

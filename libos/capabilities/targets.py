@@ -7,7 +7,7 @@ from libos import limits
 from libos.capabilities.action import OPS, Action
 from libos.capabilities.command_patterns import CommandPattern
 from libos.capabilities.commands import Command
-from libos.capabilities.globs import NameGlob, PathGlob, Pattern, ToolGlob, clean
+from libos.capabilities.globs import NameGlob, Pattern, ToolGlob, clean, workspace_glob
 from libos.capabilities.urls import UrlPattern, clean_url, outline_url
 from libos.capabilities.wrappers import program
 from libos.errors import BadInput
@@ -44,7 +44,7 @@ def outline(kind: str, target: str) -> str:
 
 
 _KINDS: dict[str, Callable[[str, bool], Pattern]] = {
-    "path": PathGlob,
+    "path": workspace_glob,
     "url": UrlPattern,
     "tool": ToolGlob,
     "name": NameGlob,
@@ -59,6 +59,8 @@ def compile_pattern(kind: str, text: str, wide: bool) -> Pattern:
         raise BadInput(f"{text!r} starts or ends with a space; remove it")
     if ", " in text and kind != "command":
         raise BadInput(f"{text!r} is one pattern; for several, write a list: [{text}]")
+    if wide and kind == "tool" and " " in text:
+        raise BadInput(f"{text!r} is one pattern; write a list for several, or ? for a space")
     if text[0] == "!":
         raise BadInput(f"! doesn't negate in {text!r}; use `except`")
     if kind == "path" and text.startswith(("/", "~/")):

@@ -18,14 +18,14 @@ _CREDENTIALS = (
     ".cargo/credentials* .gem/credentials .terraformrc credentials.tfrc.json"
 )
 # Git runs what these name, outside any sandbox. `commondir` says where the others are.
-_GIT_FILES = ("hooks/**", "config", "config.worktree", "commondir")
+_GIT_FILES = ("hooks/**", "[c]onfig", "config.worktree", "[c]ommondir")
 # Any folder with a HEAD can be a repository, so one is allowed only where those are denied.
 _GIT_PARTS = "modules/** worktrees/** logs sequencer **/refs/remotes/**"
 _GIT_FOLDERS = ["**/*.git", *(f"**/*.git/{part}" for part in _GIT_PARTS.split())]
 # What `--continue` would carry out. A link in place of their folder would lead elsewhere.
 _GIT_PLANS = (
-    "rebase-merge rebase-merge/git-rebase-todo rebase-merge/strategy "
-    "rebase-apply rebase-apply/apply-opt sequencer sequencer/opts"
+    "[r]ebase-merge rebase-merge/git-rebase-todo rebase-merge/strategy "
+    "[r]ebase-apply rebase-apply/apply-opt [s]equencer sequencer/opts"
 )
 
 BASELINE: list[dict[str, Any]] = [
@@ -58,7 +58,7 @@ BASELINE: list[dict[str, Any]] = [
         "id": GIT,
         "effect": "deny",
         "op": "fs.write",
-        "target": ["**/.git", "**/HEAD"]
+        "target": ["**/[.]git", "**/[H]EAD"]  # the brackets spare what is in a folder of that name
         + [f"{git}/{name}" for git in _GIT_FOLDERS for name in _GIT_FILES]
         + [f"**/*.git/**/{name}" for name in _GIT_PLANS.split()],
         "except": [f"{git}/{head}" for git in _GIT_FOLDERS for head in ("HEAD", "head")],

@@ -298,3 +298,17 @@ def test_the_reference_is_true():
         else:
             assert Policy.parse(example).rules
     assert all(rule["id"] in page for rule in BASELINE)
+
+
+def test_a_deny_of_a_folder_by_name_covers_what_it_holds():
+    rule = "default: permit\nrules: [{id: no, effect: deny, op: %s, target: '%s'}]"
+    for target in ("secrets", "**/secrets"):
+        policy = Policy.parse(rule % ("fs.read", target))
+        verdicts = [
+            policy.decide(Action("fs.read", at)).verdict for at in ("secrets/k", "secrets2")
+        ]
+        assert verdicts == ["deny", "permit"]
+    for path in (".git/index", "src/Head/index.js", ".git/rebase-merge/done"):
+        assert Policy.permissive().decide(Action("fs.write", path)).verdict == "permit"
+    with pytest.raises(BadInput, match="write a list"):
+        Policy.parse(rule % ("tool", "pay refund"))

@@ -59,9 +59,15 @@ def runs(pattern, command, wide):
     return same and ("$x" in words or atoms(wanted) <= atoms(words))
 
 
+def widened(pattern):
+    return pattern if re.search(r"[*?\[][^/]*$", pattern) else f"{pattern}/**"
+
+
 def meets(op, pattern, target, wide, beneath=False):
     if op == "exec":
         return runs(pattern, target, wide)
+    if wide and op == "fs.read":
+        pattern = widened(pattern)
     if wide and meets(op, fold(pattern), fold(target), False, beneath):
         return True
     if op == "fs.read":
@@ -93,7 +99,7 @@ def fires(rule, op, target, args, folder):
     if not any(meets(op, each, target, wide, folder and not wide) for each in rule["target"]):
         return False
     for each in rule.get("except", []):
-        partial = folder and not wide and not each.endswith("**")
+        partial = folder and not wide and not widened(each).endswith("**")
         if not partial and meets(op, each, target, not wide, folder and wide):
             return False
     answers = [
