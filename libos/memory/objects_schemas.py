@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import re2
-from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
+from jsonschema import Draft202012Validator, FormatChecker, SchemaError, ValidationError, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
 from referencing.exceptions import Unresolvable
@@ -83,7 +83,7 @@ def problems(schema: Any) -> Iterator[Problem]:
         yield from foreign
         return
     try:
-        Draft202012Validator.check_schema(schema, format_checker=None)
+        Draft202012Validator.check_schema(schema, format_checker=FormatChecker(()))
     except SchemaError as error:
         yield tuple(error.absolute_path), error.message[:DETAIL_CHARS]
     if type(schema.get("version", 1)) is not int:

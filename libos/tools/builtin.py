@@ -9,6 +9,7 @@ from libos import limits
 from libos.errors import Denied
 from libos.kernel.process import Process
 from libos.models.draft import Json
+from libos.tools.results import Titled
 
 NOTE_CHARS = 200  # room in a result for saying where to read on
 
@@ -17,19 +18,22 @@ def listed(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
 
 
+def granted(catalog: Json) -> set[str]:
+    return {op for grant in catalog["grants"] for op in listed(grant["op"])}
+
+
 class Builtin(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     op: ClassVar[str]  # offered to a process that has a grant for this
     also: ClassVar[str] = ""  # and for this
+    alone: ClassVar[bool] = False  # no other call of the same reply runs beside it
     changes_catalog: ClassVar[bool] = False  # the loop reads the catalog again after a call
 
     @classmethod
     def offered(cls, catalog: Json) -> bool:
         """Whether the tool is of use to the process whose catalog this is."""
-        return {cls.op, cls.also or cls.op} <= {
-            op for grant in catalog["grants"] for op in listed(grant["op"])
-        }
+        return {cls.op, cls.also or cls.op} <= granted(catalog)
 
     @classmethod
     def describe(cls, catalog: Json) -> str:
@@ -191,24 +195,13 @@ class RunCommand(Builtin):
             if error.result is None:
                 raise
             ran, said = error.result, [f"Denied: {error}"]
-        # The end of a long output is where a build or a test run says what went wrong.
-        room = (limits.TOOL_RESULT_CHARS - 20 * NOTE_CHARS) // 2
-        streams = [_middle_cut(ran.stdout, room), _middle_cut(ran.stderr, room)]
-        streams[1] = streams[1] and f"stderr:\n{streams[1]}"
+        streams = [ran.stdout, ran.stderr and f"stderr:\n{ran.stderr}"]
         return "\n".join(
             filter(None, [f"Exit status {ran.exit_code}.", *said, *ran.notes, *streams])
         )
 
     def paths(self) -> list[str]:
         return ["."]
-
-
-def _middle_cut(text: str, room: int) -> str:
-    if len(text) <= room:
-        return text
-    return (
-        f"{text[: room // 4]}\n[{len(text) - room} characters are cut.]\n{text[-3 * room // 4 :]}"
-    )
 
 
 class Fetch(Builtin):
@@ -220,9 +213,9 @@ class Fetch(Builtin):
     headers: dict[str, str] | None = None
     body: str | None = None
 
-    async def run(self, proc: Process) -> str:
+    async def run(self, proc: Process) -> Titled:
         response = await proc.fetch(self.url, self.method, self.headers, self.body)
-        return f"Status {response.status}.\n{response.text}"
+        return Titled(f"Status {response.status}.", response.text)
 
 
 class AskUser(Builtin):

@@ -10,17 +10,21 @@ from collections.abc import Mapping, Set
 
 from pydantic import BaseModel, ValidationError
 
-from libos import limits
 from libos.errors import Denied, InvalidCall, ToolError
 from libos.models.draft import whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Titled:
+    """A line about a value, which stays out of the value's handle and so out of a saved file."""
+
+    title: str
+    value: object
 
 
 def show(value: object) -> str:
     plain = _plain(value)
     text = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
-    if len(text) > limits.TOOL_RESULT_CHARS:
-        note = f"\n[Cut here: the whole result has {len(text)} characters.]"
-        text = text[: limits.TOOL_RESULT_CHARS - len(note)] + note
     return whole(text) if text.strip() else "(empty)"
 
 

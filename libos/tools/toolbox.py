@@ -10,10 +10,15 @@ from libos.errors import InvalidCall
 from libos.kernel.process import Process
 from libos.models.draft import Json, legal_name
 from libos.models.reply import ToolCall
-from libos.tools import extending
+from libos.tools import extending, handles, memory, trees
 from libos.tools.builtin import BUILTINS, Builtin, listed
+from libos.tools.handles import OnHandle, Shelf
 
 _TARGETS = {"fs.read": "paths", "fs.write": "paths", "exec": "commands", "net": "URLs"}
+_TARGETS |= {"memory.read": "keys", "memory.write": "keys"}
+_TARGETS |= {"send": "names", "supervise": "names", "spawn": "images"}
+_READS = ("fs.read", "memory.read")
+_UNSCOPED = (trees.Wait, trees.Merge, trees.Receive)  # their op's targets are not their own
 Segments = tuple[str, ...]
 
 
@@ -24,9 +29,12 @@ class Job:
     run: Callable[[Process], Awaitable[object]]
     paths: tuple[Segments, ...] = ()
     writes: bool = False
+    alone: bool = False
     changes_catalog: bool = False
 
     def clashes(self, other: "Job") -> bool:
+        if self.alone or other.alone:
+            return True
         return (self.writes or other.writes) and any(
             ours[: len(theirs)] == theirs[: len(ours)]
             for ours in self.paths
@@ -34,8 +42,16 @@ class Job:
         )
 
 
+async def read_catalog(proc: Process) -> Json:
+    """With the facts of the process's start that a tool's description needs."""
+    schemas = proc.run.spec["settings"].get("schemas", {})
+    return {**await proc.catalog(), "name": proc.name, "parent": proc.parent, "schemas": schemas}
+
+
 class Toolbox:
-    def __init__(self, catalog: Json) -> None:
+    def __init__(self, catalog: Json, shelf: Shelf) -> None:
+        self.catalog = catalog = {**catalog, "handles": bool(shelf.texts)}
+        self.shelf = shelf
         self.specs: list[Json] = []
         self._hosted: dict[str, str] = {}  # from the name that the model sees
         self._builtin: dict[str, type[Builtin]] = {}
@@ -47,7 +63,8 @@ class Toolbox:
             taken.add(name)
             self._hosted[name] = tool["name"]
             self.specs.append({**tool, "name": name})
-        for name, builtin in (BUILTINS | extending.TOOLS).items():
+        builtins = BUILTINS | memory.TOOLS | trees.TOOLS | extending.TOOLS | handles.TOOLS
+        for name, builtin in builtins.items():
             if builtin.offered(catalog) and name not in self._hosted:
                 self._builtin[name] = builtin
                 self.specs.append(_spec(name, builtin, catalog))
@@ -66,8 +83,11 @@ class Toolbox:
         if name := self._hosted.get(call.name):
             return Job(lambda proc: proc.call(name, **arguments))
         tool = self._builtin[call.name].model_validate(arguments)
+        if isinstance(tool, OnHandle):
+            tool.look_in(self.shelf)
+        alone = tool.alone or tool.changes_catalog
         paths = tuple(map(_segments, tool.paths()))
-        return Job(tool.run, paths, tool.op != "fs.read", tool.changes_catalog)
+        return Job(tool.run, paths, tool.op not in _READS, alone, tool.changes_catalog)
 
 
 def _segments(path: str) -> Segments:
@@ -80,7 +100,7 @@ def _spec(name: str, builtin: type[Builtin], catalog: Json) -> Json:
     schema = builtin.model_json_schema()
     description = " ".join(schema["description"].split())
     description = f"{description} {builtin.describe(catalog)}".strip()
-    if what := _TARGETS.get(builtin.op):
+    if (what := _TARGETS.get(builtin.op)) and builtin not in _UNSCOPED:
         grants = [grant for grant in catalog["grants"] if builtin.op in listed(grant["op"])]
         description += f" Granted {what}: {'; '.join(map(_scope, grants))}"
     if builtin.op in ("exec", "net"):
@@ -96,9 +116,12 @@ def _spec(name: str, builtin: type[Builtin], catalog: Json) -> Json:
 
 
 def _simple(entry: Json) -> Json:
-    """Just a type and a description: local servers' templates understand little else."""
+    """Little more than a type and a description: local servers' templates understand no more."""
     described = {"description": entry["description"]} if "description" in entry else {}
-    return {"type": entry.get("anyOf", [entry])[0]["type"], **described}
+    first = entry.get("anyOf", [entry])[0]
+    simple = {"type": first.get("type", "string"), **described}
+    simple |= {"enum": first["enum"]} if "enum" in first else {}
+    return simple | ({"items": _simple(first["items"])} if "items" in first else {})
 
 
 def _scope(grant: Json) -> str:

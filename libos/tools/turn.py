@@ -3,15 +3,15 @@
 import asyncio
 
 from libos import limits
-from libos.errors import Denied, NetError, ToolError
+from libos.errors import Conflict, Denied, NetError, ProcessError, ToolError
 from libos.kernel.process import Process
 from libos.models.draft import Json
 from libos.models.reply import ToolCall
-from libos.tools.results import explain, show
+from libos.tools.results import Titled, explain, show
 from libos.tools.toolbox import Job, Toolbox
 
 # What a model can do something about. Anything else is the process's own trouble.
-RECOVERABLE = (Denied, NetError, ToolError, OSError, ValueError)
+RECOVERABLE = (Conflict, Denied, NetError, ProcessError, ToolError, OSError, ValueError)
 
 NOT_STARTED = "Cancelled: this call did not start."
 INTERRUPTED = "Cancelled: this call was interrupted, and may or may not have taken effect."
@@ -23,23 +23,31 @@ def answer(call: ToolCall, content: str) -> Json:
 
 async def run_calls(
     proc: Process, toolbox: Toolbox, calls: list[ToolCall], messages: list[Json]
-) -> None:
-    """Append one result for each call, in the order asked, however this ends."""
+) -> bool:
+    """Append one result for each call, in the order asked, however this ends.
+
+    Returns whether the catalog may have changed.
+    """
+    fit = toolbox.shelf.fit
     results = [NOT_STARTED] * len(calls)
 
     async def run(position: int, job: Job) -> None:
         results[position] = INTERRUPTED
         try:
-            results[position] = show(await job.run(proc))
+            match await job.run(proc):
+                case Titled(title, value):
+                    results[position] = f"{title}\n{fit(show(value))}"
+                case value:
+                    results[position] = fit(show(value))
         except RECOVERABLE as error:
-            results[position] = explain(error)
+            results[position] = fit(explain(error))
 
     jobs: dict[int, Job] = {}
     for position, call in enumerate(calls):
         try:
             jobs[position] = toolbox.prepare(call)
         except RECOVERABLE as error:
-            results[position] = explain(error)
+            results[position] = fit(explain(error))
     try:
         for batch in _batches(jobs):
             # One call's trouble cancels no other: that would leave an external effect unknown.
@@ -49,6 +57,7 @@ async def run_calls(
                     raise end
     finally:
         messages.extend(map(answer, calls, results))
+    return any(job.changes_catalog for job in jobs.values())
 
 
 def _batches(jobs: dict[int, Job]) -> list[dict[int, Job]]:

@@ -7,7 +7,6 @@ from datetime import date
 import pytest
 from pydantic import BaseModel
 
-from libos import limits
 from libos.tools.results import show
 
 
@@ -40,12 +39,6 @@ class Point:
 )
 def test_any_value_becomes_text(value, text):
     assert show(value) == text
-
-
-def test_a_structured_result_is_cut_like_text_and_says_so():
-    text = show({"rows": ["x" * 100] * 1000})
-    assert len(text) == limits.TOOL_RESULT_CHARS
-    assert text.endswith("[Cut here: the whole result has 104010 characters.]")
 
 
 def test_a_set_reads_the_same_in_every_interpreter():
