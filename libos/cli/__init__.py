@@ -14,6 +14,7 @@ _MODULES = (
     "requests",
     "control",
     "files",
+    "memory",
     "doctor",
     "audit",
     "policy",

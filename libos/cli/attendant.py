@@ -14,7 +14,7 @@ import libos
 from libos.cli.arguments import parse_json
 from libos.cli.output import tell
 from libos.cli.progress import Progress
-from libos.cli.rendering import action, brief, request_text
+from libos.cli.rendering import action, brief, one_line, request_text
 
 _POLL_SECONDS = 0.1
 
@@ -82,7 +82,8 @@ class Attendant:
             self.requests.put(request)
         notice = ""
         if report.state == "paused":
-            notice = f"Paused. `agentctl resume {pid}` in another terminal carries it on"
+            why = f"{one_line(report.error)}\n" if report.error else ""
+            notice = f"{why}Paused. `agentctl resume {pid}` in another terminal carries it on"
         elif "mail" in report.waits_for and not report.children:
             notice = f"Waiting for a message. `agentctl send {pid} VALUE` sends one"
         if notice and notice != self._notice:

@@ -14,6 +14,7 @@ _PAUSES = {
     "fork": "as every new fork is",
     "divergence": "because it diverged from its record",
     "fault": "because it could not be loaded",
+    "loop": "because it repeats itself",
 }
 
 
@@ -73,6 +74,9 @@ def conclude(
     elif state == "killed":
         tell(f"{who} has ended. {report.error}", "red")
         status, advice = FAILED, [steps, (f"fork {pid}", "start another from where it was")]
+    elif report.paused == "loop":
+        tell(f"{who} is paused. {report.error}", "yellow")
+        status, advice = WAITING, [steps]
     elif report.error:
         verb = "failed" if state == "failed" else f"is paused, {why_paused(report)}"
         tell("\n".join([f"{who} {verb}: {report.error}", *culprits]), "red")

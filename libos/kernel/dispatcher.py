@@ -113,7 +113,7 @@ class Dispatcher:
                         del self.live[run.pid]
         for run, job in leaving:
             self._lose(run, job.error) if job.error else events.left(self.journal, job.result)
-        if not self.live or self.failure or (self.kept and self.kept.released):
+        if self.failure or (self.kept and not self.live):
             self._stirred.set()
 
     def _lose(self, run: Run, error: BaseException) -> None:

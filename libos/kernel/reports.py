@@ -75,7 +75,7 @@ class Report(Summary):
     top: str
     """The first process of its tree."""
     paused: str | None
-    """By what: operator, supervisor, tree (with an ancestor), fork, divergence or fault."""
+    """By what: operator, supervisor, tree (with an ancestor), fork, divergence, loop, fault."""
     detached: bool
     """Whether it has been left for a server to take up."""
     wake: int | None

@@ -6,6 +6,7 @@ import pytest
 
 from tests.cli.shell import agentctl, data, environment
 from tests.scripted_model import Say, ScriptedModel
+from tests.test_docs import blocks, shell
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -37,3 +38,13 @@ def test_the_assistant_is_denied_a_key_and_asks_before_touching_automation():
     assert "Keys stay private" in model.results()[0]
     assert "marker-of-the-key" not in str(model.requests)
     assert (Path("README.md").read_text(), Path("Makefile").read_text()) == ("Hello\n", "all:\n")
+
+
+@pytest.mark.slow
+def test_the_example_of_the_page_on_processes(folder):
+    page = "docs/processes.md"
+    for block in blocks(page, "yaml") + blocks(page, "python"):
+        Path(block.split()[1]).write_text(block)
+    printed = shell(blocks(page, "sh")[0], folder)
+    assert "└─ helper" in printed
+    assert Path("notes/owls.md").read_text() == "All about owls.\n"

@@ -178,6 +178,13 @@ def test_ps_finds_a_crashed_process_by_the_state_that_it_shows(agent):
     assert [len(data("ps", "--state", state)) for state in ("running", "ready")] == [0, 1]
 
 
+def test_a_loop_is_paused_with_the_reason_and_a_budget_takes_a_time(agent, kernel):
+    pid = kernel.start(agent("while True: await proc.call('echo', value=1)"))
+    given = data("grant", pid, "--budget", "repeats=3", "--budget", "time=2h")
+    assert given["budget"] == {"repeats": 3, "time": 7200}
+    assert "is paused. It makes no progress" in agentctl("resume", pid, status=3).stderr
+
+
 def test_log_follows_until_the_end(agent, kernel):
     pid = kernel.start(agent("await proc.call('echo', value=await proc.recv())"), detach=True)
     command = [AGENTCTL, "log", pid, "--follow", "--json"]

@@ -1,0 +1,3 @@
+name: worker
+program: team.py:worker
+budget: {calls: 100}
