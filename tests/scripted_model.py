@@ -142,7 +142,10 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        length = int(self.headers.get("Content-Length", 1))
+        if len(data := self.rfile.read(length)) < length:
+            raise ConnectionError
+        body = json.loads(data)
         paths = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
         if not (format := paths.get(self.path)):
             return self.fail(Fail(404, "no such path"))

@@ -122,7 +122,7 @@ class Call:
         return self.parent.waiting() if self.parent else nullcontext()
 
     def abandoned(self) -> Leaf:
-        """For the leaf of its cancellation or interruption: what it cost, though it has no outcome."""
+        """For the leaf of its cancellation or interruption: what it cost, with no outcome."""
         return {}
 
     def succeed(self, value: Any) -> None:

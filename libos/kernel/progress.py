@@ -32,19 +32,22 @@ class Progress:
 
     def note(self, call: "Call") -> str | None:
         """Why the process should be paused, if it should."""
-        kind, value, _ = call.outcome or (None, None, None)
+        kind, value, _ = call.outcome or (None, {}, None)
         if call.op in _NEWS and kind is None:
-            return self._afresh()
+            self._afresh()
+            return None
         if not call.judged:
             return None
         if call.op == "model" and kind is None and "tool_calls" in value["message"]:
-            return self._turn.clear()  # it is the calls that it asks for that tell
+            self._turn.clear()
+            return None  # it is the calls that it asks for that tell
         mark = _fingerprint(call, kind, value)
         if mark not in self._known:
             if len(self._known) >= REMEMBERED_CALLS:
                 self._known.clear()
             self._known.add(mark)
-            return self._afresh()
+            self._afresh()
+            return None
         if call.parent or mark in self._turn:
             return None
         if self._by_turns:

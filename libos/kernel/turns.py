@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from libos import limits
 from libos.errors import BudgetExceeded, LibosError
 from libos.kernel.call import Call
-from libos.kernel.history import EXTERNAL
+from libos.kernel.history import EXTERNAL, NEVER
 from libos.kernel.scheduler import Pool, Ticket, pools
 from libos.kernel.threads import threads
 
@@ -123,7 +123,8 @@ class _Watch:
 
     def end(self) -> None:
         self._over = True
-        self._loop.call_soon_threadsafe(lambda: self._timer and self._timer.cancel())
+        if self._timer:  # one that is being set just now finds that it is over
+            self._loop.call_soon_threadsafe(self._timer.cancel)
 
     def _arm(self) -> None:
         left = self._call.deadline / 1000 - self._call.run.journal.clock()
@@ -138,7 +139,7 @@ class _Watch:
 
     def _expire(self, _: None) -> None:
         call, journal = self._call, self._call.run.journal
-        call.deadline = journal.account(journal.state(call.run.pid)).deadline() or 2**62
+        call.deadline = journal.account(journal.state(call.run.pid)).deadline() or NEVER
         if journal.now < call.deadline or call not in call.run.performing:
             return
         if call.ticket and call.ticket.then:

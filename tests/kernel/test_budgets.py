@@ -14,6 +14,7 @@ import libos
 from libos.kernel import turns
 from libos.kernel.pricing import price_of
 from libos.models.draft import estimate
+from tests.needs import needs_bubblewrap
 from tests.scripted_model import FORMATS, Fail, Raw, Say, ScriptedModel
 
 GRANTS = [{"op": "model", "target": "openai:scripted"}]
@@ -32,11 +33,11 @@ def greedy(request):
 @pytest.mark.parametrize(("name", "total"), [("tokens", 1000), ("usd", 0.01)])
 async def test_parallel_calls_spend_the_budget_and_no_more(kernel, name, total):
     with ScriptedModel([greedy] * 30) as model:
-        attached = kernel.attach("a", grants=GRANTS, budget={name: total}, prices=PRICES)
+        attached = kernel.attach("solo", grants=GRANTS, budget={name: total}, prices=PRICES)
         async with kernel, attached as proc:
             calls = [proc.model("hi", max_tokens=150) for _ in range(30)]
             ends = await asyncio.gather(*calls, return_exceptions=True)
-            spent = kernel.show("a").spent
+            spent = kernel.show("solo").spent
     caps = [request.body["max_tokens"] for request in model.requests]
     assert 0.98 * total < spent[name] <= total
     assert spent["tokens"] == sum(caps) + HI * len(caps)
@@ -46,16 +47,16 @@ async def test_parallel_calls_spend_the_budget_and_no_more(kernel, name, total):
 
 async def test_a_call_waits_for_what_another_holds_rather_than_be_refused_or_cut(kernel):
     with ScriptedModel(["one", "two", "three"]) as model:
-        async with kernel, kernel.attach("a", grants=GRANTS, budget={"tokens": 500}) as proc:
+        async with kernel, kernel.attach("solo", grants=GRANTS, budget={"tokens": 500}) as proc:
             await asyncio.gather(*(proc.model("hi") for _ in range(3)))
-            assert kernel.show("a").spent["tokens"] == 45
+            assert kernel.show("solo").spent["tokens"] == 45
     assert [it.body["max_tokens"] + HI for it in model.requests] == [500, 485, 470]
 
 
 async def test_a_call_that_blocks_the_loop_does_not_wait_for_calls_on_it(kernel):
     hold = threading.Event()
     with ScriptedModel([Say("slow", hold=hold)]) as model:
-        async with kernel, kernel.attach("a", grants=GRANTS, budget={"tokens": 500}) as proc:
+        async with kernel, kernel.attach("solo", grants=GRANTS, budget={"tokens": 500}) as proc:
             first = asyncio.ensure_future(proc.model("hi"))
             while not model.requests:
                 await asyncio.sleep(0.005)
@@ -78,7 +79,7 @@ with libos.Kernel() as kernel, kernel.attach(sys.argv[1], session=True) as proc:
 
 @slow
 def test_os_processes_share_one_budget_exactly(kernel):
-    with kernel.attach("a", grants=GRANTS, budget={"tokens": 3000}, session=True) as proc:
+    with kernel.attach("solo", grants=GRANTS, budget={"tokens": 3000}, session=True) as proc:
         pids = [proc.pid, kernel.fork(proc.pid)]
     with ScriptedModel([greedy] * 100) as model:
         spenders = [subprocess.Popen([sys.executable, "-c", SPENDER, pid]) for pid in pids]
@@ -89,7 +90,7 @@ def test_os_processes_share_one_budget_exactly(kernel):
 
 @slow
 def test_a_crash_costs_the_input_and_frees_the_rest_even_for_another_process(kernel, until):
-    with kernel.attach("a", grants=GRANTS, budget={"tokens": 60}, session=True) as proc:
+    with kernel.attach("solo", grants=GRANTS, budget={"tokens": 60}, session=True) as proc:
         fork = kernel.fork(proc.pid)
     hold = threading.Event()
     with ScriptedModel([Say("slow", hold=hold), "done"]) as model:
@@ -156,9 +157,9 @@ CACHED["anthropic:claude-sonnet-4-5"][0]["usage"] = {
 )
 async def test_published_prices_count_cached_tokens_with_no_budget_too(kernel, name, micros):
     with ScriptedModel([Raw(CACHED[name])]) as model:
-        async with kernel, kernel.attach("a", grants=[{"op": "model", "target": name}]) as proc:
+        async with kernel, kernel.attach("solo", grants=[{"op": "model", "target": name}]) as proc:
             await proc.model("hi")
-            assert kernel.show("a").spent["usd"] == micros / 1e6
+            assert kernel.show("solo").spent["usd"] == micros / 1e6
     assert ("max_tokens" in model.requests[0].body) == name.startswith("anthropic")
 
 
@@ -183,7 +184,7 @@ def test_given_prices_come_first_and_cached_tokens_default_to_the_input_price():
 )
 def test_bad_settings_are_named(kernel, options, error):
     with pytest.raises(libos.BadInput, match=error):
-        kernel.attach("a", **options)
+        kernel.attach("solo", **options)
 
 
 def test_a_child_pays_its_parents_prices(kernel, image):
@@ -204,7 +205,7 @@ async def test_a_cap_that_a_small_model_refuses_is_halved(kernel, format):
 
     grants = [{"op": "model", "target": f"{format}:small"}]
     with ScriptedModel([small] * 3):
-        async with kernel, kernel.attach("a", grants=grants, budget={"tokens": 10**5}) as proc:
+        async with kernel, kernel.attach("solo", grants=grants, budget={"tokens": 10**5}) as proc:
             assert (await proc.model("hi")).text == "ok"
 
 
@@ -214,7 +215,7 @@ async def test_a_cap_that_a_small_model_refuses_is_halved(kernel, format):
 def test_after_its_time_a_process_is_refused_until_it_is_given_more(open_kernel, pay):
     now = [1e9]
     kernel = open_kernel(clock=lambda: now[0])
-    with kernel.attach("a", tools=[pay], budget={"time": "1h"}) as proc:
+    with kernel.attach("solo", tools=[pay], budget={"time": "1h"}) as proc:
         now[0] += 3599
         proc.call_sync("pay", to="a", amount=1)
         fork = kernel.fork(proc.pid)
@@ -243,13 +244,16 @@ async def test_waits_and_running_calls_end_at_the_deadline_but_external_ones_fin
         async with careful.attach("warm", grants=GRANTS) as proc:
             await proc.model("hi")
         tools, budget = [pay, hang, deliver], {"time": "0.5s"}
-        async with careful, careful.attach("a", tools=tools, grants=grants, budget=budget) as proc:
+        async with (
+            careful,
+            careful.attach("solo", tools=tools, grants=grants, budget=budget) as proc,
+        ):
             calls = [proc.sleep(60), proc.recv(), proc.call("hang"), proc.model("hi")]
             calls += [proc.ask("Well?"), proc.call("pay", to="a", amount=500)]
             calls += [asyncio.to_thread(proc.call_sync, "hang"), proc.call("deliver")]
             *cut, sent = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 20)
             assert ([*map(type, cut)], sent) == ([libos.BudgetExceeded] * 7, "sent")
-            assert (careful.approvals(), careful.show("a").spent["tokens"]) == ([], HI + 10)
+            assert (careful.approvals(), careful.show("solo").spent["tokens"]) == ([], HI + 10)
         hold.set()
 
 
@@ -257,10 +261,25 @@ async def test_waits_and_running_calls_end_at_the_deadline_but_external_ones_fin
 async def test_code_ends_at_the_deadline(kernel):
     async with kernel.attach("warm", grants=[{"op": "code"}]) as proc:
         await proc.code("pass")
-    async with kernel.attach("a", grants=[{"op": "code"}], budget={"time": "0.3s"}) as proc:
+    async with kernel.attach("solo", grants=[{"op": "code"}], budget={"time": "0.3s"}) as proc:
         with pytest.raises(libos.BudgetExceeded):
             await proc.code("while True: pass", timeout=20)
-    assert kernel.log("a")[0].verdict == "deny"
+    assert kernel.log("solo")[0].verdict == "deny"
+
+
+@slow
+@needs_bubblewrap
+def test_a_blocking_callers_command_ends_at_the_deadline(kernel):
+    with kernel.attach("solo", grants=[{"op": "exec"}], budget={"time": "0.5s"}) as proc:
+        with pytest.raises(libos.BudgetExceeded):
+            proc.sync(proc.exec("sleep 30"))
+
+
+def test_a_deadline_is_no_reason_to_stay_with_a_process_that_waits_for_mail(kernel, image):
+    report = kernel.run(image("return await proc.recv()", "budget: {time: 1m}"))
+    assert report.state == "waiting"
+    kernel.send(report.pid, "hello")
+    assert kernel.resume(report.pid).result == "hello"
 
 
 @slow
@@ -270,10 +289,10 @@ async def test_more_time_reaches_the_calls_that_are_under_way(kernel, monkeypatc
 
     @libos.tool(effect="read")
     async def work():
-        runs.append(kernel.grant("a", budget={"time": "1h"}))
+        runs.append(kernel.grant("solo", budget={"time": "1h"}))
         await asyncio.sleep(0.7)
 
-    async with kernel.attach("a", tools=[work], budget={"time": "0.5s"}) as proc:
+    async with kernel.attach("solo", tools=[work], budget={"time": "0.5s"}) as proc:
         began = time.monotonic()
         await asyncio.gather(proc.sleep(0.9), proc.call("work"))
     assert len(runs) == 1 and time.monotonic() - began >= 0.9

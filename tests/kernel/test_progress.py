@@ -1,6 +1,7 @@
 import pytest
 
 from libos.kernel.progress import MODEL_REPEATS, PROGRAM_REPEATS
+from tests.needs import needs_bubblewrap
 from tests.scripted_model import Say, ScriptedModel
 
 TOOLS = """
@@ -96,7 +97,19 @@ def test_messages_and_changing_results_inside_a_call_are_progress(kernel, image)
 
 @pytest.mark.parametrize(("budget", "state"), [({}, "running"), ({"repeats": 30}, "paused")])
 def test_an_attached_process_is_watched_only_if_it_asks(kernel, pay, budget, state):
-    with kernel.attach("a", tools=[pay], budget=budget) as proc:
+    with kernel.attach("solo", tools=[pay], budget=budget) as proc:
         for n in range(61):
             proc.call_sync("pay", to="ab"[n % 2], amount=1)
-        assert kernel.show("a").state == state
+        assert kernel.show("solo").state == state
+
+
+@slow
+@needs_bubblewrap
+def test_a_silent_command_is_progress_while_it_changes_files(kernel, image):
+    body = """
+    for line in ["echo >> count"] * 4 + ["true"] * 4:
+        await proc.exec(line)
+    """
+    extra = "budget: {repeats: 2}\ngrants: [{op: [exec, fs.read, fs.write]}]"
+    report = kernel.run(image(body, extra))
+    assert (report.state, report.steps) == ("paused", 7)

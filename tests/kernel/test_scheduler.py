@@ -141,9 +141,9 @@ async def test_a_flood_gets_through_a_server_that_takes_three_at_a_time(kernel, 
 
     grants = [{"op": "model", "target": f"{format}:scripted"}]
     with ScriptedModel([reply] * 200) as model:
-        async with kernel, kernel.attach("a", grants=grants) as proc:
+        async with kernel, kernel.attach("solo", grants=grants) as proc:
             await asyncio.gather(*(proc.model("hi") for _ in range(30)))
-            assert kernel.show("a").spent["tokens"] == 30 * 15
+            assert kernel.show("solo").spent["tokens"] == 30 * 15
     assert 30 < len(model.requests) < 70
 
 
@@ -152,8 +152,8 @@ async def test_retry_after_holds_back_other_processes_too(kernel, pools):
     times = []
     steps = [Fail(429, retry_after=0.4), "ok", "ok"]
     with ScriptedModel([lambda _, it=it: times.append(time.monotonic()) or it for it in steps]):
-        async with kernel, kernel.attach("a", grants=GRANTS) as a:
-            async with kernel.attach("b", grants=GRANTS) as b:
+        async with kernel, kernel.attach("solo", grants=GRANTS) as a:
+            async with kernel.attach("other", grants=GRANTS) as b:
                 first = asyncio.ensure_future(a.model("hi"))
                 while not (any(pool.shut for pool in pools.values()) or first.done()):
                     await asyncio.sleep(0.002)
@@ -168,19 +168,19 @@ async def test_a_queued_call_can_be_cancelled_or_paused_and_costs_nothing(
     monkeypatch.setattr(admission, "MODEL_SLOTS", 1)
     hold = threading.Event()
     with ScriptedModel([Say("one", hold=hold), "two"]) as model:
-        async with kernel, kernel.attach("a", grants=GRANTS) as proc:
+        async with kernel, kernel.attach("solo", grants=GRANTS) as proc:
             first, cancelled, paused = (asyncio.ensure_future(proc.model(it)) for it in "abc")
             while not model.requests:
                 await asyncio.sleep(0.005)
             cancelled.cancel()
-            kernel.pause("a")
+            kernel.pause("solo")
             hold.set()
             await first
             await asyncio.sleep(0.1)
             assert len(model.requests) == 1
-            kernel.unpause("a")
+            kernel.unpause("solo")
             assert (await paused).text == "two"
-            assert kernel.show("a").spent == {"processes": 1, "calls": 3, "tokens": 30}
+            assert kernel.show("solo").spent == {"processes": 1, "calls": 3, "tokens": 30}
     assert [pool.held for pool in pools.values()] == [0]
 
 
@@ -223,7 +223,7 @@ async def test_nested_calls_never_wait_for_their_callers_threads(kernel, two_thr
     def nest(depth: int, proc: libos.Process):
         return asyncio.run(proc.call("nest", depth=depth - 1)) if depth else "bottom"
 
-    async with kernel.attach("a", tools=[nest]) as proc:
+    async with kernel.attach("solo", tools=[nest]) as proc:
         calls = asyncio.gather(*(proc.call("nest", depth=3) for _ in range(4)))
         assert await asyncio.wait_for(calls, 20) == ["bottom"] * 4
 
@@ -235,12 +235,12 @@ async def test_an_external_call_that_is_cancelled_in_line_never_ran(kernel, two_
         ran.append(n)
         go.wait(30)
 
-    async with kernel.attach("a", tools=[block]) as proc:
+    async with kernel.attach("solo", tools=[block]) as proc:
         calls = [asyncio.ensure_future(proc.call("block", n=n)) for n in range(2)]
         await asyncio.to_thread(until, lambda: len(ran) == 2)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(proc.call("block", n=2), 0.05)
-        await asyncio.to_thread(until, lambda: kernel.log("a")[2].outcome == "cancelled")
+        await asyncio.to_thread(until, lambda: kernel.log("solo")[2].outcome == "cancelled")
         go.set()
         await asyncio.gather(*calls)
     assert sorted(ran) == [0, 1]
@@ -256,7 +256,9 @@ async def test_a_call_that_waits_for_a_person_frees_its_slot(
         return proc.call_sync("pay", to="a", amount=500)
 
     source = "import libos\nlibos.call('pay', to='a', amount=500)"
-    async with careful.attach("a", tools=[pay, relay], grants=[{"op": ["tool", "code"]}]) as proc:
+    async with careful.attach(
+        "solo", tools=[pay, relay], grants=[{"op": ["tool", "code"]}]
+    ) as proc:
         make = (lambda: proc.call("relay")) if outer == "tool" else (lambda: proc.code(source))
         calls = asyncio.gather(*(make() for _ in range(4)))
         await asyncio.to_thread(until, lambda: len(careful.approvals()) == 4)
@@ -277,7 +279,7 @@ async def test_sandboxes_are_bounded(kernel, monkeypatch):
         peaks.append(len(running))
         running.remove(n)
 
-    async with kernel.attach("a", tools=[probe], grants=[{"op": ["tool", "code"]}]) as proc:
+    async with kernel.attach("solo", tools=[probe], grants=[{"op": ["tool", "code"]}]) as proc:
         sources = [f"import libos\nlibos.call('probe', n={n})" for n in range(8)]
         blocking = [asyncio.to_thread(proc.sync, proc.code(source)) for source in sources[:4]]
         await asyncio.gather(*blocking, *map(proc.code, sources[4:]))
