@@ -113,7 +113,16 @@ class ReadSkill(Call):
             or any(map(real.is_relative_to, self.run.protected.private))
             or Policy.permissive().decide(Action("fs.read", str(inside))).verdict != "permit"
         )
-        return None if barred else real
+        return None if barred or self._ruled_out(real) else real
+
+    def _ruled_out(self, file: Path) -> bool:
+        """A skill needs no permit, but a rule against reading a file of the workspace holds."""
+        run = self.run
+        if not (run.workspace and file.is_relative_to(run.workspace)):
+            return False
+        action = Action("fs.read", str(file.relative_to(run.workspace)), {"do": "read"})
+        verdict, rules, _ = run.policy.decide(action, run.spec["context"], now=self.step.time)
+        return verdict != "permit" and bool(rules)
 
     def _list(self, folder: Path) -> list[str]:
         found: list[str] = []

@@ -50,7 +50,8 @@ class JavaScriptMachine(ModuleMachine):
         for name in _FUNCTIONS:
             text = self._put(view, name)
             call("set_prop", scope, *text, call("new_function", *text))
-        main = f"({_MAIN})({json.dumps(job.source)}, {job.entry or '{}'})".encode()
+        seed = [*struct.unpack("<4i", job.world.random(16))]
+        main = f"({_MAIN})({json.dumps(job.source)}, {job.entry or '{}'}, {seed})".encode()
         if call("eval_code", *self._put(view, main), call("qjs_alloc", 4)):
             job.error = "InternalError: out of memory"
         while not job.aborted and call("execute_pending_jobs") > 0:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from libos import limits
 from libos.errors import BadInput, SandboxError
-from libos.sandbox import build
+from libos.sandbox import build, slots
 
 MODULE_BYTES = 32 * limits.MIB
 COMPILE_SECONDS = 60
-COMPILE_MEMORY_BYTES = 2 * limits.GIB
+COMPILE_MEMORY_BYTES = 1 * limits.GIB
 COMPILED_BYTES = 1 * limits.GIB  # kept in all; past it, the oldest are compiled again when needed
 
 _COMPILER = Path(__file__).with_name("module_compiler.py")
@@ -47,6 +47,16 @@ def compiled(module: bytes) -> Path:
             f"Compiled code can't be kept in {folder}: {error}. Make that folder writable, or set "
             "XDG_CACHE_HOME to another."
         ) from error
+
+
+def prepare(module: bytes) -> None:
+    """`compiled`, for a caller that is not running a guest and so holds no slot."""
+    holder = object()
+    try:
+        slots.acquire(holder, lambda: False)
+        compiled(module)
+    finally:
+        slots.release(holder)
 
 
 @functools.cache

@@ -139,6 +139,13 @@ class RunSkillScript(_RunsCode):
         return _printed(ended.error or status, ended.stdout, ended.stderr)
 
 
+def reserved() -> list[str]:
+    """The names that no registered tool may take."""
+    from libos.tools import builtin, handles, memory, trees
+
+    return [*builtin.BUILTINS, *memory.TOOLS, *trees.TOOLS, *handles.TOOLS, *TOOLS]
+
+
 TOOLS: dict[str, type[Builtin]] = {
     "register_tool": RegisterTool,
     "register_image": RegisterImage,

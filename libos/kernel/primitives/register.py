@@ -2,6 +2,7 @@
 
 import re
 from hashlib import sha256
+from importlib import import_module
 from typing import Any
 
 from libos.audit.records import Leaf
@@ -23,7 +24,7 @@ TOOL_TESTS = 32
 TOOL_GRANTS = 100
 TOOL_SOURCE_CHARS = 1_000_000
 TOOL_DESCRIPTION_CHARS = 4096
-TOOLBOX = "libos.tools.toolbox"  # what a model sees; a layer above this one
+BUILT_IN = "libos.tools.extending"  # what a model sees; a layer above this one
 
 
 def _check_room(state: State, kind: str, name: str) -> None:
@@ -45,13 +46,10 @@ class RegisterTool(RunsTool):
         return [Action(self.op, self.target, self.args), self.code()]
 
     def _check_name(self, state: State) -> None:
-        from importlib import import_module
-
         name, run = self.target, self.run
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
             raise InvalidCall("A tool's name is a letter, then up to 63 letters, digits and _.")
-        toolbox = import_module(TOOLBOX)
-        if fold(name) in map(fold, [*run.tools, *toolbox.BUILTINS, *toolbox.extending.TOOLS]):
+        if fold(name) in map(fold, [*run.tools, *import_module(BUILT_IN).reserved()]):
             raise Denied(f"{name} is the name of a host or built-in tool. Choose another.")
         # A plain `tool` grant is how a registered tool is allowed. Terms were set for another one.
         grants = state.grants.values()
@@ -74,9 +72,9 @@ class RegisterTool(RunsTool):
         tests, refused = self.args["tests"], f"{self.target} was not registered"
         try:
             if self.args["language"] == "wasm":
-                from libos.sandbox.modules import compiled
+                from libos.sandbox.modules import prepare
 
-                compiled(self.args["source"])
+                prepare(self.args["source"])
             elif not tests:
                 self.invoke(None)
         except (BadInput, ToolError) as error:

@@ -1,8 +1,17 @@
 // The JavaScript guest's entry point: one expression, which the host calls. Values travel as
 // wire.py lays them out. Nothing here confines anything; the host does that.
-(source, entry) => {
+(source, entry, seed) => {
   const { stdout, stderr, syscall, end } = globalThis;
   for (const name of ["stdout", "stderr", "syscall", "end"]) delete globalThis[name];
+
+  // sfc32. QuickJS seeds its own from the clock, so runs that start together would draw alike.
+  let [a, b, c, count] = seed;
+  Math.random = () => {
+    const drawn = (a + b + count) >>> 0;
+    [a, b, c] = [b ^ (b >>> 9), (c + (c << 3)) | 0, (((c << 21) | (c >>> 11)) + drawn) | 0];
+    count += 1;
+    return drawn / 2 ** 32;
+  };
 
   const tag = (...parts) => ({ $: parts });
   const each = (object, change) => Object.entries(object).map(([key, v]) => [key, change(v)]);
@@ -39,11 +48,13 @@
 
   const show = (value) => {
     if (typeof value !== "object" || value instanceof Error) return String(value);
-    const plain = (_, item) =>
-      typeof item === "bigint" ? `${item}` : item instanceof Set || item instanceof Map ? [...item] : item;
-    return JSON.stringify(value, plain);
+    return JSON.stringify(value, (_, item) => {
+      if (typeof item === "bigint") return `${item}`;
+      return item instanceof Set || item instanceof Map ? [...item] : item;
+    });
   };
-  const printer = (stream) => (...values) => stream(`${values.map(show).join(" ")}\n`.toWellFormed());
+  const printer = (stream) => (...values) =>
+    stream(`${values.map(show).join(" ")}\n`.toWellFormed());
   const [log, error] = [printer(stdout), printer(stderr)];
   globalThis.console = { log, info: log, debug: log, warn: error, error };
   globalThis.scriptArgs = entry.argv ?? [];
@@ -78,7 +89,8 @@
     if (entry.args) call("return", { value: await tool(entry.args) });
   };
   const describe = (thrown) => {
-    if (!(thrown instanceof Error)) return thrown === null ? "InternalError: out of memory" : `Uncaught ${show(thrown)}`;
+    if (thrown === null) return "InternalError: out of memory"; // too little to make an Error
+    if (!(thrown instanceof Error)) return `Uncaught ${show(thrown)}`;
     const frames = `${thrown.stack}`.split("\n").filter((frame) => frame.includes("<input>"));
     return [...frames.reverse(), `${thrown}`].join("\n").replaceAll("<input>", "<code>");
   };
