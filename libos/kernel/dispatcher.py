@@ -24,6 +24,7 @@ from libos.kernel.listing import json_list, only_follows
 from libos.kernel.process import Process
 from libos.kernel.run import Run, Watch
 from libos.kernel.runner import Program, run_to_end
+from libos.kernel.siblings import check_imports
 from libos.kernel.state import State
 from libos.kernel.threads import threads
 from libos.kernel.tools import HostTool
@@ -59,6 +60,7 @@ class Dispatcher:
         self._seen: dict[Run, tuple[int, float]] = {}  # the moves of each idle run, and since when
         self._passed: set[str] = set()  # those that can't run here
         self._leaving: list[tuple[Run, Job]] = []
+        self._checked: set[str] = set()  # images whose imports are their own
         self._swept = 0.0
         self._closed = False
 
@@ -173,6 +175,9 @@ class Dispatcher:
             policy = policies.for_waking(journal.store, state.policy_path, state.policy_digest)
             lent = loading.borrowed(state, (self.tops or {}).get(state.top, {}))
             loaded = images[image] = images.get(image) or loading.recorded_image(state)
+            if self.tops is None and image not in self._checked:
+                check_imports(loaded.files)
+                self._checked.add(image)
             secrets = check_present(state.spec["enclosure"])
             process = loading.process_for(journal, state, policy, secrets, loaded, lent)
             return process, loaded.program

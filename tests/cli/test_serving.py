@@ -89,6 +89,21 @@ def test_a_server_says_what_came_of_a_changed_policy(agent, kernel):
         assert data("wait", pid)["state"] == "done"
 
 
+def test_an_agent_never_runs_with_the_module_of_another_folder(kernel):
+    def start(name, module):
+        Path(name).mkdir()
+        Path(name, f"{module}.py").write_text(f"WHO = {name!r}")
+        body = f"from {module} import WHO; return WHO"
+        Path(name, "agent.py").write_text(f"async def main(proc, goal):\n    {body}")
+        Path(name, "agent.yaml").write_text("program: agent.py:main")
+        return data("run", f"{name}/agent.yaml", "--detach")["pid"]
+
+    with Server():
+        assert kernel.wait(start("one", "helper")).result == "one"
+        assert "Rename one" in kernel.wait(start("two", "helper")).error
+        assert kernel.wait(start("three", "other")).result == "three"
+
+
 def test_a_fork_is_detached_under_another_policy(agent, kernel):
     fork = kernel.fork(kernel.run(agent("await proc.call('echo', value=1)")).pid, at=0)
     Path("strict.yaml").write_text("default: deny\n")
