@@ -7,6 +7,7 @@ An intent `holds` the most that its call can cost, until a later record of that 
 `charges`. If that never comes, as after a crash, the intent's `floor` is charged.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -72,14 +73,10 @@ class Account:
         timed = (it for it in self.lineage() if it.budget.get("time", UNLIMITED) < UNLIMITED)
         return min((it.began + it.budget["time"] for it in timed), default=0)
 
-    def add(self, amounts: Mapping[str, int], held: int = 0) -> None:
-        """To what it and all above it have spent, or `held` times to what they hold."""
-        account: Account | None = self
-        while account:
-            totals = account.held if held else account.spent
+    def hold(self, amounts: Mapping[str, int], sign: int) -> None:
+        for account in self.lineage():
             for name, amount in amounts.items():
-                totals[name] = totals.get(name, 0) + amount * (held or 1)
-            account = account.above
+                account.held[name] = account.held.get(name, 0) + sign * amount
 
 
 class Ledger:
@@ -96,27 +93,32 @@ class Ledger:
     def fold(self, leaf: Mapping[str, Any]) -> None:
         if (kind := leaf["kind"]) != "call" and kind != "outcome":
             self._fold_authority(kind, leaf["pid"], leaf)
-        if "charges" in leaf:
-            self.accounts[leaf["pid"]].add(leaf["charges"])
         if self.holds or "holds" in leaf:
-            self._fold_holds(kind, leaf["pid"], leaf)
+            leaf = {"charges": self._fold_holds(kind, leaf["pid"], leaf), **leaf}
+        if "charges" in leaf:
+            account: Account | None = self.accounts[leaf["pid"]]
+            while account:
+                for name, amount in leaf["charges"].items():
+                    account.spent[name] = account.spent.get(name, 0) + amount
+                account = account.above
         if "uses" in leaf:
             for grant in leaf["uses"]:
                 self.used[grant] = self.used.get(grant, 0) + 1
 
-    def _fold_holds(self, kind: str, pid: str, leaf: Mapping[str, Any]) -> None:
-        account, intents = self.accounts[pid], self.holds.get(pid, {})
+    def _fold_holds(self, kind: str, pid: str, leaf: Mapping[str, Any]) -> Counter[str]:
+        """The floors of the intents that this record settles."""
+        account, intents, floors = self.accounts[pid], self.holds.get(pid, {}), Counter[str]()
         if "holds" in leaf:
             self.holds.setdefault(pid, intents)[leaf["step"]] = leaf
-            return account.add(leaf["holds"], held=1)
+            account.hold(leaf["holds"], 1)
         lost = kind in ("own", "release")
         for step in [*intents] if lost else [leaf["step"]] if kind in _SETTLING else ():
             if intent := intents.pop(step, None):
-                account.add(intent["holds"], held=-1)
-                if "charges" not in leaf:
-                    account.add(intent["floor"])
+                account.hold(intent["holds"], -1)
+                floors.update(intent["floor"])
         if not intents:
             self.holds.pop(pid, None)
+        return floors
 
     def _fold_authority(self, kind: str, pid: str, leaf: Mapping[str, Any]) -> None:
         if kind == "start" or kind == "fork":
