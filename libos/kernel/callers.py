@@ -170,8 +170,9 @@ class OnLoop:
                 journal.store.lock.release()
                 self._deliver(batch)
         else:
-            draining = self.loop.run_in_executor(None, journal.drain)
-            draining.add_done_callback(lambda _: self._deliver(batch))
+            with suppress(RuntimeError):  # the loop is shutting down, and the journal runs the jobs
+                draining = self.loop.run_in_executor(None, journal.drain)
+                draining.add_done_callback(lambda _: self._deliver(batch))
 
     def _deliver(self, batch: int) -> None:
         for _ in range(batch):
