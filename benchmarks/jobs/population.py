@@ -47,12 +47,13 @@ SHAPES = {"in trees of 1,000": 1000, "all of one parent": WAITING}
 
 
 def run(folder):
-    (work := folder / "work").mkdir()
+    work = folder / "work"
+    (work / "empty").mkdir(parents=True)
     (work / "a.py").write_text(PROGRAM)
     for name, rest in IMAGES.items():
         (work / f"{name}.yaml").write_text(f"program: a.py:{name}\n{rest}\n")
     with served(folder / "live") as (kernel, server):
-        kernel.start(work / "parent.yaml", f"live {LIVE}", workspace=work, detach=True)
+        start(kernel, work, f"live {LIVE}")
         until(lambda: sum(it.steps == 1 for it in kernel.ps() if it.parent) == LIVE, every=1)
         expect("live processes", kernel.activity(0).states["running"], LIVE)
         yield memory(f"{LIVE:,} live processes", resident(server), 500e6)
@@ -85,7 +86,12 @@ def waiting(folder, work):
     yield Row("Waking the first of those under a new server", duration(seconds))
 
 
+def start(kernel, work, goal):
+    return kernel.start(work / "parent.yaml", goal, workspace=work / "empty", detach=True)
+
+
 def memory(work, size, most):
+    print(f"  {work}: {megabytes(size)}", file=sys.stderr)
     return Row(work, megabytes(size), target=f"≤ {megabytes(most)}", result=verdict(size <= most))
 
 
@@ -93,7 +99,7 @@ def fill(kernel, work, count, tree):
     """One tree after another, as a queue of work would arrive."""
     began = time.monotonic()
     for _ in range(count // tree):
-        pid = kernel.start(work / "parent.yaml", f"waiting {tree}", workspace=work, detach=True)
+        pid = start(kernel, work, f"waiting {tree}")
         until(lambda pid=pid: has_spawned(kernel, pid, tree), every=0.05)
     until(lambda: kernel.activity(0).states == {"waiting": count + count // tree}, every=0.2)
     time.sleep(2)  # for the last of them to be evicted

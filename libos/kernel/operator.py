@@ -20,6 +20,7 @@ from libos.kernel.state import State
 from libos.kernel.tools import simplify
 
 T = TypeVar("T")
+KILL_BATCH = 1000
 
 
 def who(by: str | None) -> str:
@@ -139,17 +140,33 @@ class Operator(Listing):
         return self._write(pid, lambda journal, state: trees.kill(journal, state, person))
 
     def kill_all(self, by: str | None = None) -> list[str]:
-        """The emergency stop: end every unfinished process of the store, in one transaction."""
+        """The emergency stop: end every unfinished process of the store.
+
+        All that could move by themselves end in the first transaction. The others follow in
+        batches, which bounds the memory that it takes.
+        """
         if not self._exists():
             return []
         journal, person = self._journal(), who(by)
+        rows = journal.store.query(
+            "SELECT pid FROM processes WHERE state NOT IN ('done', 'killed')"
+        )
+        moving = (
+            "SELECT pid FROM processes WHERE {} IS NOT NULL AND state NOT IN ('done', 'killed')"
+        )
 
-        def job(_: None) -> list[str]:
+        def job(batch: list[tuple[str]]) -> list[str]:
             journal.make_durable()
-            rows = index.rows(journal.store, "state NOT IN ('done', 'killed')")
-            return trees.kill_each(journal, [journal.state(r.pid, r.last) for r in rows], person)
+            query, doomed = journal.store.query, dict[str, State]()
+            for (pid,) in [*batch, *query(moving.format("owner")), *query(moving.format("wake"))]:
+                while pid and pid not in doomed:  # its end would wake a parent that waits for it
+                    doomed[pid] = journal.state(pid)
+                    pid = doomed[pid].parent
+            left = [state for state in doomed.values() if state.ended not in trees.OVER]
+            return trees.kill_each(journal, sorted(left, key=lambda state: state.first), person)
 
-        return journal.write(job)
+        starts = range(0, len(rows), KILL_BATCH)
+        return [pid for at in starts for pid in journal.write(job, rows[at : at + KILL_BATCH])]
 
     def send(self, pid: str, value: Any, by: str | None = None) -> None:
         """Put a message from outside in a process's mailbox."""

@@ -112,3 +112,16 @@ async def test_children_of_an_attached_process_go_on_when_it_is_attached_again(
     assert (kernel.show(pid).state, paid) == ("ready", [])
     async with kernel, kernel.attach("boss", [pay], session=True) as proc:
         assert await proc.wait(pid) == "paid 5"
+
+
+def test_the_emergency_stop_first_ends_all_that_could_move(kernel, child, image, monkeypatch):
+    child("await proc.recv()")
+    boss = image("await proc.wait(await proc.spawn('worker'))", f"grants: {[SPAWN]}")
+    asleep = [kernel.run(boss) for _ in range(3)]
+    kernel.send(asleep[2].children[0], "due")
+    live = kernel.attach("live")
+    monkeypatch.setattr("libos.kernel.operator.KILL_BATCH", 1)
+    killed = kernel.kill_all()
+    assert killed[:4] == [asleep[0].pid, asleep[2].pid, *asleep[2].children, live.pid]
+    assert (len(killed), kernel.ps()) == (7, [])
+    kernel.verify()
