@@ -100,6 +100,12 @@ PROXY_UPLOAD_BYTES = 1 * GIB
 PROXY_RECORDED_BYTES = 1 * MIB  # of one body; of a larger one, also its size and digest
 PROXY_LATE_ANSWER_SECONDS = 2  # that a write in flight gets after its command has ended
 
+# JSON Schemas, of objects and of registered tools
+SCHEMA_CHARS = 16 * KIB  # of a tool's
+SCHEMA_STEPS = 200_000  # in one check, besides one for each 10 characters of the value
+SCHEMA_PATTERN_BYTES = 256 * KIB  # of a compiled pattern
+ARGUMENT_CHARS = 1 * MIB  # of one call of a registered tool
+
 # Models
 MODEL_RETRIES = 3
 MODEL_SECONDS = 600

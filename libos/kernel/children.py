@@ -11,7 +11,7 @@ from libos.audit.records import Leaf
 from libos.capabilities.grants import Grant
 from libos.documents import Document, read_text, unknown
 from libos.errors import BadInput, Denied
-from libos.kernel import enclosure, images, registry
+from libos.kernel import enclosure, images, registry, settings
 from libos.kernel.images import Loaded
 from libos.kernel.run import Run
 from libos.kernel.state import State
@@ -19,7 +19,7 @@ from libos.kernel.tools import HostTool
 from libos.memory.branch import Branch
 
 CACHED_IMAGES = 256
-_OPERATORS_KEYS = ("program", "policy", *enclosure.KEYS, "priority", "weight", "prices", "skills")
+_OPERATORS_KEYS = ("program", "policy", *enclosure.KEYS, *sorted({*settings.KEYS} - {"window"}))
 
 
 class Source:
@@ -27,7 +27,7 @@ class Source:
 
     def __init__(self, document: Document, path: Path, trusted_before: int | None) -> None:
         self.image, self._document, self._path = images.parse(document), document, path
-        self.name = self.image.name or (path.stem if path.suffix else "agent")
+        self.name = self.image.name or path.stem
         self.default_budget = images.budget_of(self.image)
         self.written = trusted_before is None
         self.loaded: Loaded | None = None
@@ -93,32 +93,33 @@ class Source:
         return spec, loaded, lent | loaded.tools
 
 
+def _own(run: Run) -> Path:
+    """The file of the nearest image that the operator wrote or, with none, a folder."""
+    return Path(run.spec["image"]["path"]) if run.spec["image"] else Path.cwd()
+
+
 def folder_of(run: Run) -> Path:
     """Where the images that it names are."""
-    own = Path(run.spec["image"]["path"]) if run.spec["image"] else Path.cwd()
-    return own.parent if own.suffix and not own.is_dir() else own
+    return own if (own := _own(run)).is_dir() else own.parent
 
 
 def find(run: Run, state: State, image: str | Mapping[str, Any]) -> Source:
     """A mapping; a path from the parent's own image; or the name of a NAME.yaml beside that,
     or else of a registered image."""
-    folder = folder_of(run)
+    own, folder = _own(run), folder_of(run)
     if isinstance(image, Mapping):
-        return _cached(run, repr(image), lambda: Source(Document(image, "image"), folder, None))
+        return _cached(run, repr(image), lambda: _written(image, "agent", own))
     written = image if image.endswith((".yaml", ".yml")) else f"{image}.yaml"
     path = Path(os.path.abspath(folder / written))
     if (entry := registry.entries(state, "image").get(image)) and not path.exists():
         return find(run, state, {**entry.args["image"], "name": image})
+    if own == folder and written != image:  # a model gives names, and this folder may be anyone's
+        raise BadInput(f"No image {image} is registered. For a file, write {written}.")
     text = _on_branch(run, state, str(path) if path.exists() else written)
     if text is not None and not (path.exists() and text == path.read_bytes()):
-        name = Path(written).stem
-
-        def read() -> Source:
-            source = Source(Document(text.decode("utf-8-sig"), written), folder, None)
-            source.name = source.image.name or name
-            return source
-
-        return _cached(run, (written, text), read)
+        return _cached(
+            run, (written, text), lambda: _written(text.decode("utf-8-sig"), written, own)
+        )
     if not path.is_file():
         raise BadInput(f"There is no image {written}: it would be in {folder}.")
     changed, start = path.stat().st_ctime_ns, max(run.spec["born"], run.journal.opened)
@@ -129,6 +130,12 @@ def find(run: Run, state: State, image: str | Mapping[str, Any]) -> Source:
             Document(read_text(path), written), path, None if changed > start else start
         ),
     )
+
+
+def _written(text: str | Mapping[str, Any], name: str, beside: Path) -> Source:
+    source = Source(Document(text, name), beside, None)
+    source.name = source.image.name or Path(name).stem
+    return source
 
 
 def _on_branch(run: Run, state: State, path: str) -> bytes | None:

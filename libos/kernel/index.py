@@ -54,11 +54,8 @@ def requests_of(state: State) -> list[tuple[str, str]]:
 
 
 def types_of(spec: dict[str, Any]) -> str | None:
-    """The digest of the schemas that a process declares for the whole store, by starting.
-
-    A child declares none, as an agent may have written its image.
-    """
-    schemas = None if spec.get("parent") else spec["settings"].get("schemas")
+    """The digest of the schemas that a process declares for the whole store, by starting."""
+    schemas = spec["settings"].get("schemas")
     return sha256(canonical(schemas)).hexdigest() if schemas else None
 
 

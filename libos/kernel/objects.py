@@ -28,14 +28,16 @@ def setting_problems(key: str, value: Any) -> Iterator[Problem]:
     if not isinstance(value, Mapping) or not all(isinstance(it, str) and it for it in value):
         yield (), 'must map key patterns to JSON Schemas: {"tasks/*": {type: object}}'
         return
-    from libos.memory import objects_schemas
+    from libos.memory.schemas import problems
 
     for pattern, schema in value.items():
         try:
             compile_pattern("name", pattern, False)
         except BadInput as error:
             yield (pattern,), str(error)
-        yield from (((pattern, *where), why) for where, why in objects_schemas.problems(schema))
+        yield from (((pattern, *where), why) for where, why in problems(schema))
+        if isinstance(schema, dict) and type(schema.get("version", 1)) is not int:
+            yield (pattern, "version"), "must be a whole number"
 
 
 def name_of(state: State | None, key: Any, whole: bool = True) -> str:
@@ -107,7 +109,7 @@ def check_type(journal: Journal, state: State, key: str, value: Any) -> None:
             if schema.get("version", 1) == latest and (pattern, schema) not in binding:
                 binding.append((pattern, schema))
     for pattern, schema in binding:
-        from libos.memory.objects_schemas import misfit
+        from libos.memory.schemas import misfit
 
         if why := misfit(schema, value):
             raise ValueError(f"{key} was not written, as it must fit the type of {pattern}: {why}.")

@@ -48,6 +48,7 @@ class Process(Extensions):
     image: "Image"
     """Only a process that was started from an image has one."""
     _key: str | None = None
+    _within: Call | None = None
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -92,11 +93,17 @@ class Process(Extensions):
 
     def _with_key(self, key: str | None) -> "Process":
         process = Process(self.run)
-        process._key = key
+        process._key, process._within = key, self._within
+        return process
+
+    def inside(self, call: Call) -> "Process":
+        """For a tool, whose calls are its own from whichever thread it makes them."""
+        process = Process(self.run)
+        process._within = call
         return process
 
     def _make(self, call: Call) -> Coroutine[Any, Any, Any]:
-        call.key = self._key
+        call.key, call.around = self._key, self._within
         blocking = _blocking.get() == threading.get_ident()
         return make(call, BLOCKING if blocking else on_loop(self.run.journal))
 
@@ -114,7 +121,7 @@ class Process(Extensions):
 
     def call_sync(self, name: str, /, **args: Any) -> Any:
         call = (ToolCall if name in self.run.tools else WrittenCall)(self, name, args)
-        call.key = self._key
+        call.key, call.around = self._key, self._within
         return finish(make(call, BLOCKING))
 
     def call_plain(self, name: str, args: dict[str, Any]) -> Any:

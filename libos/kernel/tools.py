@@ -6,11 +6,12 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import lru_cache, partial, update_wrapper
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, NotRequired, TypeVar, overload
 
-from libos.audit.values import freeze, thaw
+from libos.audit.values import Simplify, freeze, thaw
 from libos.errors import BadInput, InvalidCall, LibosError, Unrecordable
 from libos.kernel.call import current
 from libos.kernel.history import EXTERNAL, IDEMPOTENT, READ
@@ -63,6 +64,23 @@ def simplify(value: Any) -> Any:
     if isinstance(value, typing.Iterator):  # which reading would use up
         raise TypeError
     return to_jsonable_python(value)
+
+
+def exact(value: Any) -> Any:
+    """For a value that is to be rebuilt: a model's unset fields stay unset, where they can."""
+    from pydantic import BaseModel
+
+    if isinstance(value, BaseModel):
+        given = value.model_dump(by_alias=True, round_trip=True, exclude_unset=True)
+        with suppress(ValueError):
+            if type(value).model_validate(given) == value:
+                return given
+    return simplify(value)
+
+
+def _differs(rebuilt: Any, value: Any) -> bool:
+    """A NaN equals nothing, so then the text decides. A secret's text shows nothing of it."""
+    return bool(rebuilt != value) and not (repr(rebuilt) == repr(value) and "nan" in repr(value))
 
 
 def _is_plain(hint: Any) -> bool:
@@ -127,12 +145,29 @@ class HostTool:
         if hint is not self.signature.empty and _has_class(hint):
             self.returns, self.returns_name = TypeAdapter(hint), _type_name(hint)
 
-    def plain(self, args: dict[str, Any]) -> dict[str, Any]:
-        """The caller's arguments, with objects of the declared types as plain data."""
+    def plain(self, args: dict[str, Any], how: Simplify = simplify) -> dict[str, Any]:
+        """The arguments, with objects of the declared types as plain data."""
         return {
-            name: thaw(freeze(value, name, simplify)) if name in self.rich else value
+            name: thaw(freeze(value, name, how)) if name in self.rich else value
             for name, value in args.items()
         }
+
+    def recordable(self, args: dict[str, Any]) -> dict[str, Any]:
+        """The tool gets what is rebuilt from the record, so that has to be what was given."""
+        plain = self.plain(args, exact)
+        if objects := [name for name in self.rich & args.keys() if not _recordable(args[name])]:
+            try:
+                given, rebuilt = self._validate(args), self._validate(plain)
+            except ValueError:
+                return plain  # the gate checks it, and says what is wrong
+            for name in objects:
+                if _differs(rebuilt[name], given[name]):
+                    raise Unrecordable(
+                        f"{name} can't be recorded: this {type(args[name]).__name__} would not "
+                        f"reach {self.name} as it is. A secret, an excluded field or a subclass "
+                        "does that. Pass plain data, and let the tool look up the rest."
+                    )
+        return plain
 
     def check(self, args: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arguments to call the function with, and the same as plain data to judge."""
@@ -144,8 +179,7 @@ class HostTool:
 
     def check_result(self, value: Any, data: bytes) -> None:
         rebuilt = self.rebuild(thaw(data), strict=True)
-        # Plain data of the right shape is fine, and so is a NaN, which equals nothing.
-        if rebuilt != value and not _recordable(value) and repr(rebuilt) != repr(value):
+        if _differs(rebuilt, value) and not _recordable(value):  # plain data of its shape is fine
             kind = type(value).__name__
             raise Unrecordable(f"Its {kind} would not come back equal as {self.returns_name}.")
 

@@ -151,6 +151,13 @@ class MoveFile(Builtin):
         return f"Moved {self.source} to {self.destination}."
 
 
+def printed(error: str | None, stdout: str, stderr: str) -> str:
+    """The error comes first, so that cutting a long output can't hide it."""
+    parts = {"Error: ": error, "": stdout, "stderr:\n": stderr}
+    shown = [f"{title}{text}" for title, text in parts.items() if text]
+    return "\n".join(shown) or "The code ran and printed nothing."
+
+
 class RunPython(Builtin):
     """Run Python in a sandbox and see what it prints. Each run starts afresh, with the standard
     library and no network. `open()` doesn't reach the workspace: after `import libos`, use
@@ -167,10 +174,7 @@ class RunPython(Builtin):
 
     async def run(self, proc: Process) -> str:
         ran = await proc.code(self.code, timeout=self.timeout)
-        # The error comes first, so that cutting a long output can't hide it.
-        parts = {"Error: ": ran.error, "": ran.stdout, "stderr:\n": ran.stderr}
-        shown = [f"{title}{text}" for title, text in parts.items() if text]
-        return "\n".join(shown) or "The code ran and printed nothing."
+        return printed(ran.error, ran.stdout, ran.stderr)
 
     def paths(self) -> list[str]:
         return ["."]

@@ -10,20 +10,13 @@ from libos.errors import InvalidCall
 from libos.kernel import registry
 from libos.kernel.process import Process
 from libos.models.draft import Json
-from libos.tools.builtin import Builtin
+from libos.tools.builtin import Builtin, printed
 
 _SCRIPTS = {".py": "python", ".js": "javascript"}
 
 
 def _granted(catalog: Json, op: str, target: str) -> bool:
     return registry.covered((Grant.parse(spec, "", 0) for spec in catalog["grants"]), op, target)
-
-
-def _printed(error: str | None, stdout: str, stderr: str) -> str:
-    """The error comes first, so that cutting a long output can't hide it."""
-    parts = {"Error: ": error, "": stdout, "stderr:\n": stderr}
-    shown = [f"{title}{text}" for title, text in parts.items() if text]
-    return "\n".join(shown) or "The code ran and printed nothing."
 
 
 class _RunsCode(Builtin):
@@ -88,7 +81,7 @@ class RunJavaScript(_RunsCode):
 
     async def run(self, proc: Process) -> str:
         ran = await proc.code(self.code, "javascript")
-        return _printed(ran.error, ran.stdout, ran.stderr)
+        return printed(ran.error, ran.stdout, ran.stderr)
 
 
 class LoadSkill(Builtin):
@@ -133,17 +126,10 @@ class RunSkillScript(_RunsCode):
         source = await proc.read_skill(self.name, self.script)
         if suffix in _SCRIPTS:
             ran = await proc.code(source, _SCRIPTS[suffix], argv=argv)
-            return _printed(ran.error, ran.stdout, ran.stderr)
+            return printed(ran.error, ran.stdout, ran.stderr)
         ended = await proc.exec(["bash", "-c", source.replace("\r\n", "\n"), *argv])
         status = f"Exit status {ended.exit_code}." if ended.exit_code else None
-        return _printed(ended.error or status, ended.stdout, ended.stderr)
-
-
-def reserved() -> list[str]:
-    """The names that no registered tool may take."""
-    from libos.tools import builtin, handles, memory, trees
-
-    return [*builtin.BUILTINS, *memory.TOOLS, *trees.TOOLS, *handles.TOOLS, *TOOLS]
+        return printed(ended.error or status, ended.stdout, ended.stderr)
 
 
 TOOLS: dict[str, type[Builtin]] = {

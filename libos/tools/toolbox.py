@@ -14,6 +14,7 @@ from libos.tools import extending, handles, memory, trees
 from libos.tools.builtin import BUILTINS, Builtin, listed
 from libos.tools.handles import OnHandle, Shelf
 
+TOOLS = BUILTINS | memory.TOOLS | trees.TOOLS | extending.TOOLS | handles.TOOLS
 _TARGETS = {"fs.read": "paths", "fs.write": "paths", "exec": "commands", "net": "URLs"}
 _TARGETS |= {"memory.read": "keys", "memory.write": "keys"}
 _TARGETS |= {"send": "names", "supervise": "names", "spawn": "images"}
@@ -63,8 +64,7 @@ class Toolbox:
             taken.add(name)
             self._hosted[name] = tool["name"]
             self.specs.append({**tool, "name": name})
-        builtins = BUILTINS | memory.TOOLS | trees.TOOLS | extending.TOOLS | handles.TOOLS
-        for name, builtin in builtins.items():
+        for name, builtin in TOOLS.items():
             if builtin.offered(catalog) and name not in self._hosted:
                 self._builtin[name] = builtin
                 self.specs.append(_spec(name, builtin, catalog))

@@ -1,5 +1,6 @@
 import pytest
 
+from libos import limits
 from libos.errors import InvalidCall
 from libos.kernel import arguments
 
@@ -28,7 +29,7 @@ def test_usual_schemas_work():
         {"$schema": "draft-07"},
         {"patternProperties": {}},
         {"pattern": r"(a)\1"},
-        {"description": "x" * arguments.SCHEMA_CHARS},
+        {"description": "x" * limits.SCHEMA_CHARS},
     ],
 )
 def test_a_schema_that_could_not_be_bounded_is_refused(rule):
@@ -47,10 +48,10 @@ def test_no_schema_stalls_the_host():
     doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)}
     for rule, value, said in (
         ({"pattern": "^(a+)+$"}, "a" * 10_000 + "b", "does not match"),
-        ({"$ref": "#/properties/a"}, 1, "fails on these"),
-        ({"$ref": "#/nowhere"}, 1, "fails on these"),
-        ({"$ref": "#/$defs/d0"}, "x" * 2000, "too many steps"),
-        ({"anyOf": [False] * 1000}, "x" * 500_000, "too many steps"),
+        ({"$ref": "#/properties/a"}, 1, "too long"),
+        ({"$ref": "#/nowhere"}, 1, "can't be applied"),
+        ({"$ref": "#/$defs/d0"}, "x" * 2000, "too long"),
+        ({"anyOf": [False] * 1000}, "x" * 500_000, "too long"),
         ({"uniqueItems": True}, [{"n": n % 49_999} for n in range(50_000)], "twice"),
     ):
         with pytest.raises(InvalidCall, match=said):

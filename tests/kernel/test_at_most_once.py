@@ -258,3 +258,20 @@ def test_after_a_failed_sync_nothing_runs(home, pay, paid, monkeypatch):
     with pytest.raises(libos.StoreError):
         kernel.close()
     assert paid == []
+
+
+@pytest.mark.parametrize("name", ["failover", "grouped"])
+def test_a_timeout_is_unknown_after_a_refusal_and_inside_a_group(kernel, name):
+    def failover():
+        try:
+            raise ConnectionRefusedError
+        except OSError:
+            raise TimeoutError  # noqa: B904
+
+    def grouped():
+        raise ExceptionGroup("tasks", [ValueError(), TimeoutError()])
+
+    with kernel.attach("a", [failover, grouped], on_defer="raise") as proc:
+        with pytest.raises(libos.Deferred):
+            proc.call_sync(name)
+    assert [request.kind for request in kernel.approvals()] == ["unknown"]

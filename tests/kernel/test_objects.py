@@ -114,7 +114,7 @@ async def test_a_type_binds_every_writer_until_a_later_version_replaces_it(kerne
         ({"schemas": {"a/*": {"type": "text"}}}, "type"),
         ({"schemas": {"a/*": {"$ref": "other.json"}}}, "no other schema is fetched"),
         ({"schemas": {"a/*": {"pattern": "(?=a)"}}}, "RE2"),
-        ({"schemas": {"a/*": {"patternProperties": {"a": {}}}}}, "propertyNames"),
+        ({"schemas": {"a/*": {"patternProperties": {"a": {}}}}}, "is not supported"),
         ({"schemas": ["a"]}, "must map"),
         ({"window": "8k"}, "tokens"),
     ],
@@ -125,7 +125,7 @@ def test_a_bad_setting_is_refused_at_the_start(settings, said, kernel):
 
 
 async def test_a_costly_check_ends(kernel, monkeypatch):
-    monkeypatch.setattr("libos.memory.objects_schemas.SCHEMA_STEPS", 2000)
+    monkeypatch.setattr("libos.limits.SCHEMA_STEPS", 2000)
     doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(20)}
     schemas = {
         "regex": {"pattern": "^(a+)+$"},

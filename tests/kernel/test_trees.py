@@ -26,7 +26,7 @@ async def test_a_child_runs_with_a_tool_of_its_parent(kernel, child, pay, paid):
 def test_blocking_code_spawns_and_waits(kernel, child):
     worker = child("await proc.sleep(0.01); return goal * 2")
     with kernel.attach("boss", grants=[SPAWN]) as proc:
-        assert proc.sync(proc.wait(proc.sync(proc.spawn("worker", "ab")))) == "abab"
+        assert proc.sync(proc.wait(proc.sync(proc.spawn("worker.yaml", "ab")))) == "abab"
         assert proc.sync(proc.wait(proc.sync(proc.spawn(worker, "c")))) == "cc"
 
 
@@ -191,13 +191,15 @@ async def test_an_image_that_an_agent_wrote_names_no_host_code(kernel, child, fo
         await proc.fs.write("worker.yaml", "program: worker.py:main\n# mine")
         await asyncio.sleep(0.02)
         write("late.yaml", "program: worker.py:main")  # as a host tool could
-        for image in ("own.yaml", "worker", "late", {"program": "worker.py:main"}):
+        for image in ("own.yaml", "worker.yaml", "late.yaml", {"program": "worker.py:main"}):
             with pytest.raises(libos.Denied, match="can't have `program`"):
                 await proc.spawn(image)
         with pytest.raises(libos.Denied, match="covers exec"):
             await proc.spawn({"command": "true"})
         with pytest.raises(libos.InvalidCall, match="no image nobody.yaml"):
-            await proc.spawn("nobody")
+            await proc.spawn("nobody.yaml")
+        with pytest.raises(libos.InvalidCall, match="For a file, write worker.yaml"):
+            await proc.spawn("worker")
 
 
 async def test_a_wait_that_could_never_end_is_refused(kernel, child):

@@ -24,7 +24,7 @@ TOOL_TESTS = 32
 TOOL_GRANTS = 100
 TOOL_SOURCE_CHARS = 1_000_000
 TOOL_DESCRIPTION_CHARS = 4096
-BUILT_IN = "libos.tools.extending"  # what a model sees; a layer above this one
+BUILT_IN = "libos.tools.toolbox"  # what a model sees; a layer above this one
 
 
 def _check_room(state: State, kind: str, name: str) -> None:
@@ -49,7 +49,7 @@ class RegisterTool(RunsTool):
         name, run = self.target, self.run
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
             raise InvalidCall("A tool's name is a letter, then up to 63 letters, digits and _.")
-        if fold(name) in map(fold, [*run.tools, *import_module(BUILT_IN).reserved()]):
+        if fold(name) in map(fold, [*run.tools, *import_module(BUILT_IN).TOOLS]):
             raise Denied(f"{name} is the name of a host or built-in tool. Choose another.")
         # A plain `tool` grant is how a registered tool is allowed. Terms were set for another one.
         grants = state.grants.values()

@@ -10,7 +10,7 @@ from libos.kernel import failures
 from libos.kernel.call import UNWINDING, Call
 from libos.kernel.history import EXTERNAL
 from libos.kernel.state import State
-from libos.kernel.tools import simplify
+from libos.kernel.tools import exact
 
 if TYPE_CHECKING:
     from libos.kernel.process import Process
@@ -27,7 +27,7 @@ class ToolCall(Call):
         self._process = process
         self._tool = tool = process.run.tools[name]
         self.effect, self.is_async = tool.effect, tool.is_async
-        super().__init__(process.run, name, tool.plain(args) if tool.rich else args)
+        super().__init__(process.run, name, tool.recordable(args) if tool.rich else args)
 
     def actions(self, state: State) -> list[Action]:
         self._arguments, judged = self._tool.check(self.args)
@@ -36,7 +36,9 @@ class ToolCall(Call):
     def perform(self) -> Any:
         tool = self._tool
         if tool.process_parameter:
-            return tool.function(**self._arguments, **{tool.process_parameter: self._process.bare})
+            return tool.function(
+                **self._arguments, **{tool.process_parameter: self._process.inside(self)}
+            )
         return tool.function(**self._arguments)
 
     def succeed(self, value: Any) -> None:
@@ -44,7 +46,7 @@ class ToolCall(Call):
         try:
             if tool.returns is None:
                 return self.end(None, freeze(value, name))
-            data = freeze(value, name, simplify)
+            data = freeze(value, name, exact)
             tool.check_result(value, data)
             self.end(None, data, {"type": tool.returns_name})
         except Unrecordable as error:
@@ -79,16 +81,23 @@ def _is_the_tools_own(error: BaseException) -> bool:
 
 
 def _may_have_landed(error: BaseException) -> bool:
-    """A timeout or a lost connection, however deeply a client library has wrapped it."""
-    chain: list[BaseException] = []
-    link: BaseException | None = error
-    while link and link not in chain:
-        chain.append(link)
-        link = link.__cause__ or link.__context__
-    if any(isinstance(link, ConnectionRefusedError) for link in chain):
-        return False
-    return any(
-        isinstance(link, ConnectionError | TimeoutError)
-        or any(word in type(link).__name__ for word in _LOST)
-        for link in chain
-    )
+    """A timeout or a lost connection, however deeply a client library has wrapped it.
+
+    A refused connection excuses the errors that were raised from it, and no other.
+    """
+    pending, seen = [error], set()
+    while pending:
+        if id(error := pending.pop()) in seen:
+            continue
+        seen.add(id(error))
+        named = any(word in type(error).__name__ for word in _LOST)
+        if named or (isinstance(error, ConnectionError | TimeoutError) and not _refused(error)):
+            return True
+        pending += filter(None, (error.__cause__, error.__context__))
+        pending += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return False
+
+
+def _refused(error: BaseException) -> bool:
+    vague = type(error) is ConnectionError and error.__cause__ is not None
+    return isinstance(error.__cause__ if vague else error, ConnectionRefusedError)

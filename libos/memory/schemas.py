@@ -1,9 +1,13 @@
-"""JSON Schemas for objects. A check runs under the log's lock, so its work is bounded."""
+"""JSON Schemas for objects and registered tools. An agent may have written one, or the value, and
+a check can run under the log's lock, so its work is bounded.
+"""
 
+import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import re2
@@ -12,9 +16,11 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from libos import limits
 from libos.documents import Problem
 
-SCHEMA_STEPS = 200_000  # keywords applied in checking one value
+# These reach another validator, a backtracking expression, or work that is not counted.
+_REFUSED = ("$id", "$dynamicRef", "patternProperties", "unevaluatedItems", "unevaluatedProperties")
 DETAIL_CHARS = 300
 
 Where = tuple[str | int, ...]
@@ -28,7 +34,7 @@ class _TooCostly(Exception):
 @lru_cache(maxsize=256)
 def _regex(pattern: str) -> Any:
     options = re2.Options()
-    options.log_errors = False
+    options.max_mem, options.log_errors = limits.SCHEMA_PATTERN_BYTES, False
     return re2.compile(pattern, options)
 
 
@@ -37,24 +43,35 @@ def _pattern(_: Any, pattern: str, value: Any, schema: Any) -> Iterator[Validati
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-def _metered(keyword: str, check: Callable[..., Any]) -> Callable[..., Any]:
-    def metered(validator: Any, operand: Any, value: Any, schema: Any) -> Any:
-        size = len(value) if isinstance(value, list | dict | str) else 0
-        cost = 1 + size // (1000 if isinstance(value, str) else 10)
-        if keyword == "uniqueItems" and size and {*map(type, value)} not in ({str}, {int}):
-            cost += size * size // 10  # what can't be sorted is compared in pairs
-        _steps_left.set(left := _steps_left.get() - cost)
-        if left < 0:
-            raise _TooCostly
-        return check(validator, operand, value, schema)
-
-    return metered
+def _unique(_: Any, wanted: bool, value: Any, schema: Any) -> Iterator[ValidationError]:
+    items = value if wanted and isinstance(value, list) else []
+    if len({json.dumps(item, sort_keys=True) for item in items}) < len(items):
+        yield ValidationError("has an item twice")
 
 
-_KEYWORDS = {**Draft202012Validator.VALIDATORS, "pattern": _pattern}
-_Validator = validators.extend(  # type: ignore[no-untyped-call]
-    Draft202012Validator, {name: _metered(name, check) for name, check in _KEYWORDS.items()}
+def _spend(value: Any, schema: Any) -> None:
+    """Work is counted, as a clock would not rule alike twice."""
+    _steps_left.set(left := _steps_left.get() - 1 - (len(repr(value)) + len(repr(schema))) // 100)
+    if left < 0:
+        raise _TooCostly
+
+
+def _counted_descend(self: Any, instance: Any, schema: Any, *rest: Any, **named: Any) -> Any:
+    _spend(instance, schema)
+    return _descend(self, instance, schema, *rest, **named)
+
+
+def _counted_errors(self: Any, value: Any) -> Any:
+    _spend(value, self.schema)
+    return _errors(self, value)
+
+
+# The standard forms of these two keywords can take more than linear time by themselves.
+_Validator: Any = validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator, {"pattern": _pattern, "uniqueItems": _unique}
 )
+_descend, _errors = _Validator.descend, _Validator.iter_errors
+_Validator.descend, _Validator.iter_errors = _counted_descend, _counted_errors
 
 
 def _walk(value: Any, where: Where = ()) -> Iterator[tuple[Where, Any]]:
@@ -86,35 +103,35 @@ def problems(schema: Any) -> Iterator[Problem]:
         Draft202012Validator.check_schema(schema, format_checker=FormatChecker(()))
     except SchemaError as error:
         yield tuple(error.absolute_path), error.message[:DETAIL_CHARS]
-    if type(schema.get("version", 1)) is not int:
-        yield ("version",), "must be a whole number"
+    except RecursionError:
+        yield (), "is nested too deeply"
     for where, item in _walk(schema):
         match where[-1:], item:
-            case ("$ref" | "$dynamicRef",), str() if not item.startswith("#"):
+            case ("$ref",), str() if not item.startswith("#"):
                 yield where, "must start with #, as no other schema is fetched; use $defs"
             case ("$schema",), str() if len(where) > 1:
                 yield where, "belongs only at the top"
-            case ("patternProperties",), dict():
-                yield where, "is not supported; use propertyNames and additionalProperties"
+            case (str(keyword),), _ if keyword in _REFUSED:
+                yield where, "is not supported, as its work can't be bounded"
             case ("pattern",), str():
                 try:
                     _regex(item)
                 except (re2.error, UnicodeError):
-                    yield where, "is not in RE2's syntax, which has no lookaround or backreference"
+                    yield where, "is too large, or not in RE2's syntax, which has no lookaround"
 
 
-def misfit(schema: dict[str, Any], value: Any) -> str | None:
-    """The field at fault, and what is wrong with it."""
+def misfit(schema: dict[str, Any], value: Any, name: str = "value") -> str | None:
+    """The field at fault, and what is wrong with it. `schema` has no `problems`."""
     problem = next(_foreign(value), None)
     if problem is None:
         # With `$schema`, a reference to the top would switch to a validator that has no bounds.
         bare = {keyword: operand for keyword, operand in schema.items() if keyword != "$schema"}
-        _steps_left.set(SCHEMA_STEPS)
+        _steps_left.set(limits.SCHEMA_STEPS + len(repr(value)) // 10)
         try:
-            error = best_match(_Validator(bare, registry=Registry()).iter_errors(value))
+            error = best_match(islice(_Validator(bare, registry=Registry()).iter_errors(value), 10))
         except (_TooCostly, RecursionError):
             return "it takes too long to check. Split the value, or simplify the schema"
-        except (Unresolvable, AttributeError, TypeError, ArithmeticError) as broken:
+        except (Unresolvable, AttributeError, TypeError, ValueError, ArithmeticError) as broken:
             return f"the schema can't be applied ({str(broken)[:DETAIL_CHARS]})"
         if error is None:
             return None
@@ -123,4 +140,4 @@ def misfit(schema: dict[str, Any], value: Any) -> str | None:
     if len(why) > DETAIL_CHARS:  # it starts with the value and ends with the fault
         why = f"{why[: DETAIL_CHARS // 2]} ... {why[-DETAIL_CHARS // 2 :]}"
     field = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in where)
-    return f"value{field[:DETAIL_CHARS]}: {why}"
+    return f"{name}{field[:DETAIL_CHARS]}: {why}"
