@@ -112,3 +112,46 @@ MODEL_SECONDS = 600
 MODEL_CALLS = 200  # the `calls` budget of a model image that names none
 PARALLEL_TOOL_CALLS = 16
 TOOL_RESULT_CHARS = 50_000  # of one result, as the model sees it
+
+# Scheduling and budgets
+PRIORITY_RANGE = 10  # either side of 0
+WEIGHT_RANGE = 1000  # and its reciprocal
+PRIORITY_SECONDS = 10  # within a family, a level of priority is worth having waited this long
+URGENT_SECONDS = 3600  # a deadline nearer than this is worth up to one level
+LONGEST_HOLD_SECONDS = 60  # of one slot, that is counted against a family
+MODEL_SLOTS = 64  # calls at once to one model on one server
+RETRY_AFTER_SECONDS = 120  # the longest for which a server's word shuts its pool
+SANDBOX_SLOTS = {"code": 16, "exec": 32}
+MODEL_REPEATS = 10  # turns of a `model:` image
+PROGRAM_REPEATS = 25  # rounds of a program's cycle of calls
+LONE_REPEATS = 1000  # of a program's one call, if that is not external
+REMEMBERED_CALLS = 256  # and so the longest cycle that is noticed
+PRICE_USD = 1_000_000  # the most that a million tokens can be said to cost
+
+# Object Memory, and what a model is shown
+KEY_CHARS = 512
+PAGE_ENTRIES = 1000
+LEAST_WINDOW = 1000  # tokens
+OBJECT_BYTES = 16 * MIB
+INDEXED_CHARS = 1_000_000  # of one object
+QUERY_WORDS = 32
+QUERY_CHARS = 1000
+SNIPPET_CHARS = 200
+WINDOW_TOKENS = 128_000  # unless the `window` setting says otherwise
+PREVIEW_CHARS = 4000
+HANDLE_MATCHES = 50
+
+# Registered tools, WASI modules and skills
+REGISTERED = 256  # tools of one process, and images
+TOOL_TESTS = 32
+TOOL_GRANTS = 100
+TOOL_SOURCE_CHARS = 1_000_000
+TOOL_DESCRIPTION_CHARS = 4096
+MODULE_BYTES = 32 * MIB
+COMPILE_SECONDS = 60
+COMPILE_MEMORY_BYTES = 1 * GIB
+COMPILED_BYTES = 1 * GIB  # kept in all; past it, the oldest are compiled again when needed
+SKILLS = 256
+SKILL_FILE_BYTES = 1 * MIB
+SKILL_LISTED_FILES = 200
+SKILL_DESCRIPTION_CHARS = 1024  # fixed by the specification, as the form of a name is

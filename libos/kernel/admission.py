@@ -4,10 +4,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from libos import limits
 from libos.kernel.scheduler import SPARE_FROM, Pool
 
-MODEL_SLOTS = 64  # calls at once to one model on one server
-RETRY_AFTER_SECONDS = 120  # the longest for which a server's word shuts its pool
 RECOVERY_SECONDS = 60  # without trouble, after which a pool is back at its full size
 SLOWDOWN = 3  # times the usual wait for a first token
 SLOW_SECONDS = 1  # a shorter wait is never a slowdown
@@ -15,7 +14,7 @@ SLOW_SECONDS = 1  # a shorter wait is never a slowdown
 
 class ModelPool(Pool):
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        super().__init__(MODEL_SLOTS, clock)
+        super().__init__(limits.MODEL_SLOTS, clock)
         self._troubled = self._opens = 0.0
         self._lately = self._always = 0.0  # the wait for a first token, as two moving averages
 
@@ -23,7 +22,7 @@ class ModelPool(Pool):
         """Told while the refused call still holds its slot."""
         with self._lock:
             self._shrink(max(self.held / 2, 1))
-            seconds = min(retry_after, RETRY_AFTER_SECONDS)
+            seconds = min(retry_after, limits.RETRY_AFTER_SECONDS)
             if seconds > 0 and (opens := self.clock() + seconds) > self._opens:
                 self.shut, self._opens = True, opens
                 timer = threading.Timer(seconds, self._open, [opens])
@@ -38,9 +37,9 @@ class ModelPool(Pool):
             if min(seconds, self._lately) > max(SLOWDOWN * self._always, SLOW_SECONDS):
                 self._shrink(max(self.held * 0.8, SPARE_FROM))
             elif self.clock() - self._troubled > RECOVERY_SECONDS:
-                self.limit = MODEL_SLOTS
+                self.limit = limits.MODEL_SLOTS
             else:
-                self.limit = min(self.limit + 1 / self.limit, MODEL_SLOTS)
+                self.limit = min(self.limit + 1 / self.limit, limits.MODEL_SLOTS)
         self.advance()
 
     def _shrink(self, to: float) -> None:

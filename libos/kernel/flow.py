@@ -18,7 +18,7 @@ CROWDED_SECONDS = 0.25  # how often a call that waits for its budget looks for d
 
 async def make(call: Call, caller: Caller) -> Any:
     run = call.run
-    parent = current.get()
+    parent = current.get() or call.around
     scope = run.scope if parent is None else _nest(call, parent)
     call.loop = caller.loop or call.loop
     scope.calls.add(call)

@@ -10,7 +10,7 @@ from libos.audit.records import Leaf
 from libos.audit.values import canonical, freeze, pair, thaw
 from libos.capabilities.action import Action
 from libos.capabilities.ledger import Account
-from libos.errors import BadInput, Denied, LibosError, Stopped, StoreError
+from libos.errors import Denied, LibosError, StoreError
 from libos.kernel import approvals, failures, judge
 from libos.kernel.call import Call
 from libos.kernel.history import (
@@ -25,7 +25,8 @@ from libos.kernel.history import (
     Step,
 )
 from libos.kernel.judge import Ruling
-from libos.kernel.recorded import Recorded, identity_of
+from libos.kernel.matching import hold, is_spent, recall, rejoin
+from libos.kernel.recorded import Recorded
 from libos.kernel.state import State
 
 _FREE = Ruling("permit", [])
@@ -35,9 +36,13 @@ _WAITS = ("sleep", "recv", "wait")  # free, but for time
 def admit(call: Call) -> None:
     """Leaves the call with an outcome, or parked, or with the intent under which it may run."""
     journal, state = call.run.journal, call.run.state()
-    step = _rejoin(call, state)
+    step = rejoin(call, state)
     if step and step.outcome is not None:
-        return recall(call, state, step)
+        if is_spent(call, state, step):
+            return recall(call, state, step)
+        if state.paused:
+            call.number = 0
+            return _park(call, state)
     if step:
         _recall_deadline(call, state, step)
     if (step or state.paused) and blocked(call, state):
@@ -64,7 +69,7 @@ def admit(call: Call) -> None:
     if call.deadline or call.clamped:
         _clamp(call, leaf)
     position = journal.append(state, leaf, payload)
-    _hold(call, state.steps[leaf["step"] - 1])
+    hold(call, state.steps[leaf["step"] - 1])
 
     if ruling.verdict == "deny":
         call.end_with(call.cause if isinstance(call.cause, Denied) else judge.refusal(ruling))
@@ -146,12 +151,6 @@ def cancel(call: Call) -> None:
         run.journal.append(run.state(), leaf)
 
 
-def recall(call: Call, state: State, step: Step) -> None:
-    """Give the call the outcome that is on record."""
-    leaf, (value, notes) = state.records.read(step.outcome or -1)
-    call.number, call.outcome = step.number, (leaf.get("error"), value, notes)
-
-
 def blocked(call: Call, state: State) -> bool:
     if call.run.stopped or state.ended:
         return False
@@ -163,48 +162,6 @@ def blocked(call: Call, state: State) -> bool:
         return True
     overdue = step and step.status is not UNKNOWN and 0 < call.deadline <= call.run.journal.now
     return bool(state.paused) or (call.number in state.requests and not overdue) or taken
-
-
-def keyed_step(call: Call, state: State) -> Step | None:
-    for step in state.keyed[len(state.keys) :]:
-        state.keys[Recorded(state, step).notes["key"]] = step.number
-    if call.key not in state.keys:
-        return None
-    step = state.steps[state.keys[call.key] - 1]
-    if identity_of(state, step) != call.identity():
-        raise BadInput(
-            f"The key {call.key!r} was used for another action, at step {step.number}. "
-            "Give each action a key of its own."
-        )
-    return step
-
-
-def _rejoin(call: Call, state: State) -> Step | None:
-    """The step that this call already has: a deferral or an interruption is not an outcome."""
-    claimed = call.run.claimed
-    step = None
-    if call.number:
-        step = state.steps[call.number - 1]
-    elif call.key is not None:
-        step = keyed_step(call, state)
-    elif unclaimed := call.run.unclaimed:
-        unclaimed &= state.open.keys()
-        identity, parent = call.identity(), call.parent.number if call.parent else 0
-        for other in map(state.open.__getitem__, sorted(unclaimed)):
-            free = other.number not in claimed and not other.cancelled and other.parent == parent
-            if free and identity_of(state, other) == identity:
-                step = other
-                break
-    if step is None:
-        return None
-    call.number = step.number
-    if step.outcome is None and claimed.get(step.number, call) is call:
-        if call.holds and step.status is ENDED:
-            raise Stopped("The call that this one was made in has ended.")
-        _hold(call, step)
-        if step.status is RUNNING:  # its outcome could not be written
-            call.run.journal.append(state, {"kind": "interrupt", "step": step.number}, freeze(""))
-    return step
 
 
 def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ruling]:
@@ -273,6 +230,8 @@ def _request(
         leaf["by"] = ruling.by
     if call.parent:
         leaf["parent"] = call.parent.number
+    if call.run.on_defer == "raise":
+        leaf["raises"] = 1
     if call.key is not None:
         leaf["keyed"], notes["key"] = 1, call.key
     if actions:
@@ -287,12 +246,6 @@ def _charge(leaf: Leaf, ruling: Ruling, step: Step | None) -> None:
         leaf["charges"] = {"calls": 1}
     if ruling.uses and (uses := [id for id in ruling.uses if id not in (paid or ())]):
         leaf["uses"] = uses
-
-
-def _hold(call: Call, step: Step) -> None:
-    call.step, call.number, call.holds = step, step.number, True
-    call.run.claimed[step.number] = call
-    call.run.unclaimed.discard(step.number)
 
 
 def _park(call: Call, state: State) -> None:

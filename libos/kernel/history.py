@@ -31,7 +31,7 @@ class Step:
     __slots__ = (
         *("answer", "approval", "call", "cancelled", "effect", "failed", "first", "identity"),
         *("loose", "nonce", "number", "op", "order", "outcome", "parent", "patience", "status"),
-        *("doubt", "refused", "time", "uses", "awaits", "until", "took"),
+        *("doubt", "refused", "time", "uses", "awaits", "until", "took", "raises"),
     )
 
     def __init__(self, position: int, leaf: Leaf, patience: int) -> None:
@@ -49,7 +49,7 @@ class Step:
         self.outcome: int | None = None
         self.doubt: int | None = None  # says why the outcome is unknown
         self.order: int | None = None  # where the agent saw it end
-        self.failed = self.cancelled = False
+        self.failed = self.cancelled = self.raises = False
         self.refused = True  # its latest verdict did not let it run
         self.loose = False  # a resumed program may or may not make this call again
         self.patience = patience  # ms that the program took to make it, or to cancel it
@@ -95,6 +95,7 @@ class History:
                 self.waits.pop(step.number, None)
         if status in FOR_A_PERSON:
             self.requests[step.number] = step
+            step.loose |= step.raises  # the program goes on without it, and may come back later
             self.requests_changed = True
         elif step.number in self.requests:
             del self.requests[step.number]
@@ -107,6 +108,7 @@ class History:
                 self.keyed.append(self.steps[-1])
         step = self.steps[leaf["step"] - 1]
         step.call, step.effect, step.outcome, step.doubt = position, leaf["effect"], None, None
+        step.raises, step.failed = "raises" in leaf, False
         if "messages" in leaf:
             self.messages.append(position)
         step.refused = leaf["verdict"] != "permit" and "approval" not in leaf
@@ -247,7 +249,7 @@ class History:
         top = [step for step in self.steps if not step.parent]
         since = max(step.first if step.cancelled else step.order or step.first for step in top)
         failing = self.steps[ended_by - 1] if ended_by else None
-        while failing and failing.failed and failing.order and _retried(failing):
+        while failing and failing.failed and failing.order and is_retried(failing):
             siblings = [step for step in self.steps if step.parent == failing.parent]
             for step in siblings:
                 if step.order and step.order > failing.order and not step.cancelled:
@@ -269,5 +271,5 @@ class History:
         self._move(step, OPEN)
 
 
-def _retried(step: Step) -> bool:
+def is_retried(step: Step) -> bool:
     return step.effect in (READ, IDEMPOTENT) or step.refused or step.op in ("wait", "send")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from libos import limits
 from libos.audit.records import Leaf
 from libos.capabilities.targets import compile_pattern
 from libos.documents import Problem
@@ -13,17 +14,16 @@ from libos.kernel.journal import Journal
 from libos.kernel.state import State
 from libos.memory.objects import Layers, Objects
 
-KEY_CHARS = 512
-PAGE_ENTRIES = 1000
-LEAST_WINDOW = 1000  # tokens
-
 Schemas = Mapping[str, dict[str, Any]]
 
 
 def setting_problems(key: str, value: Any) -> Iterator[Problem]:
     if key == "window":
-        if type(value) is not int or value < LEAST_WINDOW:
-            yield (), f"must be the model's context in tokens, a whole number from {LEAST_WINDOW}"
+        if type(value) is not int or value < limits.LEAST_WINDOW:
+            yield (
+                (),
+                f"must be the model's context in tokens, a whole number from {limits.LEAST_WINDOW}",
+            )
         return
     if not isinstance(value, Mapping) or not all(isinstance(it, str) and it for it in value):
         yield (), 'must map key patterns to JSON Schemas: {"tasks/*": {type: object}}'
@@ -44,14 +44,14 @@ def name_of(state: State | None, key: Any, whole: bool = True) -> str:
     """Unless `whole`, it is the start of a key."""
     if not (
         isinstance(key, str)
-        and len(key) <= KEY_CHARS
+        and len(key) <= limits.KEY_CHARS
         and key.isprintable()
         and not key.startswith(("/", " "))
         and not (whole and key[-1:] in ("", "/", " "))
     ):
         raise BadInput(
             f"{key!r:.100} is not a key. Write NAMESPACE/KEY, or a bare KEY for a private object, "
-            f"in at most {KEY_CHARS} printable characters."
+            f"in at most {limits.KEY_CHARS} printable characters."
         )
     if "/" in key:
         return key
@@ -64,8 +64,8 @@ def check_arguments(args: Mapping[str, Any]) -> None:
     version, limit = args.get("version", 0), args.get("limit", 1)
     if type(version) is not int or not 0 <= version < NEVER:
         raise BadInput(f"A version is a whole number, not {version!r:.100}.")
-    if type(limit) is not int or not 0 < limit <= PAGE_ENTRIES:
-        raise BadInput(f"A page has 1 to {PAGE_ENTRIES} entries, not {limit!r:.100}.")
+    if type(limit) is not int or not 0 < limit <= limits.PAGE_ENTRIES:
+        raise BadInput(f"A page has 1 to {limits.PAGE_ENTRIES} entries, not {limit!r:.100}.")
     for name in ("query", "after"):
         if not isinstance(args.get(name, ""), str):
             raise BadInput(f"`{name}` must be text.")

@@ -6,10 +6,10 @@ from functools import lru_cache, partial
 from math import ceil
 from typing import Any
 
+from libos import limits
 from libos.documents import Problem, unknown
 from libos.errors import BadInput
 
-PRICE_USD = 1_000_000  # the most that a million tokens can be said to cost
 KINDS = ("input", "output", "cache_read", "cache_write")
 
 Price = Callable[[Mapping[str, int]], int]
@@ -63,5 +63,8 @@ def setting_problems(key: str, value: Any) -> Iterator[Problem]:
         for kind, rate in rates.items():
             if kind not in KINDS:
                 yield (model, kind), unknown("key", str(kind), KINDS)
-            elif type(rate) not in (int, float) or not 0 <= rate <= PRICE_USD:
-                yield (model, kind), f"expected dollars per million tokens, from 0 to {PRICE_USD}"
+            elif type(rate) not in (int, float) or not 0 <= rate <= limits.PRICE_USD:
+                yield (
+                    (model, kind),
+                    f"expected dollars per million tokens, from 0 to {limits.PRICE_USD}",
+                )

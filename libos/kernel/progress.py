@@ -6,16 +6,13 @@ starts afresh where it reaches its limit, which is why a resume gets a fresh one
 
 from typing import TYPE_CHECKING, Any
 
+from libos import limits
 from libos.audit.values import freeze
 from libos.kernel.history import EXTERNAL
 
 if TYPE_CHECKING:
     from libos.kernel.call import Call
 
-MODEL_REPEATS = 10  # turns of a `model:` image
-PROGRAM_REPEATS = 25  # rounds of a program's cycle of calls
-LONE_REPEATS = 1000  # of a program's one call, if that is not external
-REMEMBERED_CALLS = 256  # and so the longest cycle that is noticed
 
 _NEWS = ("recv", "wait", "ask")
 _NOISE = ("peak", "headers")  # of a command's or a request's result; they differ every time
@@ -43,7 +40,7 @@ class Progress:
             return None  # it is the calls that it asks for that tell
         mark = _fingerprint(call, kind, value)
         if mark not in self._known:
-            if len(self._known) >= REMEMBERED_CALLS:
+            if len(self._known) >= limits.REMEMBERED_CALLS:
                 self._known.clear()
             self._known.add(mark)
             self._afresh()
@@ -63,10 +60,10 @@ class Progress:
         if self._set is not None and self._set >= 0:
             return self._set
         if self._by_turns:
-            return MODEL_REPEATS
+            return limits.MODEL_REPEATS
         if len(self._counts) > 1:
-            return PROGRAM_REPEATS
-        return 0 if call.effect == EXTERNAL or call.op == "send" else LONE_REPEATS
+            return limits.PROGRAM_REPEATS
+        return 0 if call.effect == EXTERNAL or call.op == "send" else limits.LONE_REPEATS
 
     def _afresh(self) -> None:
         if self._counts:

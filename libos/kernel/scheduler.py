@@ -13,13 +13,9 @@ from itertools import count
 from math import inf
 from typing import Any, NamedTuple
 
+from libos import limits
 from libos.documents import Problem
 
-PRIORITY_RANGE = 10  # either side of 0
-WEIGHT_RANGE = 1000  # and its reciprocal
-PRIORITY_SECONDS = 10  # within a family, a level of priority is worth having waited this long
-URGENT_SECONDS = 3600  # a deadline nearer than this is worth up to one level
-LONGEST_HOLD_SECONDS = 60  # of one slot, that is counted against a family
 SPARE_FROM = 4  # slots; a pool this large keeps its last for a family that holds none
 
 _order = count()
@@ -39,10 +35,16 @@ def share_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
 
 def setting_problems(key: str, value: Any) -> Iterator[Problem]:
     if key == "priority":
-        if type(value) is not int or abs(value) > PRIORITY_RANGE:
-            yield (), f"expected a whole number from -{PRIORITY_RANGE} to {PRIORITY_RANGE}"
-    elif type(value) not in (int, float) or not 1 / WEIGHT_RANGE <= value <= WEIGHT_RANGE:
-        yield (), f"expected a number from {1 / WEIGHT_RANGE} to {WEIGHT_RANGE}"
+        if type(value) is not int or abs(value) > limits.PRIORITY_RANGE:
+            yield (
+                (),
+                f"expected a whole number from -{limits.PRIORITY_RANGE} to {limits.PRIORITY_RANGE}",
+            )
+    elif (
+        type(value) not in (int, float)
+        or not 1 / limits.WEIGHT_RANGE <= value <= limits.WEIGHT_RANGE
+    ):
+        yield (), f"expected a number from {1 / limits.WEIGHT_RANGE} to {limits.WEIGHT_RANGE}"
 
 
 class _Family:
@@ -60,8 +62,8 @@ class Ticket:
     def __init__(self, pool: "Pool", share: Share, priority: int = 0, left: float = inf) -> None:
         """`left` is the seconds until its deadline."""
         self.pool, self.share = pool, share
-        urgency = max(1 - left / URGENT_SECONDS, 0)
-        self.rank = pool.clock() - (priority + urgency) * PRIORITY_SECONDS
+        urgency = max(1 - left / limits.URGENT_SECONDS, 0)
+        self.rank = pool.clock() - (priority + urgency) * limits.PRIORITY_SECONDS
         self.then: Callable[[], object] | None = None  # set while it is in line
         self.since: float | None = None  # set while it holds a slot
         self.paid = 0.0  # in advance, as how long it will hold the slot is not known
@@ -184,7 +186,7 @@ class Pool:
         if ticket.since is None or ticket.share.family not in self._families:
             return False
         family = self._families[ticket.share.family]
-        seconds, ticket.since = min(self.clock() - ticket.since, LONGEST_HOLD_SECONDS), None
+        seconds, ticket.since = min(self.clock() - ticket.since, limits.LONGEST_HOLD_SECONDS), None
         family.time += (seconds - ticket.paid) / family.share.weight
         self._usual += (seconds - self._usual) / (8 if self._usual else 1)
         family.holds -= 1

@@ -15,11 +15,6 @@ from libos.kernel.failures import printable
 from libos.kernel.state import State
 from libos.policy.policy import Policy
 
-SKILLS = 256
-SKILL_FILE_BYTES = 1 * limits.MIB
-SKILL_LISTED_FILES = 200
-SKILL_DESCRIPTION_CHARS = 1024  # fixed by the specification, as the form of a name is
-
 _NAME = re.compile(r"(?=.{1,64}$)[^\W_]+(-[^\W_]+)*")
 _HEAD = re.compile(r"---[ \t]*\r?\n.*?^(?=---[ \t]*\r?$)", re.S | re.M)
 
@@ -46,8 +41,8 @@ def discover(folders: Iterable[str]) -> dict[str, Skill]:
         files = [own] if own.is_file() else sorted(listed.glob("*/SKILL.md"))
         if not files:
             raise BadInput(f"There is no SKILL.md in {listed} or in a folder just below it.")
-        if len(skills) + len(files) > SKILLS:
-            raise BadInput(f"{listed} makes more than {SKILLS} skills. List fewer.")
+        if len(skills) + len(files) > limits.SKILLS:
+            raise BadInput(f"{listed} makes more than {limits.SKILLS} skills. List fewer.")
         for file in files:
             skill = Skill(file.parent.resolve(), _description(file))
             if skills.setdefault(file.parent.name, skill) != skill:
@@ -67,16 +62,17 @@ def _description(file: Path) -> str:
         why = "must be its folder's name: up to 64 small letters, digits and single hyphens"
         raise document.error([(("name",), why)])
     if not (
-        isinstance(description, str) and 0 < len(description.strip()) <= SKILL_DESCRIPTION_CHARS
+        isinstance(description, str)
+        and 0 < len(description.strip()) <= limits.SKILL_DESCRIPTION_CHARS
     ):
-        why = f"must be text of 1 to {SKILL_DESCRIPTION_CHARS} characters"
+        why = f"must be text of 1 to {limits.SKILL_DESCRIPTION_CHARS} characters"
         raise document.error([(("description",), why)])
     return description.strip()
 
 
 def _text(file: Path) -> str:
-    if file.stat().st_size > SKILL_FILE_BYTES:
-        raise BadInput(f"{file.name} is larger than {SKILL_FILE_BYTES:,} bytes. Split it.")
+    if file.stat().st_size > limits.SKILL_FILE_BYTES:
+        raise BadInput(f"{file.name} is larger than {limits.SKILL_FILE_BYTES:,} bytes. Split it.")
     return read_text(file)
 
 
@@ -131,6 +127,6 @@ class ReadSkill(Call):
             for path in (Path(above, name) for name in sorted(names)):
                 if self._reach(folder, path):
                     found.append(printable(str(path.relative_to(folder))))
-                if len(found) == SKILL_LISTED_FILES:
+                if len(found) == limits.SKILL_LISTED_FILES:
                     return found
         return found

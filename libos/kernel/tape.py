@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from libos import limits
-from libos.errors import Diverged
-from libos.kernel import gate
+from libos.errors import Deferred, Diverged
+from libos.kernel import matching
 from libos.kernel.call import Call
 from libos.kernel.history import Step
 from libos.kernel.recorded import Recorded, describe, identity_of
@@ -39,6 +39,7 @@ class Tape:
         self._alone = _alone(steps)
         self._turns: dict[int, Future[None]] = {}  # of the calls that have met a due step
         self._strangers: list[Call] = []
+        self._began = steps[0].time - steps[0].patience if steps else 0
         self._end = _turn(now=not due)
 
     @property
@@ -52,7 +53,11 @@ class Tape:
         step, journal = self._meet(call), call.run.journal
         due = step is not None and step.number in self._pending
         if step is None and call.key is not None:
-            step = journal.read(lambda _: gate.keyed_step(call, self._state))
+            step = journal.read(lambda _: matching.keyed_step(call, self._state))
+        if step and step.loose and step.raises and not step.outcome:
+            if call.run.replaying:
+                raise Deferred(f"Step {step.number} waits for a person.")
+            return False  # it raised Deferred, so the results that are due came after it
         if step is None or not (due or step.outcome):
             return await self._wait_for_end(call, step, caller)
         try:
@@ -61,7 +66,7 @@ class Tape:
                 if step.cancelled:  # the program will do that again
                     await self._wait(call, _turn(now=False), caller)
             await caller.idle(1 if step.number in self._alone else limits.SETTLE_TICKS)
-            journal.read(lambda _: gate.recall(call, self._state, step))
+            journal.read(lambda _: matching.recall(call, self._state, step))
         except CancelledError:
             self._pass(step)
             raise
@@ -120,9 +125,23 @@ class Tape:
                 moving = head and head.number in self._turns and not head.cancelled
             waited = waited + POLL_SECONDS if head is stuck_at and not moving else 0.0
             stuck_at = head
-            if waited > _patience(head):
+            if waited > self._patience(head):
                 call.run.stop(self._divergence(call, head))
                 call.run.check()
+
+    def _patience(self, head: Step | None) -> float:
+        """One branch of a program can have been at work on its next call since the very start.
+
+        That much is allowed for unless a call that is not on record shows that it went astray.
+        """
+        if head is None:
+            return limits.STUCK_SECONDS
+        before = max(head.patience, 0) / 1000
+        if head.cancelled:
+            return limits.STUCK_SECONDS + before
+        if not self._strangers:
+            before = max(head.time - self._began, 0) / 1000
+        return limits.STUCK_SECONDS + min(2 * before, limits.DIVERGENCE_SECONDS)
 
     def _divergence(self, waiting: Call, head: Step | None) -> Diverged:
         call = self._strangers[0] if self._strangers else waiting
@@ -159,12 +178,6 @@ def _turn(now: bool) -> "Future[None]":
     if now:
         turn.set_result(None)
     return turn
-
-
-def _patience(head: Step | None) -> float:
-    before = max(head.patience, 0) / 1000 if head else 0
-    bounded = before if head and head.cancelled else min(2 * before, limits.DIVERGENCE_SECONDS)
-    return limits.STUCK_SECONDS + bounded
 
 
 def _alone(steps: list[Step]) -> set[int]:

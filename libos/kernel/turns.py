@@ -18,10 +18,9 @@ from libos.kernel.threads import threads
 if TYPE_CHECKING:
     from libos.kernel.callers import Caller
 
-SANDBOX_SLOTS = {"code": 16, "exec": 32}
 DEADLINE_CHECK_SECONDS = 1.0  # how often a running call looks whether its deadline has moved
 
-SCARCE = frozenset({"model", *SANDBOX_SLOTS})
+SCARCE = frozenset({"model", *limits.SANDBOX_SLOTS})
 
 
 def _around(call: Call) -> Iterator[Call]:
@@ -76,8 +75,8 @@ async def perform(call: Call, caller: "Caller") -> None:
 
 def _scarce(call: Call) -> Pool | None:
     image = call.run.spec["image"]
-    if call.op in SANDBOX_SLOTS and not (image and image["command"]):  # which is the process
-        return _pool(call, call.op, SANDBOX_SLOTS[call.op])
+    if call.op in limits.SANDBOX_SLOTS and not (image and image["command"]):  # which is the process
+        return _pool(call, call.op, limits.SANDBOX_SLOTS[call.op])
     return call.pool()
 
 

@@ -36,7 +36,7 @@ class WasiTool(HostTool):
         if not path.is_file():
             raise BadInput(f"there is no file {path}")
         with path.open("rb") as file:
-            self._module = file.read(modules.MODULE_BYTES + 1)
+            self._module = file.read(limits.MODULE_BYTES + 1)
         if why := modules.problem(self._module):
             raise BadInput(f"{path.name} {why}")
         self._about = _about(path.with_suffix(".json"))

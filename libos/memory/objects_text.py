@@ -5,14 +5,9 @@ from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
-INDEXED_CHARS = 1_000_000  # of one object
-QUERY_WORDS = 32
-QUERY_CHARS = 1000
-SNIPPET_CHARS = 200
-
 
 def text_of(value: Any) -> str:
-    return " ".join(_pieces(value))[:INDEXED_CHARS].replace("\0", " ")
+    return " ".join(_pieces(value))[: limits.INDEXED_CHARS].replace("\0", " ")
 
 
 def _pieces(value: Any) -> Iterator[str]:
@@ -36,8 +31,10 @@ def space_of(name: str) -> str:
 
 def _words(query: str) -> list[str]:
     words = [word for word in query.replace("\0", " ").split() if any(map(str.isalnum, word))]
-    if not 0 < len(words) <= QUERY_WORDS or len(query) > QUERY_CHARS:
-        raise ValueError(f"A query has 1 to {QUERY_WORDS} words, in {QUERY_CHARS} characters.")
+    if not 0 < len(words) <= limits.QUERY_WORDS or len(query) > limits.QUERY_CHARS:
+        raise ValueError(
+            f"A query has 1 to {limits.QUERY_WORDS} words, in {limits.QUERY_CHARS} characters."
+        )
     return words
 
 
@@ -52,5 +49,5 @@ def snippet(value: Any, query: str) -> str:
     text, words = text_of(value), re.findall(r"\w+", query)
     stems = [word[:4] for word in words]
     hits = (re.search("|".join(map(re.escape, each)), text, re.I) for each in (words, stems))
-    start = max(0, next((hit.start() for hit in hits if hit), 0) - SNIPPET_CHARS // 4)
-    return text[start : start + SNIPPET_CHARS]
+    start = max(0, next((hit.start() for hit in hits if hit), 0) - limits.SNIPPET_CHARS // 4)
+    return text[start : start + limits.SNIPPET_CHARS]

@@ -14,18 +14,17 @@ from libos import limits
 from libos.errors import BadInput, SandboxError
 from libos.sandbox import build, slots
 
-MODULE_BYTES = 32 * limits.MIB
-COMPILE_SECONDS = 60
-COMPILE_MEMORY_BYTES = 1 * limits.GIB
-COMPILED_BYTES = 1 * limits.GIB  # kept in all; past it, the oldest are compiled again when needed
-
 _COMPILER = Path(__file__).with_name("module_compiler.py")
 
 
 def problem(module: object) -> str | None:
     if not (isinstance(module, bytes) and module.startswith(b"\0asm\1\0\0\0")):
         return "is not a WebAssembly module in binary form; build it for WASI preview 1"
-    return f"is larger than {MODULE_BYTES:,} bytes" if len(module) > MODULE_BYTES else None
+    return (
+        f"is larger than {limits.MODULE_BYTES:,} bytes"
+        if len(module) > limits.MODULE_BYTES
+        else None
+    )
 
 
 def compiled(module: bytes) -> Path:
@@ -38,7 +37,7 @@ def compiled(module: bytes) -> Path:
         if found := build.find(stem):
             return found
         code = _compile(module)
-        _make_room(folder, COMPILED_BYTES - len(code))
+        _make_room(folder, limits.COMPILED_BYTES - len(code))
         with tempfile.NamedTemporaryFile(dir=folder, prefix="module-", delete=False) as file:
             file.write(code)
         return Path(file.name).rename(folder / f"{stem}-{hashlib.sha256(code).hexdigest()}.cwasm")
@@ -66,18 +65,20 @@ def _facts() -> bytes:
 
 
 def _compile(module: bytes) -> bytes:
-    bounds = [str(COMPILE_SECONDS), str(COMPILE_MEMORY_BYTES)]
+    bounds = [str(limits.COMPILE_SECONDS), str(limits.COMPILE_MEMORY_BYTES)]
     command = [sys.executable, "-B", "-P", str(_COMPILER), *bounds]
     with contextlib.suppress(subprocess.TimeoutExpired):
-        done = subprocess.run(command, input=module, capture_output=True, timeout=COMPILE_SECONDS)
+        done = subprocess.run(
+            command, input=module, capture_output=True, timeout=limits.COMPILE_SECONDS
+        )
         if done.returncode == 0:
             return done.stdout
         if done.returncode > 0:
             said = " ".join(done.stderr[-500:].decode(errors="replace").split())
             raise BadInput(f"The module does not compile: {said}")
     raise BadInput(
-        f"The module does not compile within {COMPILE_SECONDS} s and "
-        f"{COMPILE_MEMORY_BYTES // limits.MIB} MiB. Make it smaller."
+        f"The module does not compile within {limits.COMPILE_SECONDS} s and "
+        f"{limits.COMPILE_MEMORY_BYTES // limits.MIB} MiB. Make it smaller."
     )
 
 

@@ -9,12 +9,11 @@ from itertools import islice
 
 from pydantic import Field
 
+from libos import limits
 from libos.kernel.process import Process
 from libos.models.draft import Json
 from libos.tools.builtin import NOTE_CHARS, Builtin
 
-PREVIEW_CHARS = 4000
-HANDLE_MATCHES = 50
 AROUND_CHARS = 80  # on each side of a match
 
 
@@ -30,7 +29,7 @@ class Shelf:
             return text
         handle = "r" + sha256(text.encode()).hexdigest()[:10]
         self.texts[handle] = text
-        half = max(0, min(room - NOTE_CHARS, PREVIEW_CHARS)) // 2
+        half = max(0, min(room - NOTE_CHARS, limits.PREVIEW_CHARS)) // 2
         note = f"[Cut here. read_result has all {len(text)} characters, with handle={handle}.]"
         return f"{text[:half]}\n{note}\n{text[len(text) - half :]}"
 
@@ -80,11 +79,11 @@ class SearchResult(OnHandle):
         text, room = self._text, self._room
         hits = re.compile(re.escape(self.text), re.IGNORECASE).finditer(text, self.offset)
         lines: list[str] = []
-        for hit in islice(hits, HANDLE_MATCHES + 1):
+        for hit in islice(hits, limits.HANDLE_MATCHES + 1):
             start = max(0, hit.start() - AROUND_CHARS)
             line = f"offset {start}: {text[start : hit.end() + AROUND_CHARS]}"
             room -= len(line) + 1
-            if len(lines) == HANDLE_MATCHES or (lines and room < 0):
+            if len(lines) == limits.HANDLE_MATCHES or (lines and room < 0):
                 lines.append(f"[There are more. Search on with offset={hit.start()}.]")
                 break
             lines.append(line)

@@ -9,7 +9,6 @@ from libos.models.draft import BYTES_PER_TOKEN, Json, estimate, whole
 from libos.tools.builtin import NOTE_CHARS
 from libos.tools.handles import Shelf
 
-WINDOW_TOKENS = 128_000  # unless the `window` setting says otherwise
 LEAST_RESULT_CHARS = 1000
 FULL = 0.8  # of the window; the rest is for the reply
 
@@ -28,7 +27,7 @@ def size(value: object) -> int:
 class Window:
     def __init__(self, messages: list[Json], tokens: int | None) -> None:
         self._messages = messages
-        self._tokens = tokens or WINDOW_TOKENS
+        self._tokens = tokens or limits.WINDOW_TOKENS
         self._rate: float = BYTES_PER_TOKEN
         self.shelf = Shelf(self._result_room())
         roles = [message.get("role") for message in messages]

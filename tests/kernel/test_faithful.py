@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -258,3 +259,72 @@ def test_another_policy_names_the_steps_that_would_change(kernel, image):
     rules = "default: permit\nrules: [{id: big, effect: deny, op: tool, args: {amount: {gt: 9}}}]"
     (changed,) = kernel.what_if(pid, libos.Policy.parse(rules))
     assert (changed.step, changed.was, changed.now, changed.rules) == (2, "permit", "deny", ["big"])
+
+
+def test_a_program_that_catches_deferred_and_goes_on_can_be_resumed(careful, pay, paid):
+    def attempt():
+        waiting = []
+        with careful.attach("a", [pay], resume=True, on_defer="raise") as proc:
+            for amount in (1, 500, 2, 600):
+                try:
+                    proc.call_sync("pay", to="x", amount=amount)
+                except libos.Deferred as deferred:
+                    waiting.append(deferred.id)
+        return waiting
+
+    first, second = attempt()
+    careful.approve(first)
+    assert attempt() == [second]
+    careful.approve(second)
+    assert attempt() == []
+    assert [amount for _, amount in paid] == [1, 2, 500, 600]
+
+
+@pytest.mark.slow
+def test_a_branch_that_computes_for_long_beside_a_busy_one_has_not_diverged(kernel, image):
+    body = """
+        async def slow():
+            await asyncio.sleep(1)
+            await proc.now()
+
+        async def busy():
+            for _ in range(24):
+                await proc.sleep(0.05)
+
+        await asyncio.gather(slow(), busy())
+    """
+    assert kernel.replay(kernel.run(image(body)).pid).state == "done"
+
+
+def test_calls_from_a_tools_own_threads_are_its_children(kernel, pay):
+    def fan_out(proc: libos.Process):
+        with ThreadPoolExecutor(2) as pool:
+            return [*pool.map(lambda n: proc.call_sync("pay", to="x", amount=n), (1, 2))]
+
+    with kernel.attach("a", [pay, fan_out]) as proc:
+        proc.call_sync("fan_out")
+    assert [step.parent for step in kernel.log(proc.pid)] == [None, 1, 1]
+
+
+def test_a_session_retries_a_key_that_failed_but_not_one_that_was_rejected(careful, pay, paid):
+    attempts = []
+
+    @libos.tool(effect="idempotent")
+    def put():
+        attempts.append(libos.idempotency_key())
+        return 1 / (len(attempts) - 1)
+
+    with careful.attach("a", [put, pay], session=True, budget={"calls": 1}, on_defer="raise") as p:
+        with pytest.raises(libos.ToolError):
+            p.keyed("put").call_sync("put")
+        assert [p.keyed("put").call_sync("put") for _ in "ab"] == [1, 1]
+        with pytest.raises(libos.BudgetExceeded):
+            p.keyed("pay").call_sync("pay", to="x", amount=500)
+        careful.grant(p.pid, budget={"calls": 9})
+        with pytest.raises(libos.Deferred) as deferred:
+            p.keyed("pay").call_sync("pay", to="x", amount=500)
+        careful.reject(deferred.value.id)
+        for _ in "ab":
+            with pytest.raises(libos.Denied, match="rejected"):
+                p.keyed("pay").call_sync("pay", to="x", amount=500)
+    assert (attempts, paid) == ([attempts[0]] * 2, [])

@@ -1,6 +1,6 @@
 import pytest
 
-from libos.kernel.progress import MODEL_REPEATS, PROGRAM_REPEATS
+from libos.limits import MODEL_REPEATS, PROGRAM_REPEATS
 from tests.needs import needs_bubblewrap
 from tests.scripted_model import Say, ScriptedModel
 

@@ -8,7 +8,7 @@ import pytest
 
 import libos
 from libos import limits
-from libos.kernel import admission, callers, scheduler, turns
+from libos.kernel import admission, callers, scheduler
 from libos.kernel.admission import ModelPool
 from libos.kernel.scheduler import Pool, Share, Ticket
 from tests.scripted_model import FORMATS, Fail, Say, ScriptedModel
@@ -116,7 +116,7 @@ def test_a_model_pool_shrinks_when_replies_slow_down_and_recovers():
     for _ in range(20):
         pool.enter(Ticket(pool, Share("a")), None)
         pool.answered(0.5)
-    assert pool.limit == admission.MODEL_SLOTS
+    assert pool.limit == limits.MODEL_SLOTS
     pool.answered(9)
     assert pool.limit == 16
     for _ in range(40):
@@ -124,7 +124,7 @@ def test_a_model_pool_shrinks_when_replies_slow_down_and_recovers():
     assert 18 < pool.limit < 19
     now[0] += admission.RECOVERY_SECONDS + 1
     pool.answered(0.5)
-    assert pool.limit == admission.MODEL_SLOTS
+    assert pool.limit == limits.MODEL_SLOTS
 
 
 @slow
@@ -165,7 +165,7 @@ async def test_retry_after_holds_back_other_processes_too(kernel, pools):
 async def test_a_queued_call_can_be_cancelled_or_paused_and_costs_nothing(
     kernel, monkeypatch, pools
 ):
-    monkeypatch.setattr(admission, "MODEL_SLOTS", 1)
+    monkeypatch.setattr(limits, "MODEL_SLOTS", 1)
     hold = threading.Event()
     with ScriptedModel([Say("one", hold=hold), "two"]) as model:
         async with kernel, kernel.attach("solo", grants=GRANTS) as proc:
@@ -250,7 +250,7 @@ async def test_an_external_call_that_is_cancelled_in_line_never_ran(kernel, two_
 async def test_a_call_that_waits_for_a_person_frees_its_slot(
     careful, pay, two_threads, monkeypatch, until, pools, outer
 ):
-    monkeypatch.setitem(turns.SANDBOX_SLOTS, "code", 1)
+    monkeypatch.setitem(limits.SANDBOX_SLOTS, "code", 1)
 
     def relay(proc: libos.Process):
         return proc.call_sync("pay", to="a", amount=500)
@@ -270,7 +270,7 @@ async def test_a_call_that_waits_for_a_person_frees_its_slot(
 
 @slow
 async def test_sandboxes_are_bounded(kernel, monkeypatch):
-    monkeypatch.setitem(turns.SANDBOX_SLOTS, "code", 2)
+    monkeypatch.setitem(limits.SANDBOX_SLOTS, "code", 2)
     running, peaks = set(), []
 
     def probe(n: int):

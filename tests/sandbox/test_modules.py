@@ -3,6 +3,7 @@ import functools
 import pytest
 from wasmtime import wat2wasm
 
+from libos import limits
 from libos.errors import BadInput
 from libos.sandbox import modules
 from tests.wasi_modules import ECHO, module
@@ -75,7 +76,7 @@ def test_compiled_code_is_kept_private_checked_and_bounded(cache, monkeypatch):
     assert not (cache.stat().st_mode | path.stat().st_mode) & 0o077
     path.write_bytes(b"damaged")
     assert modules.compiled(ECHO).read_bytes() == code
-    monkeypatch.setattr(modules, "COMPILED_BYTES", len(code) + 100)
+    monkeypatch.setattr(limits, "COMPILED_BYTES", len(code) + 100)
     assert [modules.compiled(module(""))] == [*cache.iterdir()]
 
 
@@ -87,7 +88,7 @@ def test_what_is_no_module_is_refused():
 
 @pytest.mark.parametrize("limit", [("COMPILE_SECONDS", 1), ("COMPILE_MEMORY_BYTES", 2**27)])
 def test_compiling_is_bounded(monkeypatch, limit):
-    monkeypatch.setattr(modules, *limit)
+    monkeypatch.setattr(limits, *limit)
     modules.compiled(ECHO)
     with pytest.raises(BadInput, match="does not compile within"):
         modules.compiled(module("(loop (br_if 0 (i32.load (i32.const 0))))" * 100_000))

@@ -22,7 +22,6 @@ from libos.memory.objects import Found, Page, Version
 if TYPE_CHECKING:
     from libos.kernel.process import Process
 
-OBJECT_BYTES = 16 * limits.MIB
 _GET = {"do": "get"}
 
 
@@ -35,8 +34,8 @@ def _name(state: State, key: Any, args: Leaf, whole: bool = True) -> str:
 
 
 def _check_size(key: str, size: int) -> None:
-    if size > OBJECT_BYTES:
-        raise ValueError(f"{key} would be over {OBJECT_BYTES // limits.MIB} MiB. Split it.")
+    if size > limits.OBJECT_BYTES:
+        raise ValueError(f"{key} would be over {limits.OBJECT_BYTES // limits.MIB} MiB. Split it.")
 
 
 def _write(call: Call, name: str, value: Any, how: Leaf) -> int:
@@ -122,7 +121,7 @@ class Browse(MemoryCall):
 
     def _page(self, _: None) -> Page:
         seen = objects.seen_by(self.run.journal, self.run.state())
-        paging = self.args.get("after"), self.args.get("limit", objects.PAGE_ENTRIES)
+        paging = self.args.get("after"), self.args.get("limit", limits.PAGE_ENTRIES)
         if self.args["do"] == "history":
             return seen.history(self.name, *paging)
         if self.args["do"] == "list":

@@ -5,6 +5,7 @@ from hashlib import sha256
 from importlib import import_module
 from typing import Any
 
+from libos import limits
 from libos.audit.records import Leaf
 from libos.audit.values import canonical
 from libos.capabilities.action import Action
@@ -19,17 +20,14 @@ from libos.kernel.primitives.code import LANGUAGES
 from libos.kernel.primitives.written import RunsTool
 from libos.kernel.state import State
 
-REGISTERED = 256  # tools of one process, and images
-TOOL_TESTS = 32
-TOOL_GRANTS = 100
-TOOL_SOURCE_CHARS = 1_000_000
-TOOL_DESCRIPTION_CHARS = 4096
 BUILT_IN = "libos.tools.toolbox"  # what a model sees; a layer above this one
 
 
 def _check_room(state: State, kind: str, name: str) -> None:
-    if len(registry.entries(state, kind).keys() | {name}) > REGISTERED:
-        raise InvalidCall(f"A process can have {REGISTERED} registered {kind}s. Reuse a name.")
+    if len(registry.entries(state, kind).keys() | {name}) > limits.REGISTERED:
+        raise InvalidCall(
+            f"A process can have {limits.REGISTERED} registered {kind}s. Reuse a name."
+        )
 
 
 class RegisterTool(RunsTool):
@@ -111,17 +109,19 @@ def _check_source(args: dict[str, Any]) -> None:
             raise InvalidCall(f"source {why}.")
     elif language not in LANGUAGES:
         raise InvalidCall(f"language is python, javascript or wasm, not {language!r:.100}.")
-    elif not isinstance(source, str) or len(source) > TOOL_SOURCE_CHARS:
-        raise InvalidCall(f"source must be text of at most {TOOL_SOURCE_CHARS:,} characters.")
-    if not isinstance(description, str) or len(description) > TOOL_DESCRIPTION_CHARS:
+    elif not isinstance(source, str) or len(source) > limits.TOOL_SOURCE_CHARS:
         raise InvalidCall(
-            f"description must be text of at most {TOOL_DESCRIPTION_CHARS} characters."
+            f"source must be text of at most {limits.TOOL_SOURCE_CHARS:,} characters."
+        )
+    if not isinstance(description, str) or len(description) > limits.TOOL_DESCRIPTION_CHARS:
+        raise InvalidCall(
+            f"description must be text of at most {limits.TOOL_DESCRIPTION_CHARS} characters."
         )
 
 
 def _check_tests(tests: Any) -> None:
-    if not isinstance(tests, list | tuple) or len(tests) > TOOL_TESTS:
-        raise InvalidCall(f"tests must be a list of at most {TOOL_TESTS} tests.")
+    if not isinstance(tests, list | tuple) or len(tests) > limits.TOOL_TESTS:
+        raise InvalidCall(f"tests must be a list of at most {limits.TOOL_TESTS} tests.")
     for number, test in enumerate(tests, 1):
         fits = isinstance(test, dict) and isinstance(test.get("args"), dict)
         if not fits or test.keys() - {"name", "args", "result"}:
@@ -132,8 +132,8 @@ def _check_tests(tests: Any) -> None:
 def _check_grants(specs: Any) -> None:
     if specs is None:
         return
-    if not isinstance(specs, list | tuple) or len(specs) > TOOL_GRANTS:
-        raise InvalidCall(f"grants must be a list of at most {TOOL_GRANTS} grants.")
+    if not isinstance(specs, list | tuple) or len(specs) > limits.TOOL_GRANTS:
+        raise InvalidCall(f"grants must be a list of at most {limits.TOOL_GRANTS} grants.")
     for at, spec in enumerate(specs):
         if not isinstance(spec, dict) or spec.keys() & {"uses", "expires"}:
             raise InvalidCall(f"grants[{at}] must be a mapping, without `uses` or `expires`.")

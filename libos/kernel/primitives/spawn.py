@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from libos import limits
@@ -202,7 +203,7 @@ class Merge(Call):
         if not (child.tree and child.trees):
             raise Denied("No grant reaches any file: this process has no workspace.")
         self._changes = ChangeSet(state.merged.get(pid, child.trees[0][1]), child.tree)
-        self._writes = self._changes.actions(journal.store)
+        self._writes = self._changes.actions(journal.store, Path(self.run.spec["workspace"]))
         return self._writes
 
     def annotate(self, actions: list[Action], notes: Leaf) -> None:
