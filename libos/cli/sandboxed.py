@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 from types import FrameType
 from typing import Annotated, Any
 
@@ -73,8 +74,16 @@ def exec(
     with libos.Kernel(policy) as kernel:
         pid = kernel.start(described | enclosure, workspace=workspace, context=facts)
         tell(f"Started process {pid}.", "bold")
+        if workspace is None and (top := _repository_above()):
+            tell(f"It can't see the git repository above this folder. Add `--workspace {top}`.")
         status = carry_on(kernel, pid, apply, wait)
         return _own_status(kernel, pid) or status
+
+
+def _repository_above() -> str | None:
+    here = Path.cwd()
+    top = next((up for up in (here, *here.parents) if os.path.exists(up / ".git")), here)
+    return None if top == here else os.path.relpath(top)
 
 
 def _secrets(texts: list[str]) -> dict[str, dict[str, list[str]]]:

@@ -1,6 +1,7 @@
 """A command's changes: judged path by path as `fs.write`, then committed whole or set aside."""
 
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from libos.audit.records import Leaf
@@ -17,12 +18,12 @@ class ChangeSet(NamedTuple):
     before: str
     after: str
 
-    def actions(self, store: Store) -> list[Action]:
+    def actions(self, store: Store, folder: Path) -> list[Action]:
         from libos.memory.changes import touched
 
         return [
             Action("fs.write", path, {"do": do, "inert": True} if inert else {"do": do})
-            for path, do, inert in touched(store, *self)
+            for path, do, inert in touched(store, folder, *self)
         ]
 
     def onto(self, store: Store, tree: str | None) -> str:

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from libos import limits
 from libos.errors import BadInput
-from libos.memory import disk, gitdata, paths, swaps
+from libos.memory import disk, gitdata, gitindex, paths, swaps
 from libos.memory.changes import Change
 from libos.memory.nodes import EMPTY, Entry, is_folder
 
@@ -30,7 +30,7 @@ def keep(place: Path, journal: swaps.Journal, written: dict[str, Entry], content
     written = dict(written)
     for path, entry in written.items():
         if entry.kind == "file" and gitdata.is_index(path):
-            staged = gitdata.staged(b"".join(content(entry)))
+            staged = gitindex.staged(b"".join(content(entry)))
             written[path] = entry._replace(digest=staged, live=True)
     for path, (before, after) in journal.modes.items():
         replaced[path], written[path] = Entry("folder", before), Entry("folder", after | 0o700)

@@ -1,4 +1,4 @@
-"""What a branch has changed. Only trees and ignore rules are read, never a live file."""
+"""What a branch has changed. No live file is read but ignore rules and git's config."""
 
 import difflib
 import os
@@ -14,7 +14,7 @@ from libos.memory import gitdata, paths
 from libos.memory.compare import Pair, compare, own
 from libos.memory.ignores import Ignores
 from libos.memory.nodes import LIVE, Entry, Root, alike, held, is_folder, table_of
-from libos.memory.repositories import inert
+from libos.memory.repositories import inert, only_tracks
 from libos.memory.trees import Trees
 
 
@@ -63,7 +63,7 @@ def diff(store: Store, folder: Path, base: str, tree: str) -> list[Change]:
     return changes
 
 
-def touched(store: Store, before: str, after: str) -> list[tuple[str, str, bool]]:
+def touched(store: Store, folder: Path, before: str, after: str) -> list[tuple[str, str, bool]]:
     """The paths of `diff`, each with "write" or "delete", and whether the change is `inert`."""
     trees = Trees(store)
     root = trees.root(after)
@@ -77,7 +77,8 @@ def touched(store: Store, before: str, after: str) -> list[tuple[str, str, bool]
     for path, old, new, _ in _listed(compare(trees, trees.root(before), root), lambda *_: False):
         repository = re.match(r"(?is).*?\.git(?=/)", path)
         theirs = bool(repository and is_live(repository[0]))
-        found.append((path, "write" if new else "delete", inert(store, path, old, new, theirs)))
+        excused = inert(store, path, old, new, theirs) or only_tracks(store, folder, path, old, new)
+        found.append((path, "write" if new else "delete", excused))
     return found
 
 

@@ -48,7 +48,9 @@ def check_out(
     return unread
 
 
-def create(top: int, path: str, entry: Entry, pieces: Iterable[bytes], sync: bool = False) -> None:
+def create(
+    top: int | None, path: str, entry: Entry, pieces: Iterable[bytes], sync: bool = False
+) -> None:
     """Makes a new file or link, with the entry's mode and time."""
     if entry.kind == "link":
         os.symlink(b"".join(pieces), os.fsencode(path), dir_fd=top)

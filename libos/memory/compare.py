@@ -2,7 +2,7 @@
 
 from libos import limits
 from libos.memory import nodes, paths
-from libos.memory.nodes import LIVE, SPARED, Entry, Root, held, table_of
+from libos.memory.nodes import INDEXES, LIVE, SPARED, Entry, Root, held, is_folder, table_of
 from libos.memory.trees import Trees
 
 Pair = tuple[Entry | None, Entry | None]
@@ -22,6 +22,8 @@ def compare(trees: Trees, before: Root, after: Root) -> dict[str, Pair]:
             raise nodes.malformed()
     spared = set()
     for path, earlier, later in trees.differences(before.seen, after.seen):
+        if path == INDEXES and is_folder(earlier or later):
+            continue
         if not paths.split(path):
             raise nodes.malformed()
         old, new = pairs.get(path, (None, None))

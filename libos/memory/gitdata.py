@@ -1,13 +1,9 @@
 """What workspaces need to know of git's files. Git itself is never run: it runs what they name."""
 
 import os
-import struct
-from hashlib import sha256
 from pathlib import Path
 
 from libos import limits
-
-_EXTENDED = 0x4000
 
 
 def holds(path: str) -> bool:
@@ -19,6 +15,15 @@ def is_index(path: str) -> bool:
     above, _, name = path.rpartition("/")
     nested = "/.git/modules/" in f"/{above}" or "/.git/worktrees/" in f"/{above}"
     return name == "index" and (nested or f"/{above}".endswith("/.git"))
+
+
+def index_of(folder: Path, top: str) -> str | None:
+    """The index for the files in `top`, if it is one of the workspace's paths."""
+    own = _pointer(f"{folder}/{top}/.git", b"gitdir: ") or folder / top / ".git"
+    if (shared := shared_folder(folder)) and own.is_relative_to(shared):
+        own = folder / ".git" / own.relative_to(shared)
+    index = os.path.relpath(own / "index", folder)
+    return index if own.is_relative_to(folder) and is_index(index) else None
 
 
 def shared_folder(folder: Path) -> Path | None:
@@ -44,39 +49,3 @@ def _pointer(file: str, prefix: bytes) -> Path | None:
         return Path(os.path.realpath(target)) if line.startswith(prefix) else None
     except (OSError, ValueError):
         return None
-
-
-def staged(index: bytes) -> bytes:
-    """A digest of what an index stages, which a refresh leaves alone; of other data, of it all."""
-    for width in (20, 32):  # the file doesn't say which hash its repository uses
-        try:
-            return _staged(index, width)
-        except (ValueError, IndexError, struct.error):
-            continue
-    return sha256(index).digest()
-
-
-def _staged(index: bytes, width: int) -> bytes:
-    """Follows gitformat-index(5), leaving out file statuses and the extensions that are caches."""
-    magic, version, count = struct.unpack_from(">4sII", index)
-    if magic != b"DIRC" or version not in (2, 3, 4):
-        raise ValueError
-    digest, at = sha256(b"staged"), 12
-    for _ in range(count):
-        (flags,) = struct.unpack_from(">H", index, at + 40 + width)
-        name = at + 42 + width + (2 if flags & _EXTENDED else 0)
-        if version == 4:  # a number comes first: how much of the last name to drop
-            while index[name] & 0x80:
-                name += 1
-            name += 1
-        end = index.index(b"\0", name) + 1
-        digest.update(index[at + 24 : at + 28] + index[at + 40 : end])
-        at = end if version == 4 else end + (at - end) % 8
-    while at < len(index) - width:
-        kind, size = struct.unpack_from(">4sI", index, at)
-        if kind not in (b"TREE", b"UNTR", b"FSMN", b"EOIE", b"IEOT"):
-            digest.update(index[at : at + 8 + size])
-        at += 8 + size
-    if at != len(index) - width:
-        raise ValueError
-    return digest.digest()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from libos import limits
-from libos.memory import disk, gitdata, paths
+from libos.memory import disk, gitdata, gitindex, paths, tracking
 from libos.memory.nodes import GONE, SPARED, Entry, alike, held, is_folder
 from libos.memory.view import View
 
@@ -37,11 +37,13 @@ class Harvest:
         hidden: Callable[[str, bool], bool],
         placed: Placed,
         indexes: Mapping[str, BinaryIO],
+        marked: Mapping[str, set[bytes]],
         started: int,
         git: Path | None,
     ) -> None:
         self._view, self._hidden, self._placed = view, hidden, placed
         self._indexes, self._started, self._git = indexes, started, git
+        self._marked = marked
         self._seen: dict[str, Entry] = {}
         self._spared: dict[str, Entry] = {}
         self._changes = self._bytes = 0
@@ -132,6 +134,8 @@ class Harvest:
                     raise _Unfit(f"it has over {limits.FILE_BYTES:,} bytes")
                 file.seek(0)
                 data = file.read(status.st_size)
+            if names := self._marked.get(path):
+                data = gitindex.skipping(data, names.__contains__, False)[1]
         else:
             raise _Unfit("it is a socket, FIFO or device")
         if old and not unseen and self._repeats(path, old, kind, data):
@@ -152,21 +156,25 @@ class Harvest:
         if old.kind == kind == "link" and old.live:
             return self._view.content(path, old) == data
         staged = old.kind == kind == "file" and gitdata.is_index(path) and self._staged(path, old)
-        return bool(staged) and staged == gitdata.staged(data)
+        return bool(staged) and staged == gitindex.staged(data)
 
     def _staged(self, path: str, old: Entry) -> bytes | None:
         """What the index staged when the command started."""
         if not old.live:
-            return gitdata.staged(self._view.content(path, old))
+            return gitindex.staged(self._view.content(path, old))
         if file := self._indexes.get(path):
             file.seek(0)
-            return gitdata.staged(file.read(limits.FILE_BYTES))
+            return gitindex.staged(file.read(limits.FILE_BYTES))
         return None
 
     def _note(self, path: str, old: Entry | None) -> None:
         if old and old.live and not is_folder(old):
             doubt = _CHANGED_MEANWHILE if old.time > self._started else old.digest
-            self._seen[path] = old._replace(digest=self._staged(path, old) or doubt)
+            if staged := self._staged(path, old):
+                # If the user has staged more since the snapshot, git saw the older files as edits.
+                then = {digest for at, _, digest in tracking.noted(self._view) if at == path}
+                staged = staged if then <= {staged} else _CHANGED_MEANWHILE
+            self._seen[path] = old._replace(digest=staged or doubt)
         elif old:
             self._seen[path] = old
 

@@ -36,6 +36,8 @@ GONE = Entry("gone")
 """Nothing, whatever the real folder has under this name."""
 SPARED = GONE
 """In `seen`: a hidden entry that went with its folder, which the real folder is to keep."""
+INDEXES = "."
+"""In `seen`: a table of what each git index staged at the snapshot."""
 
 
 def is_folder(entry: Entry | None) -> bool:

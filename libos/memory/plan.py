@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from libos.errors import Conflict
-from libos.memory import disk, gitdata, paths, swaps
+from libos.memory import disk, gitdata, gitindex, paths, swaps
 from libos.memory.changes import Change
 from libos.memory.nodes import Entry, alike
 
@@ -115,9 +115,9 @@ class Plan:
             return True
         try:
             if real.kind == "file" and gitdata.is_index(path):
-                staged = gitdata.staged(disk.content(self._folder, path))
+                staged = gitindex.staged(disk.content(self._folder, path))
                 return staged == (
-                    entry.digest if entry.live else gitdata.staged(self._content(entry))
+                    entry.digest if entry.live else gitindex.staged(self._content(entry))
                 )
             if entry.live:
                 return False

@@ -12,9 +12,9 @@ from typing import NamedTuple, cast
 from libos import limits
 from libos.audit.store import Store
 from libos.errors import BadInput
-from libos.memory import disk, paths, statcache
+from libos.memory import disk, paths, statcache, tracking
 from libos.memory.ignores import EXCLUDE, Ignores
-from libos.memory.nodes import EMPTY, LIVE, Entry, Root
+from libos.memory.nodes import EMPTY, INDEXES, LIVE, Entry, Root
 from libos.memory.statcache import Remembered, Stamp
 from libos.memory.trees import Trees
 
@@ -37,7 +37,9 @@ def snapshot(
     try:
         with disk.opened(folder, ".") as handle:
             survey = taking.survey(handle, ".", same_rules=True)
-        tree = taking.trees.commit(Root(taking.copy(survey), EMPTY))
+        indexes = taking.trees.update(EMPTY, taking.indexes)
+        seen = {INDEXES: Entry("folder", digest=indexes)} if indexes else {}
+        tree = taking.trees.commit(Root(taking.copy(survey), taking.trees.update(EMPTY, seen)))
     except OSError as error:
         raise BadInput(f"The workspace {folder} can't be read: {error}") from error
     if taking.after != before or view != last_view:
@@ -66,6 +68,7 @@ class _Snapshot:
         self.store, self.folder, self.hidden = store, folder, hidden
         self.before, self.same_view = before, same_view
         self.after: dict[str, Remembered] = {}
+        self.indexes: dict[str, Entry] = {}
         self.trees = Trees(store)
         self.ignores = Ignores(folder)
         self.home = os.path.relpath(os.path.realpath(store.home), folder)
@@ -79,7 +82,8 @@ class _Snapshot:
         prefix = "" if path == "." else f"{path}/"
         stamps = _stamps(handle)
         if ".git" in stamps:
-            # It is always live, and all that matters of it is its ignore rules.
+            self.indexes |= tracking.note(self.store.home, self.folder, path, self.hidden)
+            # It is always live, and all that matters to the files is its ignore rules.
             with suppress(OSError):
                 rules = os.lstat(EXCLUDE, dir_fd=handle)
                 stamps[".git"] = (0, rules.st_size, 0, rules.st_mtime_ns, rules.st_ctime_ns)

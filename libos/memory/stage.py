@@ -14,8 +14,8 @@ from typing import BinaryIO, Self
 from libos import limits
 from libos.audit.store import Store
 from libos.errors import LibosError, SandboxError
-from libos.memory import disk, gitdata, mask, paths, private, statcache
-from libos.memory.checkout import check_out
+from libos.memory import disk, gitdata, mask, paths, private, statcache, tracking
+from libos.memory.checkout import check_out, create
 from libos.memory.harvest import OPAQUE, Harvest, Placed, stamp
 from libos.memory.layers import Layer, Layers
 from libos.memory.nodes import EMPTY, Entry, is_folder, table_of
@@ -62,6 +62,7 @@ class Stage:
         self._overlay = overlay and apart and EVERYTHING not in self._movable
         self._placed: Placed = {}
         self._indexes: dict[str, BinaryIO] = {}
+        self._marked: dict[str, set[bytes]] = {}
         self.mounts: list[Mount] = []
         self.hid: list[str] = []
         self.skipped: dict[str, str] = {}
@@ -92,7 +93,9 @@ class Stage:
         def unseen(path: str, folder: bool) -> bool:
             return path in hid or self._hidden(path, folder)
 
-        harvest = Harvest(view, unseen, self._placed, self._indexes, self._started, self._git)
+        harvest = Harvest(
+            view, unseen, self._placed, self._indexes, self._marked, self._started, self._git
+        )
         try:
             tree = harvest.tree(self._upper)
         except OSError as error:
@@ -118,6 +121,7 @@ class Stage:
         else:
             self._place(view, [*self._shown(view, ".", view.find("."))], ["."])
         self.hid = sorted(set(self.hid))
+        lowers = [*self._mark_indexes(view, own), *lowers]
         self._mount(self._folder, self._upper, lowers)
         self._git = own / "git" if shared else None
         if shared and git and self._git:
@@ -130,6 +134,28 @@ class Stage:
             inner = [shared if up == self._folder else up / ".git" for up in lowers]
             inner = [lower for lower in inner if os.path.lexists(lower)]
             self._mount(shared, self._git, [*takewhile(_is_folder, inner)])
+
+    def _mark_indexes(self, view: View, own: Path) -> list[Path]:
+        """Shows git indexes in which hidden files don't look deleted. Gives a layer, if any."""
+        layer, files = own / "indexes", {}
+        steps: dict[str, Entry | None] = {}
+        for index, top, _ in tracking.noted(view) if self.hid else ():
+            if not (found := tracking.marked(view, index, top, self.hid)):
+                continue
+            self._marked[index], data = found
+            if (placed := self._placed.get(paths.parent(index))) is not None:
+                _rewrite(self._upper / index, data)
+                placed[paths.name(index)] = stamp(os.lstat(self._upper / index))
+            else:
+                steps |= dict(zip(paths.lineage(index), view.chain(index)[1:], strict=True))
+                files[index] = data
+        if not files:
+            return []
+        layer.mkdir()
+        check_out(self._store, self._folder, steps.items(), layer)
+        for index, data in files.items():
+            _rewrite(layer / index, data)
+        return [layer]
 
     def _mount(self, at: Path, source: Path, lowers: list[Path]) -> None:
         work = Path(f"{source}-work") if lowers else None
@@ -232,6 +258,13 @@ def _made(view: View, path: str, before: bytes, after: bytes) -> Iterator[str]:
             yield from _made(view, paths.join(path, name), table_of(old), table_of(new))
         elif is_folder(new):
             yield paths.join(path, name)
+
+
+def _rewrite(file: Path, data: bytes) -> None:
+    """Git trusts no entry that is as new as its index, so the time stays."""
+    found = file.lstat()
+    file.unlink()
+    create(None, str(file), Entry("file", found.st_mode & 0o777, time=found.st_mtime_ns), [data])
 
 
 def _is_empty(folder: Path) -> bool:

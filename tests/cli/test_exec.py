@@ -244,3 +244,10 @@ def test_the_manuals_examples_run(folder):
     assert (folder / "out/goal.txt").read_text() == "build it\n"
     exec(examples["python"], defined := {})
     assert defined["ran"].stdout == "3\n"
+
+
+def test_in_a_subfolder_it_says_how_to_show_the_repository(folder, monkeypatch):
+    (folder / ".git").mkdir()
+    (folder / "a/b").mkdir(parents=True)
+    monkeypatch.chdir(folder / "a/b")
+    assert "Add `--workspace ../..`" in sh("test ! -e ../../.git").stderr

@@ -403,3 +403,26 @@ async def test_a_childs_commands_start_in_its_working_folder(kernel, write, fold
         assert (await proc.wait(pid))["stdout"] == "a\n"
         with pytest.raises(libos.ProcessError, match="working folder none is missing"):
             await proc.wait(await proc.spawn({"command": "ls"}, cwd="none"))
+
+
+@both
+def test_branches_may_track_the_users_remotes_and_no_others(kernel, attach):
+    shell(f"{INIT}; echo up.git > .git/info/exclude; git clone -q --bare . up.git")
+    shell("git remote add origin up.git; git fetch -q origin; git config core.hooksPath none")
+    with attach() as proc:
+        for script in (
+            "git remote add other https://example.com/a.git",
+            "git remote set-url origin https://example.com/a.git",
+            "git config branch.main.remote https://example.com/a.git",
+            "git config branch.main.remote other",
+            "git config branch.main.mergeoptions -sx",
+            "git config alias.merge x",
+            "git config --unset core.hooksPath",
+            "echo '[remote \"other\"]' >> .git/config",
+            "sed -i 's/^.hooksPath/[branch \"x\"]\\n&/' .git/config",
+        ):
+            assert held(kernel, proc, script) == [".git/config"], script
+        run(proc, "git checkout -qb f origin/main; git checkout -qb g origin/main")
+        run(proc, "git checkout -qb h; git push -qu origin h; git branch -qd g")
+    kernel.apply("p")
+    assert shell("git rev-parse --abbrev-ref f@{u} h@{u}") == "origin/main\norigin/h\n"

@@ -161,3 +161,42 @@ def test_a_home_folder_has_to_be_named(kernel, image, folder, monkeypatch):
     with pytest.raises(libos.BadInput, match="--workspace"):
         kernel.run(path)
     assert kernel.run(path, workspace=folder).result == sorted(os.listdir(folder))
+
+
+async def test_a_name_that_is_not_utf8_is_an_invalid_call(attach, folder):
+    os.symlink("\udcff", folder / "link")
+    async with attach() as proc:
+        for call in (
+            proc.fs.read_bytes("\udcff"),
+            proc.fs.read("link"),
+            proc.fs.write("\udcff", ""),
+            proc.fs.list("\ud800"),
+            proc.fs.move("notes/a.txt", "\udcff"),
+            proc.exec("cat \udcff"),
+        ):
+            with pytest.raises(libos.InvalidCall, match="not valid UTF-8"):
+                await call
+        assert await proc.fs.read("notes/a.txt") == "one\ntwo two\n"
+
+
+async def test_a_file_named_head_is_denied_only_if_git_would_accept_it(attach, folder, write):
+    write("Head/head", "text")
+    write("refs/name", "ref: refs/heads/main\n")
+    os.symlink("refs/heads/main", folder / "link")
+    async with attach() as proc:
+        await proc.fs.write("bin/head", "#!/bin/sh\n")
+        await proc.fs.edit("bin/head", "sh", "bash")
+        await proc.fs.move("Head", "HEAD")
+        await proc.fs.delete("HEAD")
+        for call in (
+            proc.fs.write("HEAD", "ref: refs/heads/main\n"),
+            proc.fs.write("HEAD", b"a" * 40),
+            proc.fs.write(".git/hooks/head", "text"),
+            proc.fs.edit("bin/head", "#!", "ref: refs"),
+            proc.fs.move("refs/name", "HEAD"),
+            proc.fs.move("link", "HEAD"),
+        ):
+            with pytest.raises(libos.Denied) as caught:
+                await call
+            assert caught.value.rules == ["baseline-git"]
+    assert [change.path for change in attach.kernel.diff("a")] == ["Head/head", "bin/head"]

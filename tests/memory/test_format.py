@@ -49,7 +49,9 @@ def test_modes_links_empty_folders_and_odd_names_are_stored_as_specified(work):
         b"link": ["link", link_mode, put(store, b"\xfe"), 1, False, TIME],
         b"\xff\n": file(store, mode=0o751),
     }
-    assert start(work).tree == branch_of(work, put(store, ["leaf", rows])).tree
+    indexes = put(store, ["leaf", {b".git/index\0.": ["file", 0, b"", 0, True, 0]}])
+    seen = put(store, ["leaf", {b".": ["folder", 0, indexes, 0, False, 0]}])
+    assert start(work).tree == branch_of(work, put(store, ["leaf", rows]), seen).tree
 
 
 def test_a_large_table_fans_out_as_specified_whatever_its_history(work, monkeypatch):

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from libos.errors import Conflict
-from libos.memory import gitdata
+from libos.memory import gitdata, gitindex
 from libos.memory.changes import touched
 from tests.needs import needs_program
 
@@ -52,7 +52,9 @@ def test_the_users_own_commit_is_a_conflict(repo):
 
 def test_hooks_and_config_are_changed_under_the_paths_that_rules_name(repo):
     script = "git config a.b c; echo > $(git rev-parse --git-path hooks)/pre-commit"
-    assert touched(repo.store, repo.start().tree, repo.run(repo.start(), script).tree) == [
+    assert touched(
+        repo.store, repo.folder, repo.start().tree, repo.run(repo.start(), script).tree
+    ) == [
         (".git/config", "write", False),
         (".git/hooks/pre-commit", "write", False),
     ]
@@ -107,7 +109,61 @@ def test_only_a_refresh_leaves_what_an_index_stages(work, hash, version):
         before = (work / ".git/index").read_bytes()
         work.shell(f"touch -d '{len(seen) + 1} days ago' a; git status; git write-tree")
         after = (work / ".git/index").read_bytes()
-        assert before != after and gitdata.staged(before) == gitdata.staged(after)
-        seen.add(gitdata.staged(after))
+        assert before != after and gitindex.staged(before) == gitindex.staged(after)
+        seen.add(gitindex.staged(after))
     assert len(seen) == 5
-    assert gitdata.staged(after[:-30]) not in seen
+    assert gitindex.staged(after[:-30]) not in seen
+
+
+@pytest.mark.parametrize("hash", ["sha1", "sha256"])
+@pytest.mark.parametrize("version", [2, 4])
+def test_marking_an_index_and_taking_the_marks_off_agree_with_git(work, hash, version):
+    names = [f"src/{'x' * length}" for length in (*range(1, 10), 200)] + ["z"]
+    work.fill(FILES | dict.fromkeys(names, ""))
+    work.shell(f"git init -q --object-format={hash}; git add .")
+    work.shell(f"git update-index --index-version {version}")
+    before, chosen = (work / ".git/index").read_bytes(), {*map(str.encode, names)}
+    work.shell(f"git update-index --skip-worktree {' '.join(names)}")
+    after = (work / ".git/index").read_bytes()
+    assert gitindex.skipping(before, chosen.__contains__, True) == (chosen, after)
+    assert gitindex.skipping(after, chosen.__contains__, False) == (chosen, before)
+    assert gitindex.skipping(after, chosen.__contains__, True) == (set(), after)
+
+
+def test_a_commit_that_would_revert_the_users_later_one_is_a_conflict(repo):
+    branch = repo.start()
+    repo.shell("echo mine >> src/b; git commit -qam mine")
+    branch = repo.run(branch, "echo 1 >> a")
+    with pytest.raises(Conflict, match="index"):
+        repo.apply(repo.run(branch, "git commit -qam stale"))
+    assert repo.apply(branch) == ["a"]
+    branch = repo.start()
+    repo.shell(REFRESH)
+    repo.apply(repo.run(branch, "git commit -qam fresh"))
+    assert repo.shell("git status -s; git show --name-only --format=%s") == "fresh\n\na\n"
+
+
+def test_tracked_files_that_are_hidden_do_not_look_deleted(repo):
+    repo.fill({"src/x.env": "secret", "keys/deep/k": "secret", "own.env": ""})
+    repo.shell("git add .; git commit -qm more; git update-index --skip-worktree own.env")
+    branch = repo.start(hide=["keys"])
+    assert repo.show(branch, f"{REFRESH}; git diff") == ""
+    branch = repo.run(branch, "echo 1 >> a; git stash -q; git stash pop -q; git commit -qam second")
+    branch = repo.run(branch, "git checkout -- .; echo 2 >> a; git add -A; git commit -qm third")
+    assert repo.show(branch, REFRESH) == ""
+    assert [path for path in repo.apply(branch) if not gitdata.holds(path)] == ["a"]
+    check = "git fsck --no-dangling; git status -s; git diff --name-only @~2; git ls-files -t"
+    assert [line for line in repo.shell(check).splitlines() if line[0] != "H"] == ["a", "S own.env"]
+
+
+@pytest.mark.parametrize("inner", ["nested", "sub"])
+def test_inner_repositories_keep_hidden_files_and_the_users_commits(box, inner):
+    box.fill(FILES | {f"{top}/{name}": "" for top in ("nested", "../origin") for name in "ab"})
+    box.shell(f"for r in nested ../origin; do (cd $r; echo > x.env; {INIT}); done; {INIT}")
+    box.shell("git -c protocol.file.allow=always submodule -q add ../origin sub")
+    branch = box.start()
+    assert box.show(branch, f"cd {inner}; git status -s") == ""
+    assert box.show(branch, f"cd {inner}; git status -s # rename {inner}") == ""
+    box.shell(f"cd {inner}; echo mine > b; git commit -qam mine")
+    with pytest.raises(Conflict, match="index"):
+        box.apply(box.run(branch, f"cd {inner}; echo 1 > a; git commit -qam stale"))

@@ -163,8 +163,8 @@ def test_commands_in_a_stage_match_a_real_folder(workspace, overlay, monkeypatch
         branch = work.run(branch, f"{LISTING}\n{script}")
         assert work.out == expected
         rebased = replace(branch, tree=rebase(work.store, earlier.tree, branch.tree, rebased.tree))
-        forth = touched(work.store, earlier.tree, branch.tree)
-        back = touched(work.store, branch.tree, earlier.tree)
+        forth = touched(work.store, work.folder, earlier.tree, branch.tree)
+        back = touched(work.store, work.folder, branch.tree, earlier.tree)
         assert {path for path, *_ in forth} == {path for path, *_ in back}
     assert work.show(branch, LISTING) == model.shell(LISTING)
     assert work.state() == before

@@ -50,11 +50,13 @@ def test_each_path_can_be_left_out(work):
     start = work.start(FILES)
     branch = start.delete("d").delete("deps").write("n/x/y", b"").write("n/z", b"")
     branch = branch.write("e/f", b"").delete("e/f").write("a", b"1")
-    changes = touched(work.store, work.base, branch.tree)
+    changes = touched(work.store, work.folder, work.base, branch.tree)
     for left, *_ in changes:
         for keep in (left.__ne__, left.__eq__):
             tree = rebased(work, branch, start, keep).tree
-            assert touched(work.store, work.base, tree) == [c for c in changes if keep(c[0])]
+            assert touched(work.store, work.folder, work.base, tree) == [
+                c for c in changes if keep(c[0])
+            ]
 
 
 def test_any_two_trees_can_be_compared(work):

@@ -23,7 +23,7 @@ only_overlay = pytest.mark.parametrize("overlay", ["overlay"], indirect=True)
 
 
 def changes(work, branch):
-    return {path: do for path, do, _ in touched(work.store, work.base, branch.tree)}
+    return {path: do for path, do, _ in touched(work.store, work.folder, work.base, branch.tree)}
 
 
 @pytest.fixture

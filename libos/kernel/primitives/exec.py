@@ -19,7 +19,7 @@ from libos.kernel.call import Call
 from libos.kernel.changesets import ChangeSet
 from libos.kernel.failures import printable
 from libos.kernel.history import IDEMPOTENT, INTERNAL
-from libos.kernel.primitives.fs import also
+from libos.kernel.primitives.fs import also, recordable
 from libos.kernel.run import Run
 from libos.kernel.state import State
 from libos.memory.branch import Branch
@@ -74,7 +74,7 @@ class ExecCall(Call):
             args["argv"] = [os.fspath(w) if isinstance(w, os.PathLike) else w for w in command]
             command = shlex.join(map(str, args["argv"]))
         self._is_text = isinstance(command, str)
-        super().__init__(process.run, str(command), args)
+        super().__init__(process.run, recordable(str(command)), args)
 
     def actions(self, state: State) -> list[Action]:
         from libos.capabilities import commands
@@ -125,20 +125,20 @@ class ExecCall(Call):
                 value = self._run(sandbox, cwd, stage.mounts, stage.scratch, hidden)
             finally:
                 self._held.enter_context(pinned(store))
-                self._collect(stage, self._tree)
+                self._collect(stage, run.workspace, self._tree)
             if not (value["limit"] or self._changes):  # else the room may be needed at once
                 close_later(stack)
             skipped = [*stage.skipped.items()][: limits.EXEC_LISTED_PATHS]
             value["notes"] += [printable(f"{path} was not kept: {why}") for path, why in skipped]
             return value
 
-    def _collect(self, stage: "Stage", before: str) -> None:
+    def _collect(self, stage: "Stage", folder: Path, before: str) -> None:
         try:
             changes = ChangeSet(before, stage.collect())
         except StoreError as error:
             raise StoreError(f"The command ran, but its changes were not kept. {error}") from error
         if changes.after != before:
-            self._writes, self._changes = changes.actions(self.run.journal.store), changes
+            self._writes, self._changes = changes.actions(self.run.journal.store, folder), changes
 
     def _stage(self, sandbox: Any, folder: Path, tree: str) -> "Stage":
         from libos.memory.stage import Stage, renamed_by
@@ -279,7 +279,7 @@ class Commit(Call):
         except Conflict as conflict:
             paths = printable(", ".join(conflict.paths[:5]))
             raise Denied(f"Another call has changed {paths} since the command ran.") from None
-        return self._changes.actions(self.run.journal.store)
+        return self._changes.actions(self.run.journal.store, Path(self.run.spec["workspace"]))
 
     def annotate(self, actions: list[Action], notes: Leaf) -> None:
         authority = self.run.authority(

@@ -1,6 +1,7 @@
 """`fs.read` and `fs.write`, on the process's branch of its workspace."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from libos.capabilities.action import Action
@@ -11,6 +12,7 @@ from libos.kernel.history import INTERNAL
 from libos.kernel.run import Run
 from libos.kernel.state import State
 from libos.memory.branch import Branch
+from libos.memory.repositories import is_head
 from libos.memory.search import search
 
 PathLike = str | os.PathLike[str]
@@ -20,7 +22,9 @@ class FileCall(Call):
     """`args["do"]` names the method. Its other arguments are text, but for a file's data."""
 
     def __init__(self, run: Run, do: str, path: PathLike, **args: Any) -> None:
-        super().__init__(run, os.fspath(path), {"do": do, **args})
+        if isinstance(destination := args.get("destination"), str):
+            recordable(destination)
+        super().__init__(run, recordable(os.fsdecode(path)), {"do": do, **args})
 
     def _resolve(self, state: State, follow: bool = True) -> None:
         run = self.run
@@ -30,7 +34,7 @@ class FileCall(Call):
             if not isinstance(value, (str, bytes) if name == "data" else str):
                 raise InvalidCall(f"{name} must be text, not {type(value).__name__}.")
         self.branch = Branch(run.journal.store, run.workspace, state.tree)
-        self.path = self.branch.resolve(_from(state.cwd, self.target), follow)
+        self.path = recordable(self.branch.resolve(_from(state.cwd, self.target), follow))
         self.authority = run.authority(state, run.journal.account(state), None).frozen()
 
     def annotate(self, actions: list[Action], notes: dict[str, Any]) -> None:
@@ -39,6 +43,15 @@ class FileCall(Call):
             notes["also"] = also(actions[1:])
         if self.folder:
             notes["folder"] = True
+
+
+def recordable(text: str) -> str:
+    if (shown := printable(text)) != text:
+        raise InvalidCall(
+            f"'{shown[:200]}' is not valid UTF-8, so a call can't name it. "
+            "A command can reach such a file, with a wildcard."
+        )
+    return text
 
 
 def _from(folder: str, path: str) -> str:
@@ -81,7 +94,7 @@ class FileWrite(FileCall):
     def actions(self, state: State) -> list[Action]:
         do = self.args["do"]
         self._resolve(state, follow=do in ("write", "edit"))
-        actions = [Action(self.op, self.path, self.args)]
+        actions = [self._change(self.path, self.args)]
         if do == "write":
             return actions
         # An edit's errors tell what a file holds, and a move would carry it past a rule.
@@ -90,15 +103,39 @@ class FileWrite(FileCall):
             return [*actions, Action("fs.read", self.path, read)]
         kind = self.branch.kind(self.path)
         files = [*self.branch.walk(self.path, live=True)] if kind else []
-        actions += [Action(self.op, path, remove) for path in files if path != self.path]
+        actions += [self._change(path, remove) for path in files if path != self.path]
         if do == "move":
             self._to = to = self.branch.resolve(
                 _from(state.cwd, self.args["destination"]), follow=False
             )
             moved = dict.fromkeys([to, *(to + path.removeprefix(self.path) for path in files)])
             actions += [Action("fs.read", path, read) for path in files]
-            actions += [Action(self.op, path, create) for path in moved]
+            actions += [self._change(path, create) for path in moved]
         return actions
+
+    def _change(self, path: str, args: dict[str, Any]) -> Action:
+        """A file named HEAD is excused from `baseline-git` as it is for a command."""
+        folded = f"/{path.casefold()}"
+        if folded.endswith("/head") and ".git/" not in folded:
+            with suppress(OSError):  # as for a link, which is never excused
+                if self._makes_no_repository(path, args):
+                    args = {**args, "inert": True}
+        return Action(self.op, path, args)
+
+    def _makes_no_repository(self, path: str, args: dict[str, Any]) -> bool:
+        if args["do"] in ("delete", "move"):
+            return True
+        if (data := args.get("data")) is not None:
+            return not is_head(data.encode() if isinstance(data, str) else data)
+        source = path if args["do"] == "edit" else self.path + path.removeprefix(self._to)
+        if self.branch.kind(source) == "folder":
+            return True
+        if self.authority.veils(source, False):  # the verdict must not tell what it holds
+            return False
+        data = self.branch.read(source)
+        with suppress(ValueError):  # an edit that can't be made fails by itself
+            data = _edit(path, data, args) if args["do"] == "edit" else data
+        return not is_head(data)
 
     def perform(self) -> None:
         branch, path, args = self.branch, self.path, self.args
