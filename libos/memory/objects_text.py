@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
+from libos import limits
+
 
 def text_of(value: Any) -> str:
     return " ".join(_pieces(value))[: limits.INDEXED_CHARS].replace("\0", " ")
