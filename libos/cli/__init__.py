@@ -1,5 +1,7 @@
 """agentctl. The kernel and other slow imports wait until a command needs them."""
 
+import atexit
+import gc
 import sys
 from importlib import import_module
 
@@ -22,6 +24,9 @@ _MODULES = (
 
 
 def main() -> None:
+    # Imports make many objects and no garbage, and nothing needs collecting on the way out.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         from libos.cli.commands import app
 

@@ -32,7 +32,10 @@ def show(pid: Pid) -> None:
     rows += [("context", f"{name}={exact(value)}") for name, value in report.context.items()]
     for name in report.budget | report.spent:
         limit = f" of {report.budget[name]}" if name in report.budget else ""
-        rows.append(("spent", f"{report.spent.get(name, 0)}{limit} {name}"))
+        if name in ("calls", "tokens", "usd", "processes"):
+            rows.append(("spent", f"{report.spent.get(name, 0)}{limit} {name}"))
+        else:
+            rows.append(("budget", f"{name} {report.budget[name]:g}{' s' * name.endswith('time')}"))
     for grant in report.grants:
         notes = [f"{grant.id} {to_json(grant.spec, ensure_ascii=False)}"]
         notes += [f"used {grant.used}"] if "uses" in grant.spec else []

@@ -1,7 +1,9 @@
 """Running a process, here or under a server."""
 
+import signal
 from contextlib import nullcontext
 from functools import partial
+from types import FrameType
 from typing import Annotated
 
 import typer
@@ -98,6 +100,13 @@ def wait(pid: Pid) -> int:
         return conclude(kernel, report, below, [], apply=False)
 
 
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """A closed terminal or a `kill` stops a run as Ctrl-C does, so that no work is lost."""
+    signal.signal(number, signal.SIG_IGN)  # a terminal and its shell may each send one
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(number, frame)
+
+
 def carry_on(kernel: "libos.Kernel", pid: str, apply: bool, wait: bool) -> int:
     from libos.cli.attendant import Attendant, has_terminal
     from libos.cli.diagnostics import Culprits, listening, mute_interrupts
@@ -108,6 +117,9 @@ def carry_on(kernel: "libos.Kernel", pid: str, apply: bool, wait: bool) -> int:
     attendant = Attendant(kernel, pid, progress) if wait or has_terminal() else None
     is_command = kernel.show(pid).command
     watch = libos.Watch(progress.text, progress.step, attendant.requests.put if attendant else None)
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) is signal.SIG_DFL:  # as it is not under nohup
+            signal.signal(number, _interrupt)
     if is_command:  # which has the terminal to itself
         asks = partial(progress.beside_command, watch.request)
         watch = libos.Watch(None, progress.refusal, asks, progress.hidden, terminal=True)

@@ -1,9 +1,7 @@
 """`exec`: any command, as a process of its own, in the sandbox."""
 
 import os
-import signal
 from pathlib import Path
-from types import FrameType
 from typing import Annotated, Any
 
 import typer
@@ -68,14 +66,13 @@ def exec(
     grants += [{"op": "net", "target": url} for url in dict.fromkeys(urls)]
     described = {"name": os.path.basename(words[0]) or words[0], "command": words, "grants": grants}
     facts = parse_pairs("--context", context)
-    for number in (signal.SIGHUP, signal.SIGTERM):
-        if signal.getsignal(number) is signal.SIG_DFL:  # as it is not under nohup
-            signal.signal(number, _interrupt)
+    top, here = Path(workspace or ".").resolve(), Path.cwd()
+    cwd = str(here.relative_to(top)) if here.is_relative_to(top) else "."
     with libos.Kernel(policy) as kernel:
-        pid = kernel.start(described | enclosure, workspace=workspace, context=facts)
+        pid = kernel.start(described | enclosure, workspace=workspace, context=facts, cwd=cwd)
         tell(f"Started process {pid}.", "bold")
-        if workspace is None and (top := _repository_above()):
-            tell(f"It can't see the git repository above this folder. Add `--workspace {top}`.")
+        if workspace is None and (above := _repository_above()):
+            tell(f"It can't see the git repository above this folder. Add `--workspace {above}`.")
         status = carry_on(kernel, pid, apply, wait)
         return _own_status(kernel, pid) or status
 
@@ -111,13 +108,6 @@ def _check(words: list[str], enclosure: dict[str, Any], urls: list[str]) -> None
         found += [f"--allow-net: {why}" for _, why in Grant.problems({"op": "net", "target": url})]
     if found:
         raise libos.BadInput("\n".join(found))
-
-
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    """A closed terminal or a `kill` ends the command as Ctrl-C does, so that its work is kept."""
-    signal.signal(number, signal.SIG_IGN)  # a terminal and its shell may each send one
-    handler = signal.getsignal(signal.SIGINT)
-    (handler if callable(handler) else signal.default_int_handler)(number, frame)
 
 
 def _own_status(kernel: "libos.Kernel", pid: str) -> int:

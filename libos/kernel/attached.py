@@ -13,6 +13,7 @@ from libos.kernel import lifecycle
 from libos.kernel.process import Process
 from libos.kernel.run import Run
 from libos.kernel.runner import is_late, late_outcomes
+from libos.memory.private import wait_for_cleaner
 
 TURN_SECONDS = limits.TICK_SECONDS / 4
 
@@ -88,6 +89,7 @@ class Attached(Process):
                     fields = said = None
         finally:
             lifecycle.release(run, fields, said)
+            wait_for_cleaner()
         if error is None and fields and said and fields["as"] == "paused":
             raise Diverged(said["error"])
 

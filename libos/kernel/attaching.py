@@ -9,7 +9,7 @@ from typing import Any
 from libos.audit.records import Leaf
 from libos.capabilities.budget import parse_budget
 from libos.errors import BadInput
-from libos.kernel import index, lifecycle, policies, settings, trees
+from libos.kernel import index, lifecycle, policies, settings, skills, trees
 from libos.kernel.dispatcher import dispatcher_of
 from libos.kernel.enclosure import check_present, settle
 from libos.kernel.journal import Journal
@@ -46,6 +46,9 @@ class Attaching:
         listed = [{"op": "tool", "target": name} for name in tools]
         checked = lifecycle.check_grants(listed if grants is None else grants)
         given, enclosure = settings.split(options)
+        if "skills" in given:
+            given["skills"] = [*map(os.path.abspath, given["skills"])]
+            skills.discover(given["skills"])
         self._spec: dict[str, Any] = {
             "name": name,
             "image": None,
@@ -56,6 +59,7 @@ class Attaching:
             "context": lifecycle.check_context(context),
             "workspace": None if workspace is None else lifecycle.check_workspace(workspace),
             "enclosure": settle(enclosure, Path()),
+            "aliases": [] if workspace is None else lifecycle.aliases(workspace),
             "settings": given,
             "session": mode == "session",
         }

@@ -84,7 +84,7 @@ class Source:
             kept = ("sandbox", "limits")
             spec["enclosure"] = {k: v for k, v in above["enclosure"].items() if k in kept}
         spec["settings"] = above["settings"] | spec["settings"]
-        spec |= {name: above[name] for name in ("context", "workspace", "born")}
+        spec |= {name: above[name] for name in ("context", "workspace", "aliases", "born")}
         spec |= {"parent": parent.pid, "session": False, "grants_left_out": False}
         spec["policy"] = parent.policy.path and str(parent.policy.path)
         spec["borrowed"] = [name for name in lent if name not in parent.references]

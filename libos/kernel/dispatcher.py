@@ -24,7 +24,6 @@ from libos.kernel.listing import json_list, only_follows
 from libos.kernel.process import Process
 from libos.kernel.run import Run, Watch
 from libos.kernel.runner import Program, run_to_end
-from libos.kernel.siblings import check_imports
 from libos.kernel.state import State
 from libos.kernel.threads import threads
 from libos.kernel.tools import HostTool
@@ -60,7 +59,6 @@ class Dispatcher:
         self._seen: dict[Run, tuple[int, float]] = {}  # the moves of each idle run, and since when
         self._passed: set[str] = set()  # those that can't run here
         self._leaving: list[tuple[Run, Job]] = []
-        self._checked: set[str] = set()  # images whose imports are their own
         self._swept = 0.0
         self._closed = False
 
@@ -175,9 +173,6 @@ class Dispatcher:
             policy = policies.for_waking(journal.store, state.policy_path, state.policy_digest)
             lent = loading.borrowed(state, (self.tops or {}).get(state.top, {}))
             loaded = images[image] = images.get(image) or loading.recorded_image(state)
-            if self.tops is None and image not in self._checked:
-                check_imports(loaded.files)
-                self._checked.add(image)
             secrets = check_present(state.spec["enclosure"])
             process = loading.process_for(journal, state, policy, secrets, loaded, lent)
             return process, loaded.program
@@ -219,7 +214,8 @@ class Dispatcher:
             where = f"owner IS NOT NULL AND owner != ? AND state = 'running' AND {_IN_TOPS}"
             sql = f"SELECT pid, owner FROM processes WHERE {where}"
             tops = json_list(self.tops or ())
-            return not self._pids(due, json_list(self._passed)) and not any(
+            timed = map(journal.state, self._pids(due, json_list(self._passed), most=-1))
+            return all(_has_only_deadlines(state, journal.now) for state in timed) and not any(
                 journal.owners.alive(owner) and not only_follows(journal.state(pid))
                 for pid, owner in journal.store.query(sql, (journal.owners.mine or "", tops))
             )
@@ -290,6 +286,13 @@ class Dispatcher:
                 if not (self.journal.owns(top) or self.journal.store.query(unfinished, (top,))):
                     del tops[top]
             self._closed = not tops
+
+
+def _has_only_deadlines(state: State, now: int) -> bool:
+    """Whether all that would wake it is the end of its `time` budget."""
+    timers = (step for step in state.open.values() if step.until != NEVER)
+    ends = (state.records.read(step.call)[0].get("clamped") for step in timers)
+    return (state.wake or 0) > now and all(end == NEVER for end in ends)
 
 
 def dispatcher_of(run: Run, loop: asyncio.AbstractEventLoop | None) -> Dispatcher:

@@ -128,7 +128,7 @@ def _describe(call: Call) -> approvals.Request | None:
 def _cancel(call: Call) -> None:
     run = call.run
     call.cancelled = True
-    if run.replaying:
+    if run.replaying or (run.stopped and not call.intent):
         return
     with suppress(LibosError):  # the cancellation must reach the program whatever the store says
         run.journal.write(gate.cancel, call)

@@ -23,6 +23,7 @@ from libos.documents import Document, Problem, read_text, unknown
 from libos.errors import BadInput
 from libos.kernel import enclosure, settings, skills
 from libos.kernel.failures import summary
+from libos.kernel.siblings import check_imports
 from libos.kernel.tools import HostTool, by_name, host_tool
 from libos.models.providers import check_name
 
@@ -118,8 +119,9 @@ class Loaded:
         }
         if image.program is None:
             self.program = importlib.import_module(LOOP if image.model else COMMAND).main
-            return
-        self.program = self._find(("program",), image.program)
+        else:
+            self.program = self._find(("program",), image.program)
+        check_imports(self.files)
         try:
             inspect.signature(self.program).bind("proc", "goal")
             fits = inspect.iscoroutinefunction(self.program)

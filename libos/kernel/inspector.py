@@ -2,19 +2,17 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable, Container
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from libos import limits
 from libos.audit.log import stored_head
 from libos.audit.store import DATABASE
 from libos.errors import BadInput
 from libos.kernel import approvals, index, reports
 from libos.kernel.approvals import Request
 from libos.kernel.journal import Journal
-from libos.kernel.lifecycle import has_owner, is_schedulable
+from libos.kernel.lifecycle import has_owner
 from libos.kernel.reports import Report, StepReport, Summary
 from libos.kernel.state import ENDS, State
 
@@ -93,16 +91,6 @@ class Inspector:
 
         return self._read(pid, job)
 
-    def wait(self, pid: str, timeout: float | None = None) -> Report:
-        """Until the process has ended, or nothing is running it. Raises TimeoutError."""
-        pid = self._read(pid, lambda _, state: state.pid)
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while self._read(pid, _is_busy):
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"Process {pid} is still running after {timeout:g} s.")
-            time.sleep(limits.TICK_SECONDS)
-        return self.show(pid)
-
     def approvals(self, pid: str | None = None) -> list[Request]:
         """All that waits for a person, oldest first: approvals, questions and unknown outcomes."""
         if pid is not None:
@@ -143,24 +131,6 @@ class Inspector:
         if not self._exists():
             self._existing()
         return verify(self.home, key, head)
-
-
-def _is_busy(journal: Journal, state: State) -> bool:
-    """An evicted process that waits for a time or a child needs no person, only a server."""
-    if has_owner(journal, state.pid, state.owner):
-        return True
-    if state.ended or state.paused or not (state.rest or state.owner) or not is_schedulable(state):
-        return False
-    goes_on = (
-        state.owner
-        or state.wake is not None
-        or any(
-            _is_busy(journal, journal.state(step.awaits))
-            for step in state.waits.values()
-            if step.awaits in state.children
-        )
-    )
-    return bool(goes_on) and journal.owners.is_served()
 
 
 def is_orphaned(journal: Journal, state: State) -> bool:

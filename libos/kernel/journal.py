@@ -26,6 +26,7 @@ from libos.kernel.owners import Owners
 from libos.kernel.state import State, fold_state
 
 T = TypeVar("T")
+TICKER = "libos-journal"
 IDLE_STATES = 64  # kept folded after their last use, for sessions that come back
 LONG_HISTORY = 2000  # records; such states are the last to go
 
@@ -152,14 +153,15 @@ class Journal:
         if self._durable:
             began = time.monotonic()
             self.store.sync()
-            self.sync_seconds += (time.monotonic() - began - self.sync_seconds) / 4
+            if threading.current_thread().name != TICKER:  # which syncs many records at a time
+                self.sync_seconds += (time.monotonic() - began - self.sync_seconds) / 4
             self._unsynced_since = None
         elif self._written and self._unsynced_since is None:
             self._unsynced_since = time.monotonic()
         self.watchers.update(self._watching)
         if not self._ticking and (self.watchers or self._unsynced_since):
             self._ticking = True
-            threading.Thread(target=self._tick, name="libos-journal", daemon=True).start()
+            threading.Thread(target=self._tick, name=TICKER, daemon=True).start()
         while self._changed:
             pid = self._changed.pop()
             if pid in self.watchers:

@@ -26,6 +26,7 @@ from libos.kernel.runner import Program
 from libos.kernel.settings import Settings
 from libos.kernel.state import fold_state
 from libos.kernel.tools import by_name
+from libos.memory.private import wait_for_cleaner
 from libos.network.secrets import NONE
 from libos.policy.policy import Policy
 
@@ -93,10 +94,12 @@ class Kernel(Branches):
         workspace: PathLike | None = None,
         context: Mapping[str, Any] | None = None,
         detach: bool = False,
+        cwd: str = ".",
     ) -> str:
         """Create a process, ready for `resume` or, with `detach`, for `serve`. Returns its pid.
 
         `image` is a file, or a mapping with the same keys and paths from the current folder.
+        `cwd` is the working folder, within the workspace.
         """
         from libos.kernel.images import Loaded
 
@@ -105,6 +108,7 @@ class Kernel(Branches):
         policy = policies.for_start(self._policy, own)
         spec = loaded.spec() | {"goal": goal, "context": lifecycle.check_context(context)}
         spec |= {"workspace": _workspace(workspace, spec), "session": False, "detached": detach}
+        spec |= {"cwd": lifecycle.check_cwd(cwd), "aliases": lifecycle.aliases(workspace)}
         journal = self._journal()
         self.recover()
         with lifecycle.prepared(journal, spec, policy) as record:
@@ -238,6 +242,7 @@ class Kernel(Branches):
                 process.detach()
         finally:
             if self._opened:
+                wait_for_cleaner()
                 forget_loops(self._opened)
                 self._opened.close()
 

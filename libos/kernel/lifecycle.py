@@ -52,6 +52,19 @@ def check_workspace(folder: str | os.PathLike[str]) -> str:
     return os.path.realpath(folder)
 
 
+def aliases(folder: str | os.PathLike[str] | None) -> list[str]:
+    """The workspace's name as it was given or as the shell has it, if that is through a link."""
+    named = os.path.normpath(os.path.join(os.environ.get("PWD", ""), folder or "."))
+    real = os.path.realpath(folder or ".")
+    return [named] if named != real == os.path.realpath(named) and os.path.isabs(named) else []
+
+
+def check_cwd(path: str) -> str:
+    if (path := os.path.normpath(path)).partition("/")[0] in ("", ".."):
+        raise BadInput("cwd must be a relative path that stays inside the workspace.")
+    return path
+
+
 def default_model(spec: Leaf) -> str:
     if spec["image"] and spec["image"]["model"]:
         return str(spec["image"]["model"])

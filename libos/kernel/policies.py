@@ -76,7 +76,8 @@ def for_waking(store: Store, path: str | None, digest: str) -> Policy:
     """As for a process that had stayed in memory."""
     if path is None:
         return _recorded(store.blob(digest).decode())
-    return in_force(_parsed(store.blob(digest).decode(), Path(path)))
+    known = _seen.get(Path(path), (None, None))[1]
+    return in_force(known or _parsed(store.blob(digest).decode(), Path(path)), at_once=not known)
 
 
 _recorded = lru_cache(maxsize=32)(Policy.parse)

@@ -84,5 +84,8 @@ async def late_outcomes(run: Run) -> None:
     for call in [*run.performing]:
         if call.effect != EXTERNAL:
             call.abort()
-    while is_late(run) and time.monotonic() < deadline:
+    while is_late(run):
+        # A command that was stopped has only its changes left to store, however many they are.
+        if time.monotonic() > deadline and not any(call.outlives for call in [*run.performing]):
+            break
         await asyncio.sleep(limits.TICK_SECONDS / 4)

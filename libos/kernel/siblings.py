@@ -1,8 +1,10 @@
-"""Agents of many folders share a server's interpreter, which has one module of each name."""
+"""Agents of many folders can share an interpreter, which has one module of each name."""
 
 import ast
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,28 +17,32 @@ def check_imports(files: Iterable[Path]) -> None:
     seen, installed = {*pending}, (sys.prefix, sys.base_prefix)
     while pending:
         file = pending.pop()
-        for name in _imported(file):
+        for name in _imported(file.read_bytes()):
             beside = file.parent / name / "__init__.py", file.parent / f"{name}.py"
             if not (own := next(filter(Path.is_file, beside), None)):
                 continue
             found = _origin(name)
-            foreign = found and found.resolve() != own.resolve()
+            foreign = found and not (found.is_file() and found.read_bytes() == own.read_bytes())
             if found and foreign and not any(map(found.is_relative_to, installed)):
                 raise BadInput(
                     f"{file.name} imports {name}, which here would be {found} and not {own}. "
-                    "Rename one, and restart the server."
+                    "Rename one, and start again."
                 )
             if own is beside[1] and own not in seen:
                 seen.add(own)
                 pending.append(own)
 
 
-def _imported(file: Path) -> Iterator[str]:
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+@lru_cache(maxsize=256)
+def _imported(source: bytes) -> set[str]:
+    names = []
+    with suppress(SyntaxError):  # which importing it reports
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                names.append(node.module)
+    return {name.partition(".")[0] for name in names}
 
 
 def _origin(name: str) -> Path | None:

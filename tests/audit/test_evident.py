@@ -198,6 +198,7 @@ def test_a_newer_format_a_broken_file_and_a_lost_key_are_refused_and_left_alone(
     assert (home / "log.db").read_bytes() == b"not a database" * 500
 
 
+@pytest.mark.slow
 def test_several_os_processes_write_one_log_from_its_first_record(home):
     program = """if True:
         import libos

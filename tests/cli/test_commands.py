@@ -35,6 +35,7 @@ def idle(kernel):
     return proc.pid
 
 
+@pytest.mark.slow
 def test_a_run_is_listed_logged_replayed_and_forked(written, ledger):
     calls = [*map(strict_json, agentctl("log", written, "--json").stdout.splitlines())]
     assert [(c["step"], c["op"], c["target"], c["verdict"], c["rules"]) for c in calls] == [
@@ -51,6 +52,7 @@ def test_a_run_is_listed_logged_replayed_and_forked(written, ledger):
     assert ledger() == [5]
 
 
+@pytest.mark.slow
 def test_changes_reach_the_folder_only_on_apply(written):
     assert "--- a/notes.md\n+++ b/notes.md\n@@ -1 +1 @@\n-old\n+new\n" in (
         agentctl("diff", written).stdout
@@ -119,6 +121,7 @@ def test_a_fork_rehearses_unless_it_is_live(written, ledger):
     assert ledger() == [5, 5]
 
 
+@pytest.mark.slow
 def test_grants_are_given_shown_and_revoked(idle, kernel):
     limits = ("--args", '{"n": {"le": 5}}', "--uses", "2", "--expires", "1h", "--budget", "calls=9")
     given = data("grant", idle, "--op", "tool", "--target", "pay", *limits)
@@ -149,6 +152,7 @@ def test_a_narrow_table_keeps_ids_whole_and_a_row_on_a_line(idle):
     assert re.fullmatch(r"STEP .*\n1 +permit +ok .* tool ping\n", agentctl("log", idle).stdout)
 
 
+@pytest.mark.slow
 def test_a_saved_key_and_head_verify_even_from_a_windows_editor(idle, kernel):
     key, head = agentctl("audit", "key").stdout, agentctl("audit", "head", LC_ALL="C").stdout
     assert (key, head) == (kernel.key() + "\n", kernel.head())

@@ -251,3 +251,4 @@ def test_in_a_subfolder_it_says_how_to_show_the_repository(folder, monkeypatch):
     (folder / "a/b").mkdir(parents=True)
     monkeypatch.chdir(folder / "a/b")
     assert "Add `--workspace ../..`" in sh("test ! -e ../../.git").stderr
+    assert sh("pwd", "--workspace", "../..").stdout == f"{folder}/a/b\n"

@@ -33,6 +33,7 @@ def test_init_overwrites_nothing_and_writes_no_part(folder):
     assert [(path.name, path.read_text()) for path in folder.iterdir()] == [("policy.yaml", "mine")]
 
 
+@pytest.mark.slow
 def test_without_a_terminal_a_run_exits_3_and_goes_on_once_approved(agent, ledger):
     waiting = agentctl("run", agent(BIG), "--json", status=3)
     pid = strict_json(waiting.stdout)["pid"]

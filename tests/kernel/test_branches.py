@@ -132,7 +132,7 @@ def test_a_workspace_behind_a_link_works_under_both_names(kernel, attach, folder
     with attach(workspace=link) as proc:
         proc.sync(proc.fs.write(link / "one", "1"))
         proc.sync(proc.fs.write(work / "two", "2"))
-        assert run(proc, f"cat one {work}/two | tee three") == "12"
+        assert run(proc, f"cat {link}/one {work}/two | tee three") == "12"
         assert {proc.sync(proc.fs.read(top / "three")) for top in (link, work)} == {"12"}
     with attach("q", workspace=work):
         assert paths(kernel.diff("q", "p")) == ["one", "three", "two"]

@@ -199,6 +199,7 @@ def test_a_child_pays_its_parents_prices(kernel, image):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 async def test_a_cap_that_a_small_model_refuses_is_halved(kernel, format):
     def small(request):
         return "ok" if request.body["max_tokens"] <= 2048 else Fail(400, "max_tokens is too large")
@@ -317,3 +318,12 @@ def test_the_manuals_images_run(kernel, write, page):
     (image,) = re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)
     with ScriptedModel(["Done."]):
         assert kernel.run(write("agent.yaml", image)).result == "Done."
+
+
+@pytest.mark.slow
+def test_a_deadline_alone_keeps_no_run_attached(kernel, child, image, monkeypatch):
+    monkeypatch.setattr("libos.limits.EVICT_SECONDS", 0.02)
+    child("await proc.recv()")
+    body = "pid = await proc.spawn('worker'); await proc.sleep(0.3); await proc.wait(pid)"
+    report = kernel.run(image(body, "grants: [{op: spawn}]\nbudget: {time: 1h}"))
+    assert (report.state, report.waits_for) == ("waiting", report.children)

@@ -131,6 +131,7 @@ PAYS = "await proc.call('pay', to='a', amount=1)\nawait proc.call('pay', to='b',
         ("try:\n " + PAYS.split("\n")[1].format(7) + "\nexcept Exception: pass", "at step 1"),
     ],
 )
+@pytest.mark.slow
 def test_replay_stops_at_the_first_divergence(kernel, image, ledger, body, message):
     pid = kernel.run(image(PAYS.format(2))).pid
     image(body)
@@ -139,6 +140,7 @@ def test_replay_stops_at_the_first_divergence(kernel, image, ledger, body, messa
     assert len(ledger()) == 2
 
 
+@pytest.mark.slow
 def test_a_resumed_program_that_diverges_pauses_and_can_be_put_right(careful, image, ledger):
     last = "await proc.call('pay', to='c', amount=500)"
     report = careful.run(image(PAYS.format(2) + last))

@@ -16,6 +16,7 @@ async def converse(proc, turns):
     return messages
 
 
+@pytest.mark.slow
 async def test_each_message_is_stored_once_so_storage_grows_with_the_turns(open_kernel, tmp_path):
     sizes = []
     for turns in (0, 40, 80):

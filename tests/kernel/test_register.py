@@ -30,7 +30,9 @@ async def test_a_tool_is_tested_listed_checked_and_run(kernel):
             "double", DOUBLE, schema=SCHEMA, tests=TESTS, description="Twice n."
         )
         assert await proc.call("double", n=21) == proc.call_sync("double", n=21) == 42
-        with pytest.raises(libos.InvalidCall, match="don't fit double: args.n: '21' is not of type"):
+        with pytest.raises(
+            libos.InvalidCall, match="don't fit double: args.n: '21' is not of type"
+        ):
             await proc.call("double", n="21")
         listed = {"name": "double", "description": "Twice n.", "parameters": SCHEMA}
         assert (await proc.catalog())["tools"] == [listed]

@@ -201,6 +201,7 @@ def test_forks_run_side_by_side(box):
 
 
 @only_overlay
+@pytest.mark.slow
 def test_layers_are_shared_and_stay_few(box, written):
     branch = box.start(FILES | MANY)
     with box.stage(branch) as stage:

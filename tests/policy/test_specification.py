@@ -8,6 +8,7 @@ import re
 from fnmatch import fnmatchcase
 from unicodedata import normalize
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -181,6 +182,7 @@ EFFECTS = st.lists(st.sampled_from(["deny", "defer", "permit"]), min_size=1, max
 
 @settings(max_examples=400)
 @given(RANDOM, OPS, EFFECTS, st.booleans(), st.sampled_from([1, 5, 20, 80]))
+@pytest.mark.slow
 def test_the_index_agrees_with_the_specification(random, op, effects, crowded, count):
     rules = [make_rule(random, f"r{n}", op, effects, crowded) for n in range(count)]
     default = random.choice(["deny", "defer", "permit"])
@@ -211,6 +213,7 @@ def command(random, extra):
 
 @settings(max_examples=200)
 @given(RANDOM, EFFECTS, st.sampled_from([1, 5, 20]))
+@pytest.mark.slow
 def test_a_line_gets_the_strictest_verdict_of_its_commands(random, effects, count):
     rules = [make_rule(random, f"r{n}", "exec", effects, False) for n in range(count)]
     for rule in rules:

@@ -96,6 +96,7 @@ def test_a_question_waits_for_its_answer(agent, model):
     assert model.results() == ["The blue one."]
 
 
+@pytest.mark.slow
 def test_a_flood_of_calls_runs_with_bounded_concurrency_and_answers_in_order(agent, model):
     host = """
         running = peak = 0

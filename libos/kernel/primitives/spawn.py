@@ -1,7 +1,6 @@
 """`spawn`, `wait` and the merging of a child's files; and `restrict`."""
 
 import os
-import posixpath
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -97,9 +96,10 @@ class Spawn(Call):
             narrowing.delegate(grant, held, implied=at >= len(asked) - implied)
             for at, grant in enumerate(asked)
         ]
-        self._cwd = posixpath.normpath(posixpath.join(state.cwd, self.args.get("cwd", ".")))
-        if self._cwd.partition("/")[0] in ("", ".."):
-            raise InvalidCall("cwd must be a relative path that stays inside the workspace.")
+        try:
+            self._cwd = lifecycle.check_cwd(os.path.join(state.cwd, self.args.get("cwd", ".")))
+        except BadInput as error:
+            raise InvalidCall(str(error)) from None
 
     def perform(self) -> str | None:
         if self.effect == INTERNAL:
