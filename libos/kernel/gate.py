@@ -262,3 +262,4 @@ def _conclude(call: Call, state: State) -> None:
     value, notes = thaw(ending)
     call.outcome = call.extras.get("error"), value, notes
     call.run.leave(call)
+    call.run.unclaimed.discard(call.number)

@@ -63,6 +63,7 @@ class Journal:
         self._afterwards: list[Callable[[], object]] = []
         self._changed: set[str] = set()
         self._durable = self._inside = self._ticking = False
+        self._transactions = 0
         self._unsynced_since: float | None = None
         _journals.add(self)
 
@@ -105,6 +106,7 @@ class Journal:
         store, log = self.store, self.log
         mark = log.mark()
         self._inside = True
+        self._transactions += 1
         try:
             try:
                 store.begin(write)
@@ -182,19 +184,24 @@ class Journal:
 
     def _tick(self) -> None:
         """Sync outcomes that no intent has followed, and notice what other writers did."""
+        seen = -1
         while True:
             time.sleep(limits.TICK_SECONDS)
+            since = self._unsynced_since
+            overdue = since and time.monotonic() - since > limits.TICK_SECONDS / 2
+            if seen != (seen := self._transactions) and not overdue:
+                continue  # callers are doing all this themselves, and would have to wait for it
             with self.store.lock, suppress(StoreError):  # the next caller meets the error too
-                since = self._unsynced_since
-                if self.queue:  # left by an event loop that has stopped, or is busy
+                if self._unsynced_since:
+                    self.write(self.make_durable)
+                elif self.queue:  # left by an event loop that has stopped, or is busy
                     self.drain()
-                elif not self.watchers and not since:
+                elif self.watchers:
+                    self.read(lambda _: None)
+                else:
                     self._ticking = False
                     return
-                if since and time.monotonic() - since > limits.TICK_SECONDS / 2:
-                    self.write(self.make_durable)
-                else:
-                    self.read(lambda _: None)
+                seen = self._transactions
 
     def close(self) -> None:
         with self.store.lock:

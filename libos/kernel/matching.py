@@ -37,7 +37,7 @@ def rejoin(call: Call, state: State) -> Step | None:
     elif call.key is not None:
         step = keyed_step(call, state)
     elif unclaimed := call.run.unclaimed:
-        unclaimed &= state.open.keys()
+        unclaimed.intersection_update([number for number in unclaimed if number in state.open])
         identity, parent = call.identity(), call.parent.number if call.parent else 0
         for other in map(state.open.__getitem__, sorted(unclaimed)):
             free = other.number not in claimed and not other.cancelled and other.parent == parent
