@@ -39,7 +39,7 @@ class Call:
     is_async = False  # `perform` gives an awaitable at once; otherwise it needs a thread
     outlives = False  # even if it is aborted, it has something to put on record
     folder = False  # its target is a folder whose entries are judged one by one
-    outward = False  # though it commits with its record, it reaches outside the process's tree
+    outward = False  # though it commits with its record, it reaches outside the fork that makes it
 
     # What the gate fills in
     key: str | None = None

@@ -157,7 +157,9 @@ class Dispatcher:
 
         def claim(_: None) -> None:
             for process, program in ready:
-                if (state := journal.state(process.pid)).wake is None:  # another owner came first
+                if (
+                    state := journal.state(process.run.pid)
+                ).wake is None:  # another owner came first
                     continue
                 lifecycle.claim(journal, state, process.run, top=True)
                 if self.kept and self.kept.pid == state.pid:
@@ -198,7 +200,8 @@ class Dispatcher:
             if moves != run.scope.moves:
                 self._seen[run] = run.scope.moves, now
                 continue
-            patience = max(limits.EVICT_SECONDS, moves / 2 * limits.EVICT_SECONDS_PER_STEP)
+            steps = (moves - run.restarted) / 2
+            patience = max(limits.EVICT_SECONDS, steps * limits.EVICT_SECONDS_PER_STEP)
             stale = now - since > patience and run is not self.kept
             if stale and run.idle() and run.next_timer() / 1000 - clock > 2 * patience:
                 run.suspend()

@@ -72,6 +72,7 @@ class History:
         self.mail: list[int] = []  # a heap of the messages not yet received
         self.children: dict[str, Leaf | None] = {}  # with the record that says how each ended
         self.merged: dict[str, str] = {}  # by child: its tree as it was last merged
+        self.settled = 0  # what came before this position is no part of a crash
         self.since = 0  # how many steps came before the latest `restart`
         self.keyed: list[Step] = []
         self.messages: list[int] = []  # the records that add to the transcript
@@ -259,7 +260,7 @@ class History:
             children = [step for step in self.steps if step.parent == failing.number]
             failing = max(children, key=lambda step: step.order or 0, default=None)
         for step in self.steps:
-            if step.cancelled and step.order and step.order > since:
+            if step.cancelled and step.order and step.order > max(since, self.settled):
                 step.cancelled, step.order = False, step.outcome
                 step.loose = step.outcome is not None
                 if step.status is ENDED and step.outcome is None:
@@ -272,4 +273,4 @@ class History:
 
 
 def is_retried(step: Step) -> bool:
-    return step.effect in (READ, IDEMPOTENT) or step.refused or step.op in ("wait", "send")
+    return step.effect in (READ, IDEMPOTENT) or step.refused or step.op in ("wait", "send", "recv")

@@ -4,12 +4,13 @@ import asyncio
 import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, Unpack
 
 from libos.audit.records import Leaf
 from libos.errors import BadInput
-from libos.kernel import lifecycle, loading, policies, trees
+from libos.kernel import lifecycle, loading, policies
 from libos.kernel.attached import Attached
 from libos.kernel.attaching import Attaching
 from libos.kernel.branches import Branches
@@ -130,9 +131,8 @@ class Kernel(Branches):
         state = self._read(before.pid, lambda _, state: state)
         foreground = Foreground(journal, state, watch or Watch(), wait)
         if before.state == "done":
-            journal.write(
-                lambda _: trees.revive(journal, journal.state(state.pid), who(None), True)
-            )
+            with suppress(BadInput):  # all below it have ended too
+                self.unpause(state.pid)
         else:
             path, digest = state.policy_path, state.policy_digest
             policy = policies.for_resume(self._policy, journal.store, path, digest)

@@ -72,9 +72,9 @@ def check_arguments(args: Mapping[str, Any]) -> None:
 
 
 def seen_by(journal: Journal, state: State | None) -> Objects:
-    if state is None:
+    if state is None or state.fork is None:
         return Objects(journal.log, [("", NEVER)])
-    state.layers = state.layers or _layers(journal, state.top)
+    state.layers = state.layers or _layers(journal, state.fork)
     return Objects(journal.log, state.layers)
 
 
@@ -85,8 +85,8 @@ def _layers(journal: Journal, pid: str) -> Layers:
         if leaf["kind"] == "fork":
             layers.append((pid, cut))
             pid, cut = leaf["source"], min(cut, leaf["cut"])
-        elif "top" in leaf:
-            pid = leaf["top"]
+        elif "fork" in leaf:
+            pid = leaf["fork"]
         else:
             return [*layers, ("", cut)]
 

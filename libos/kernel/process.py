@@ -55,7 +55,11 @@ class Process(Extensions):
 
     @property
     def pid(self) -> str:
-        return self.run.pid
+        """While the program of a fork goes over its source's past, it is the source's."""
+        run, tape = self.run, self.run.scope.tape
+        if run.eras and tape and run.spec["image"]:
+            return next((pid for until, pid in run.eras if tape.position < until), run.pid)
+        return run.pid
 
     @property
     def name(self) -> str:
@@ -227,7 +231,7 @@ class Process(Extensions):
         """Run the program from its top with `state` as its goal. A resume replays from here."""
         call = Restarting(self.run, "", {"state": state})
         await self._make(call)
-        self.run.goal = call.args["state"]
+        self.run.goal, self.run.restarted = call.args["state"], self.run.scope.moves
         raise Restart
 
     async def catalog(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from libos.errors import LibosError, Stopped
 from libos.kernel import gate, policies
 from libos.kernel.approvals import Request
 from libos.kernel.call import Call
-from libos.kernel.history import EXTERNAL, NEVER, WAITING
+from libos.kernel.history import EXTERNAL, NEVER, OPEN, WAITING
 from libos.kernel.journal import Journal
 from libos.kernel.judge import Authority
 from libos.kernel.progress import Progress
@@ -84,6 +84,8 @@ class Run:
         self.dispatcher: Dispatcher | None = None
         self.rest: str | None = None  # how it is left, if it is let go of before its end
         self.released = False
+        self.restarted = 0  # its scope's moves at its latest restart
+        self.eras = state.eras
         self.ceiling: list[Grant] | None = None
         self.watch = Watch()
         self.on_defer = "wait"
@@ -124,7 +126,7 @@ class Run:
         """Stop it, to be run again from its records once what it waits for has come."""
         with self.journal.store.lock:
             if not self.stopped:
-                held_by_pause = any(not call.number for call in self.parked)
+                held_by_pause = any(not c.holds or c.step.status is OPEN for c in self.parked)
                 self.rest = "waiting" if self.idle() and not held_by_pause else "ready"
                 self.stop(Stopped(f"Process {self.pid} was suspended."))
 
@@ -142,7 +144,8 @@ class Run:
             return call in self.parked or (bool(inner) and all(map(waits, inner)))
 
         calls = [*self.scope.calls]
-        return bool(calls) and all(map(waits, calls))
+        timers_only = all(call.op == "sleep" and call.target for call in calls)  # of `timeout`
+        return not timers_only and all(map(waits, calls))
 
     def scope_in(self, call: Call) -> Scope:
         with self.journal.store.lock:

@@ -34,9 +34,11 @@ async def drive(process: Process, program: Program) -> tuple[bool, Any, Any]:
         while True:
             try:
                 return await program(process, run.goal), None
-            except Restart:
-                continue
-            except (Exception, SystemExit, KeyboardInterrupt) as error:
+            except (asyncio.CancelledError, GeneratorExit):
+                raise
+            except BaseException as error:
+                if BaseExceptionGroup("", [error]).subgroup(Restart):
+                    continue
                 log.debug("program failed", exc_info=error, extra={"pid": run.pid})
                 return None, error
 

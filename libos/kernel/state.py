@@ -23,8 +23,8 @@ class State(History):
         self.origin = ""  # the process that it is, or is at last a fork of
         self.layers: list[tuple[str, int]] = []  # a cache of the worlds whose objects it sees
         self.source: str | None = None  # what it is a fork of
-        self.parent: str | None = None  # what spawned it
-        self.top = ""  # the first of its tree. A fork starts a tree of its own
+        self.parent: str | None = None  # what spawned it, or forked it within its family
+        self.top = ""  # the first of its tree. An operator's fork starts a tree of its own
         self.root = ""  # the first of its family, which shares a ledger and takes in forks
         self.first = self.last = self.seq = self.started = 0
         self.spec: dict[str, Any] = {}  # the name, image, goal, context and so on, as at the start
@@ -41,7 +41,9 @@ class State(History):
         self.ended_by = 0  # the step whose error failed it
         self.ending: int | None = None  # the record that has its result, or says why it stopped
         self.paused: str | None = None  # who or what did that, such as "operator" or "fork"
-        self.rehearsal = False  # a fork whose external effects defer
+        self.fork: str | None = None  # the nearest fork that it is, or is below
+        self.rehearsal = False  # that fork's external effects defer
+        self.eras: list[tuple[int, str]] = []  # the pid that its past had, up to each fork
         self.keys: dict[str, int] = {}  # a cache of the keys of `keyed`
 
     @property
@@ -83,7 +85,7 @@ class State(History):
         if "parent" in leaf:
             self.parent, self.root, self.top = leaf["parent"], leaf["root"], leaf["top"]
         self.rest, self.paused = leaf.get("rest"), leaf.get("paused")
-        self.rehearsal = "rehearsal" in leaf
+        self.fork, self.rehearsal = leaf.get("fork"), "rehearsal" in leaf
         self.first, self.started = position, leaf["time"]
         self.base = leaf.get("tree")
         self.branch(position, self.base)
@@ -96,12 +98,14 @@ class State(History):
     def on_fork(self, position: int, leaf: Leaf) -> None:
         self.cut()
         self.applied = []
+        self.eras.append((position, self.pid))
         self.pid, self.source = leaf["pid"], leaf["source"]
-        self.first, self.started, self.top = position, leaf["time"], self.pid
-        self.owner = self.ended = self.ending = self.parent = self.rest = None
+        self.first, self.started, self.top = position, leaf["time"], leaf.get("top", leaf["pid"])
+        self.owner = self.ended = self.ending = self.rest = None
+        self.parent = leaf.get("parent")
         for at in sorted({*leaf["restrictions"]} - {*self.restrictions}):
             self.on_restrict(at, self.records.read(at)[0])
-        self.paused, self.rehearsal = "fork", "live" not in leaf
+        self.paused, self.fork, self.rehearsal = "fork", self.pid, "live" not in leaf
         self.policy_path, self.policy_digest = self.records.read(position)[1], leaf["policy"]
 
     def on_own(self, position: int, leaf: Leaf) -> None:
@@ -119,6 +123,8 @@ class State(History):
     def on_release(self, position: int, leaf: Leaf) -> None:
         self.interrupt(list(self.open.values()))
         self.owner, self.rest = None, leaf.get("rest")
+        if self.rest == "waiting":
+            self.settled = position
         if self.ended or "as" not in leaf:
             return
         self.ending = position

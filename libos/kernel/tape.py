@@ -14,7 +14,7 @@ from libos import limits
 from libos.errors import Deferred, Diverged
 from libos.kernel import matching
 from libos.kernel.call import Call
-from libos.kernel.history import Step
+from libos.kernel.history import NEVER, Step
 from libos.kernel.recorded import Recorded, describe, identity_of
 from libos.kernel.state import State
 
@@ -45,6 +45,12 @@ class Tape:
     @property
     def played(self) -> bool:
         return not self._pending
+
+    @property
+    def position(self) -> int:
+        """Of the next result that is due, in the log."""
+        with self._lock:
+            return (self._due[0].order or NEVER) if self._due else NEVER
 
     async def play(self, call: Call, caller: "Caller") -> bool:
         """True if the call now has its recorded outcome, False if it may go live."""

@@ -44,9 +44,11 @@ def kill_each(journal: Journal, doomed: list[State], by: str) -> list[str]:
 def pause(journal: Journal, state: State, by: str, role: str, why: str | None = None) -> None:
     """A pause by the operator stays theirs to lift, and one of a child's own outlasts this."""
     others = [*below(journal, state)]
-    if state.paused != "operator" and not (state.ended in OVER and others):
+    if not others:
+        check_open(state)
+    if state.paused != "operator":
         leaf = {"kind": "pause", "as": role} | ({"why": 1} if why else {})
-        journal.append(check_open(state), leaf, freeze({"by": by, "error": why}))
+        journal.append(state, leaf, freeze({"by": by, "error": why}))
     for each in others:
         if not each.paused:
             journal.append(each, {"kind": "pause", "as": "tree"}, freeze({"by": by}))
@@ -54,18 +56,29 @@ def pause(journal: Journal, state: State, by: str, role: str, why: str | None = 
 
 def unpause(journal: Journal, state: State, by: str) -> None:
     """Also hands the scheduler those that nothing is running, such as after a crash."""
-    lift = state.paused is not None or state.ended in OVER
-    if not (revive(journal, state, by, lift) and state.ended in OVER):
-        _ready(journal, check_open(state), by, lift=True)
+    if not revive(journal, state, by, lift=state.paused is not None):
+        check_open(state)
+    _ready(journal, state, by, lift=True)
+
+
+def is_held(journal: Journal, state: State) -> bool:
+    """Whether an operator has paused it, or a process above it."""
+    while state.paused != "operator" and state.parent:
+        state = journal.state(state.parent)
+    return state.paused == "operator"
 
 
 def revive(journal: Journal, state: State, by: str, lift: bool = False) -> bool:
     """Whether it has any descendants to go on."""
-    rows = [row for row in index.descendants(journal.store, state) if row.state not in OVER]
+    rows = index.descendants(journal.store, state)
+    parents, held = {row.parent for row in rows}, set[str]()
     for row in rows:
-        each = journal.state(row.pid)
-        _ready(journal, each, by, lift and each.paused == "tree")
-    return bool(rows)
+        if row.state not in OVER or row.pid in parents:
+            each = journal.state(row.pid)
+            if row.parent in held or each.paused not in (None, "tree"):
+                held.add(row.pid)
+            _ready(journal, each, by, lift and row.pid not in held)
+    return any(row.state not in OVER for row in rows)
 
 
 def _ready(journal: Journal, state: State, by: str, lift: bool) -> None:
@@ -87,12 +100,15 @@ def deliver(journal: Journal, state: State, message: Leaf, payload: bytes) -> No
     journal.append(state, {"kind": "mail", **message}, payload)
 
 
-def fork(journal: Journal, state: State, at: int | str | None, live: bool) -> str:
+def fork(
+    journal: Journal, state: State, at: int | str | None, live: bool, parent: State | None = None
+) -> str:
     if reason := judge.shortage(journal.account(state), "processes"):
         raise BudgetExceeded(f"A fork counts as a process. {reason}")
     leaf: Leaf = {"kind": "fork", "source": state.pid, "root": state.root, "cut": cut_of(state, at)}
     leaf |= {"policy": state.policy_digest, "charges": {"processes": 1}}
     leaf |= {"restrictions": [*state.restrictions]} | ({"live": 1} if live else {})
+    leaf |= {"parent": parent.pid, "top": parent.top} if parent else {}
     return journal.create(leaf, freeze(state.policy_path)).pid
 
 

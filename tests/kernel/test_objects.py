@@ -285,3 +285,15 @@ async def test_files_move_in_and_out_under_both_kinds_of_grant(open_kernel, writ
         with pytest.raises(ValueError, match="no object"):
             await memory.to_file("notes/absent", "a")
     kernel.verify()
+
+
+def test_a_fork_that_a_supervisor_makes_writes_apart(kernel, child, image):
+    child("await proc.memory.put('notes/who', proc.pid)", "grants: [{op: memory.write}]")
+    body = """
+        await proc.wait(first := await proc.spawn("worker"))
+        await proc.resume(fork := await proc.fork(first, at=0))
+        await proc.wait(fork)
+        return first == await proc.memory.get("notes/who")
+    """
+    grants = "grants: [{op: [spawn, supervise, memory.read, memory.write]}]"
+    assert kernel.run(image(body, grants)).result is True

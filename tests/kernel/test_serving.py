@@ -7,6 +7,7 @@ import pytest
 
 from libos import limits
 from libos.kernel.run import Run
+from libos.kernel.scheduler import Pool
 
 SPAWN = {"op": "spawn", "target": "*"}
 
@@ -125,3 +126,43 @@ def test_the_emergency_stop_first_ends_all_that_could_move(kernel, child, image,
     assert killed[:4] == [asleep[0].pid, asleep[2].pid, *asleep[2].children, live.pid]
     assert (len(killed), kernel.ps()) == (7, [])
     kernel.verify()
+
+
+async def test_a_call_that_a_pause_overtook_in_line_goes_on_after_eviction(
+    served, kernel, image, monkeypatch, folder
+):
+    monkeypatch.setattr("libos.kernel.callers.QUICK_THREADS", 0)
+    monkeypatch.setattr("libos.kernel.turns.pools", {("threads", 0): Pool(1)})
+    tools = "def hold():\n    while not os.path.exists('go'): time.sleep(0.005)"
+    body = "await asyncio.gather(proc.call('hold'), proc.call('hold'))"
+    pid = kernel.start(image(body, tools=tools), detach=True)
+    while kernel.show(pid).steps < 2:
+        await asyncio.sleep(0.005)
+    await asyncio.sleep(0.05)
+    kernel.pause(pid)
+    await asyncio.sleep(0.05)
+    (folder / "go").touch()
+    await reaches(kernel, pid, "paused")
+    kernel.unpause(pid)
+    await reaches(kernel, pid, "done")
+
+
+async def test_eviction_undoes_no_cancellation(served, kernel, image):
+    body = """
+        async def early():
+            try:
+                return await asyncio.wait_for(proc.recv(), 0.01)
+            except TimeoutError:
+                return "none"
+        return await asyncio.gather(early(), proc.ask("?"))
+    """
+    pid = kernel.start(image(body, "grants: [{op: ask}]"), detach=True)
+    (request,) = (await reaches(kernel, pid, "waiting")).requests
+    kernel.send(pid, "late")
+    kernel.answer(request.id, "yes")
+    assert (await reaches(kernel, pid, "done")).result == ["none", "yes"]
+
+
+async def test_work_under_a_timeout_is_not_taken_for_waiting(served, kernel, image):
+    body = "async with proc.timeout(20):\n    await asyncio.sleep(0.15)"
+    await reaches(kernel, kernel.start(image(body), detach=True), "done")

@@ -325,3 +325,64 @@ def test_an_embedded_kernel_reloads_its_policy_and_keeps_the_last_valid_one(
             time.sleep(0.21)
             with pytest.raises(libos.Denied):
                 proc.call_sync("pay", to="x", amount=1)
+
+
+async def test_no_supervisor_lifts_an_operators_pause_from_above_or_below(kernel, child):
+    body = """
+        if goal:
+            await proc.spawn("worker", goal[1:], grants=[{"op": "spawn"}])
+        if goal != "a":
+            await proc.recv()
+    """
+    top = (await kernel.run_async(child(body, f"grants: {[SPAWN]}"), "ba")).pid
+    _, done, leaf = (each.pid for each in kernel.ps(all=True))
+    async with kernel.attach("guard", grants=[SUPERVISE]) as proc:
+        await proc.pause(leaf)
+        kernel.pause(done)
+        for order in (proc.resume(done), proc.resume(leaf), proc.fork(leaf)):
+            with pytest.raises(libos.ProcessError, match="Only an operator"):
+                await order
+        kernel.unpause(leaf)
+        kernel.pause(done)
+        await proc.pause(top)
+        await proc.resume(top)
+    assert [kernel.show(pid).state for pid in (top, leaf)] == ["waiting", "paused"]
+    assert (await kernel.resume_async(done)).state == "done"
+    assert kernel.show(leaf).state == "waiting"
+
+
+def test_a_fork_that_a_tree_makes_dies_with_it_and_stays_a_rehearsal(kernel, child, image):
+    send = {"op": "send"}
+    child("await proc.send(proc.parent, proc.pid); await proc.recv()", f"grants: {[send]}")
+    body = """
+        await proc.spawn("worker")
+        fork = await proc.fork(await proc.recv(), at=0)
+        await proc.resume(fork)
+        await proc.wait(fork)
+    """
+    report = kernel.run(image(body, f"grants: {[SPAWN, SUPERVISE, send]}"))
+    assert [it.rules for it in kernel.approvals()] == [["fork-rehearsal"]]
+    assert (len(kernel.kill(report.pid)), kernel.ps()) == (3, [])
+    kernel.verify()
+
+
+def test_a_fork_of_a_program_that_used_its_pid_goes_on_under_its_own(kernel, image):
+    pid = kernel.run(image("await proc.checkpoint('p' + proc.pid); return proc.pid")).pid
+    fork = kernel.fork(pid, at=1)
+    assert kernel.resume(fork).result == kernel.replay(fork).result == fork
+
+
+def test_any_exception_fails_a_program_and_restart_leaves_a_task_group(kernel, image):
+    body = """
+        if not goal:
+            async with asyncio.TaskGroup():
+                await proc.restart("again")
+        raise BaseException(goal)
+    """
+    assert kernel.run(image(body)).error == "BaseException: again"
+
+
+def test_a_depth_budget_can_be_above_the_default(kernel, child, monkeypatch):
+    monkeypatch.setattr("libos.limits.TREE_DEPTH", 1)
+    kernel.run(child("await proc.spawn('worker')", f"grants: {[SPAWN]}\nbudget: {{depth: 3}}"))
+    assert len(kernel.ps(all=True)) == 4

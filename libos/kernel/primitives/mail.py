@@ -23,7 +23,7 @@ class Addressed(Call):
             self.other = trees.addressed(self.run.journal, state, self.target)
         except BadInput as error:
             raise InvalidCall(str(error)) from None
-        self.outward = self.effect == INTERNAL and self.other.top != state.top
+        self.outward = self.effect == INTERNAL and self.other.fork != state.fork
         return [Action(self.op, self.other.spec["name"], self.args)]
 
     def annotate(self, actions: list[Action], notes: Leaf) -> None:

@@ -133,7 +133,7 @@ class Spawn(Call):
         leaf |= {"budget": _inherit(self._budget, journal.account(state).budget)}
         leaf |= {"charges": {"processes": 1}, "spawned": self.number}
         marks = {"tree": state.tree, "paused": state.paused and "tree"}
-        marks["rehearsal"] = "fork" if state.rehearsal else None
+        marks |= {"fork": state.fork, "rehearsal": state.fork if state.rehearsal else None}
         child = journal.create(leaf | {key: mark for key, mark in marks.items() if mark}, payload)
         process = process_for(journal, child, run.policy, secrets, loaded, tools)
         process.run.images, process.run.references = run.images, run.references | loaded.references
@@ -145,8 +145,8 @@ class Spawn(Call):
 
 def _check_depth(account: Account) -> None:
     for each in account.lineage():
-        if account.depth - each.depth >= each.budget.get("depth", limits.TREE_DEPTH):
-            most = each.budget.get("depth", limits.TREE_DEPTH)
+        most = each.budget.get("depth", None if each.above else limits.TREE_DEPTH)
+        if most is not None and account.depth - each.depth >= most:
             raise BudgetExceeded(f"The budget allows children only {most} levels deep.")
 
 

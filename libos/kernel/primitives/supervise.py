@@ -3,15 +3,17 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from libos import limits
 from libos.errors import BadInput, ProcessError
 from libos.kernel import trees
 from libos.kernel.dispatcher import dispatcher_of
-from libos.kernel.history import READ
+from libos.kernel.history import READ, Step
 from libos.kernel.primitives.mail import Addressed
 from libos.kernel.reports import report_step
+from libos.kernel.state import State
 
 _LIFTED = (None, "supervisor", "fork")  # the pauses that aren't left to an operator
 
@@ -24,8 +26,10 @@ class Order(Addressed):
         journal.make_durable()
         try:
             match self.args["do"]:
+                case "fork" | "resume" if other.ended == "killed" or trees.is_held(journal, other):
+                    raise BadInput(f"Only an operator can let {other.pid} go on.")
                 case "fork":
-                    return trees.fork(journal, other, self.args["at"], live=False)
+                    return self._fork(self.run.state())
                 case "kill":
                     trees.kill(journal, other, by)
                 case "pause" if other.paused in _LIFTED:
@@ -39,6 +43,13 @@ class Order(Addressed):
         except BadInput as error:
             raise ProcessError(str(error)) from None
         return None
+
+    def _fork(self, state: State) -> str:
+        """One on its own family's budget is its child, and so is stopped with it."""
+        parent = state if state.root == self.other.root else None
+        pid = trees.fork(self.run.journal, self.other, self.args["at"], False, parent)
+        self.extras |= {"child": pid} if parent else {}
+        return pid
 
 
 class Follow(Addressed):
@@ -64,9 +75,15 @@ class Follow(Addressed):
     def _look(self, tell: Any, _: None) -> dict[str, Any] | None:
         journal, after = self.run.journal, self.args["after"]
         state = journal.state(self.other.pid)
-        changed = state.changed_after(after)[: limits.FOLLOWED_STEPS]
+        # Its own following is left out, or two that follow each other would never stop.
+        news = (it for it in state.changed_after(after) if not _is_following(it[1]))
+        changed = [*islice(news, limits.FOLLOWED_STEPS)]
         if not (changed or state.ended):
             journal.followers.setdefault(state.pid, set()).add(tell)
             return None
         steps = [vars(report_step(state, step)) for _, step in changed]
         return {"pid": state.pid, "steps": steps, "after": changed[-1][0] if changed else None}
+
+
+def _is_following(step: Step) -> bool:
+    return step.op == "supervise" and step.effect == READ
