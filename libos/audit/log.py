@@ -17,6 +17,7 @@ from libos.audit.records import NO_SEAL, SALT, Leaf, Records
 from libos.audit.store import FORMAT, Store
 
 PAGE = 1000  # records read at a time
+_LAST = "SELECT position, mac FROM records ORDER BY position DESC LIMIT 1"
 _FROM = f"""SELECT position, CAST(leaf AS BLOB), mac, node FROM records
     WHERE position >= ? ORDER BY position LIMIT {PAGE}"""
 
@@ -69,6 +70,9 @@ class Log(Records):
         for _ in self.catch_up():
             pass
 
+    def is_current(self) -> bool:
+        return self.store.query(_LAST) == [(self.tree.size - 1, self._seal)]
+
     def catch_up(self) -> Iterator[tuple[int, Leaf]]:
         """Check and take in what other writers have appended."""
         tree = self.tree
@@ -104,8 +108,7 @@ class Log(Records):
             self._rows = []
         if sign and self.signed < self.tree.size:
             note = self.key.signer.sign_head(self.tree.size, self.tree.root())
-            sql = "INSERT INTO head VALUES (1, ?) ON CONFLICT (one) DO UPDATE SET note = ?1"
-            self.store.write(sql, ((note,),))
+            self.store.write("REPLACE INTO head VALUES (1, ?)", ((note,),))
             self.signed = self.tree.size
 
     def mark(self) -> tuple[int, list[bytes], bytes, int]:

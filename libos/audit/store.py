@@ -58,7 +58,7 @@ class Store:
         self.lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         self._files = ExitStack()
-        self._writing = False
+        self._writing = self.syncing = False
         self._unsynced: OSError | None = None
         with _forking:
             _stores.add(self)
@@ -174,18 +174,35 @@ class Store:
         with self.lock:
             if self._db is None:
                 self._connect()
-            try:
-                if sys.platform == "darwin":
-                    fcntl.fcntl(self._wal, fcntl.F_FULLFSYNC)
-                else:
-                    os.fdatasync(self._wal)
-                if self._folder is not None:  # the write-ahead file may be new
+            self._sync(self._wal)
+
+    def sync_later(self, stack: ExitStack) -> None:
+        """Sync when `stack` closes, which needs no lock and so holds up no other thread.
+
+        It gets a descriptor of its own, as a failure is reported once to each.
+        """
+        try:
+            wal = _open(stack, self.home / f"{DATABASE}-wal", os.O_RDONLY)
+        except OSError as error:
+            raise self._explain(error) from error
+        self.syncing = True
+        stack.callback(setattr, self, "syncing", False)
+        stack.callback(self._sync, wal)
+
+    def _sync(self, wal: int) -> None:
+        try:
+            if sys.platform == "darwin":
+                fcntl.fcntl(wal, fcntl.F_FULLFSYNC)
+            else:
+                os.fdatasync(wal)
+            with self.lock:
+                if self._db and self._folder is not None:  # the write-ahead file may be new
                     os.fsync(self._folder)
                     self._folder = None
-            except OSError as error:
-                # The system may have dropped the pages, and a second sync would not say so.
-                self._unsynced = error
-                raise self._explain(error) from error
+        except OSError as error:
+            # The system may have dropped the pages, and a second sync would not say so.
+            self._unsynced = error
+            raise self._explain(error) from error
 
     def blob(self, digest: str) -> bytes:
         rows = self.query("SELECT CAST(data AS BLOB) FROM blobs WHERE digest = ?", (digest,))

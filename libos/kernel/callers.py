@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from inspect import isawaitable
 from typing import Any, TypeVar
 
 from libos import limits
@@ -40,7 +39,7 @@ def _attempt(call: Call) -> None:
         outer = current.set(call)
         try:
             value = call.perform()
-            call.succeed(_await_here(value, call) if isawaitable(value) else value)
+            call.succeed(_await_here(value, call) if hasattr(type(value), "__await__") else value)
         except BaseException as error:
             call.fail(error)
         finally:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -93,30 +93,35 @@ class Source:
         return spec, loaded, lent | loaded.tools
 
 
-def _own(run: Run) -> Path:
+@lru_cache(maxsize=256)
+def _places(own: str, written: str = "") -> tuple[Path, Path, Path]:
+    folder = Path(own if os.path.isdir(own) else os.path.dirname(own))
+    return Path(own), folder, Path(os.path.abspath(folder / written))
+
+
+def _own(run: Run) -> str:
     """The file of the nearest image that the operator wrote or, with none, a folder."""
-    return Path(run.spec["image"]["path"]) if run.spec["image"] else Path.cwd()
+    return run.spec["image"]["path"] if run.spec["image"] else os.getcwd()
 
 
 def folder_of(run: Run) -> Path:
     """Where the images that it names are."""
-    return own if (own := _own(run)).is_dir() else own.parent
+    return _places(_own(run))[1]
 
 
 def find(run: Run, state: State, image: str | Mapping[str, Any]) -> Source:
     """A mapping; a path from the parent's own image; or the name of a NAME.yaml beside that,
     or else of a registered image."""
-    own, folder = _own(run), folder_of(run)
     if isinstance(image, Mapping):
-        return _cached(run, repr(image), lambda: _written(image, "agent", own))
+        return _cached(run, repr(image), lambda: _written(image, "agent", Path(_own(run))))
     written = image if image.endswith((".yaml", ".yml")) else f"{image}.yaml"
-    path = Path(os.path.abspath(folder / written))
+    own, folder, path = _places(_own(run), written)
     if (entry := registry.entries(state, "image").get(image)) and not path.exists():
         return find(run, state, {**entry.args["image"], "name": image})
     if own == folder and written != image:  # a model gives names, and this folder may be anyone's
         raise BadInput(f"No image {image} is registered. For a file, write {written}.")
-    text = _on_branch(run, state, str(path) if path.exists() else written)
-    if text is not None and not (path.exists() and text == path.read_bytes()):
+    text = run.workspace and _on_branch(run, state, str(path) if path.exists() else written)
+    if text and not (path.exists() and text == path.read_bytes()):
         return _cached(
             run, (written, text), lambda: _written(text.decode("utf-8-sig"), written, own)
         )

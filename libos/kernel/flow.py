@@ -42,6 +42,7 @@ async def make(call: Call, caller: Caller) -> Any:
                         raise call.cause
                     if call.outcome is None:
                         call.again()
+            run.unclaimed.discard(call.number)
             if scope.moves != entered or len(scope.calls) > 1:
                 await caller.take_turn(scope)
             if run.progress and (why := run.progress.note(call)):

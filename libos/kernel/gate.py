@@ -262,4 +262,3 @@ def _conclude(call: Call, state: State) -> None:
     value, notes = thaw(ending)
     call.outcome = call.extras.get("error"), value, notes
     call.run.leave(call)
-    call.run.unclaimed.discard(call.number)

@@ -7,7 +7,7 @@ A call that changes no state leaves its row alone, which halves the pages that i
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -77,11 +77,14 @@ def update(store: Store, states: Collection[State]) -> None:
             state.requests_changed = False
 
 
-def advance(store: Store, before: int, after: int) -> None:
-    """The log has grown from one size to the other."""
-    if before // STRIDE != after // STRIDE:
-        latest = store.query(_LATEST.format("?"), (before // STRIDE * STRIDE,))
+def advance(store: Store, since: int, written: Iterable[State] | None) -> None:
+    """The log has passed a stride. `written` is all that have records since the one before."""
+    if written is None:  # not known, as another writer has had a part in it
+        latest = store.query(_LATEST.format("?"), (since // STRIDE * STRIDE,))
         store.write("UPDATE processes SET last = ?, steps = max(steps, ?) WHERE pid = ?", latest)
+    else:
+        rows = [(state.last, len(state.steps), state.first) for state in written]
+        store.write("UPDATE processes SET last = ?, steps = ? WHERE first = ?", rows)
 
 
 def listed(store: Store, where: str, *values: Any) -> list[Row]:

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,7 +26,6 @@ from libos.kernel.owners import Owners
 from libos.kernel.state import State, fold_state
 
 T = TypeVar("T")
-TICKER = "libos-journal"
 IDLE_STATES = 64  # kept folded after their last use, for sessions that come back
 LONG_HISTORY = 2000  # records; such states are the last to go
 
@@ -52,6 +51,7 @@ class Journal:
         self.dispatchers: dict[Any, Any] = {}  # by event loop, for attached processes' children
         self.types: dict[str, Any] = {}  # a cache of declared schemas, by digest
         self.opened = time.time_ns()
+        self.committed = 0  # how many records came before this transaction
         self.now = 0  # ms; one time for a whole transaction
         self.sync_seconds = 0.0  # a moving average
         self.clock = clock
@@ -59,6 +59,7 @@ class Journal:
         self._ledgers: dict[str, Ledger] = {}  # by root
         self._written: dict[str, State] = {}
         self._moved: set[State] = set()  # those of them whose row has to change
+        self._behind: dict[str, State] | None = None  # all whose row lags, if that is known
         self._watching: dict[str, Callable[[State], None]] = {}
         self._afterwards: list[Callable[[], object]] = []
         self._changed: set[str] = set()
@@ -74,25 +75,24 @@ class Journal:
         self.queue.append(job)
         with self.store.lock:
             if not job.done:
-                self.drain()
-        return self._result(job)  # type: ignore[no-any-return]
+                self._transact([self.queue.popleft() for _ in range(len(self.queue))], write=True)
+        if job.error:
+            raise job.error
+        return job.result  # type: ignore[no-any-return]
 
     def read(self, function: Callable[[Any], T], argument: Any = None) -> T:
         """Run a job that appends nothing, without holding up writers in other OS processes."""
         job = Job(function, argument)
         with self.store.lock:
             self._transact([job], write=False)
-        return self._result(job)  # type: ignore[no-any-return]
+        if job.error:
+            raise job.error
+        return job.result  # type: ignore[no-any-return]
 
     def unwatch(self, pid: str, watcher: Callable[[State], None]) -> None:
         with self.store.lock:
             if self.watchers.get(pid) == watcher:
                 del self.watchers[pid]
-
-    def _result(self, job: Job) -> Any:
-        if job.error:
-            raise job.error
-        return job.result
 
     def drain(self) -> None:
         """When this returns, every job that was queued before it has finished."""
@@ -110,19 +110,20 @@ class Journal:
         try:
             try:
                 store.begin(write)
-                for position, leaf in log.catch_up():
-                    self._fold(position, leaf)
-                self.now, size = int(self.clock() * 1000), log.tree.size
+                if not log.is_current():
+                    self._behind = None
+                    for position, leaf in log.catch_up():
+                        self._fold(position, leaf)
+                self.now, self.committed = int(self.clock() * 1000), log.tree.size
                 for job in jobs:
                     self._attempt(job)
                 log.flush(sign=self._durable)
-                index.advance(store, size, log.tree.size)
-                if self._moved:
-                    index.update(store, self._moved)
+                if self._written:
+                    self._index(self.committed)
                 store.commit()
             except BaseException:
                 log.rewind(mark)
-                self._states, self._ledgers = {}, {}
+                self._states, self._ledgers, self._behind = {}, {}, None
                 raise
             finally:
                 store.end()
@@ -142,6 +143,17 @@ class Journal:
             self._afterwards.clear()
             self._inside = self._durable = False
 
+    def _index(self, size: int) -> None:
+        if self._moved:
+            index.update(self.store, self._moved)
+        if self._behind is not None:
+            self._behind |= self._written
+            for state in self._moved:
+                del self._behind[state.pid]
+        if size // index.STRIDE != self.log.tree.size // index.STRIDE:
+            index.advance(self.store, size, None if self._behind is None else self._behind.values())
+            self._behind = {}
+
     def _attempt(self, job: Job) -> None:
         size, job.done = self.log.tree.size, True
         try:
@@ -155,15 +167,15 @@ class Journal:
         if self._durable:
             began = time.monotonic()
             self.store.sync()
-            if threading.current_thread().name != TICKER:  # which syncs many records at a time
-                self.sync_seconds += (time.monotonic() - began - self.sync_seconds) / 4
+            self.sync_seconds += (time.monotonic() - began - self.sync_seconds) / 4
             self._unsynced_since = None
         elif self._written and self._unsynced_since is None:
             self._unsynced_since = time.monotonic()
-        self.watchers.update(self._watching)
+        if self._watching:
+            self.watchers.update(self._watching)
         if not self._ticking and (self.watchers or self._unsynced_since):
             self._ticking = True
-            threading.Thread(target=self._tick, name=TICKER, daemon=True).start()
+            threading.Thread(target=self._tick, name="libos-journal", daemon=True).start()
         while self._changed:
             pid = self._changed.pop()
             if pid in self.watchers:
@@ -191,9 +203,12 @@ class Journal:
             overdue = since and time.monotonic() - since > limits.TICK_SECONDS / 2
             if seen != (seen := self._transactions) and not overdue:
                 continue  # callers are doing all this themselves, and would have to wait for it
-            with self.store.lock, suppress(StoreError):  # the next caller meets the error too
+            # The next caller meets an error too. The sync runs last, once the lock is free.
+            with suppress(StoreError), ExitStack() as afterwards, self.store.lock:
                 if self._unsynced_since:
-                    self.write(self.make_durable)
+                    self.write(lambda _: self.log.flush(sign=True))
+                    self.store.sync_later(afterwards)
+                    self._unsynced_since = None
                 elif self.queue:  # left by an event loop that has stopped, or is busy
                     self.drain()
                 elif self.watchers:
@@ -206,7 +221,7 @@ class Journal:
     def close(self) -> None:
         with self.store.lock:
             try:
-                if self._unsynced_since:
+                if self._unsynced_since or self.store.syncing:
                     self.write(self.make_durable)
             finally:
                 self._unsynced_since = None

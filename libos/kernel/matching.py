@@ -1,11 +1,16 @@
 """Which step a live call already has, if any. Each function here is part of a job."""
 
+from typing import TYPE_CHECKING
+
 from libos.audit.values import freeze
 from libos.errors import BadInput, Stopped
 from libos.kernel.call import Call
 from libos.kernel.history import ENDED, RUNNING, Step, is_retried
 from libos.kernel.recorded import Recorded, identity_of
 from libos.kernel.state import State
+
+if TYPE_CHECKING:
+    from libos.kernel.run import Run
 
 
 def recall(call: Call, state: State, step: Step) -> None:
@@ -36,10 +41,9 @@ def rejoin(call: Call, state: State) -> Step | None:
         step = state.steps[call.number - 1]
     elif call.key is not None:
         step = keyed_step(call, state)
-    elif unclaimed := call.run.unclaimed:
-        unclaimed.intersection_update([number for number in unclaimed if number in state.open])
+    elif call.run.unclaimed and (unclaimed := _unclaimed(call.run, state)):
         identity, parent = call.identity(), call.parent.number if call.parent else 0
-        for other in map(state.open.__getitem__, sorted(unclaimed)):
+        for other in unclaimed:
             free = other.number not in claimed and not other.cancelled and other.parent == parent
             if free and identity_of(state, other) == identity:
                 step = other
@@ -54,6 +58,18 @@ def rejoin(call: Call, state: State) -> Step | None:
         if step.status is RUNNING:  # its outcome could not be written
             call.run.journal.append(state, {"kind": "interrupt", "step": step.number}, freeze(""))
     return step
+
+
+def _unclaimed(run: "Run", state: State) -> list[Step]:
+    """One that has ended in this very transaction is remembered, as that may yet fail."""
+    steps = [
+        state.steps[number - 1] for number in sorted(run.unclaimed) if number <= len(state.steps)
+    ]
+    over = (step for step in steps if step.status is ENDED)
+    run.unclaimed -= {
+        step.number for step in over if (step.outcome or step.order or 0) < run.journal.committed
+    }
+    return [step for step in steps if step.status is not ENDED]
 
 
 def hold(call: Call, step: Step) -> None:

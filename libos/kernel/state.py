@@ -100,7 +100,7 @@ class State(History):
         self.applied = []
         self.eras.append((position, self.pid))
         self.pid, self.source = leaf["pid"], leaf["source"]
-        self.first, self.started, self.top = position, leaf["time"], leaf.get("top", leaf["pid"])
+        self.first, self.started, self.top = position, leaf["time"], leaf.get("top") or self.pid
         self.owner = self.ended = self.ending = self.rest = None
         self.parent = leaf.get("parent")
         for at in sorted({*leaf["restrictions"]} - {*self.restrictions}):

@@ -156,13 +156,13 @@ async def test_a_key_runs_its_action_once(kernel, pay, paid):
 @pytest.fixture
 def syncs(home, monkeypatch):
     """The kinds of the records that the database had at each real sync."""
-    seen, sync = [], Store.sync
+    seen, sync = [], Store._sync
 
-    def spy(store):
-        sync(store)
+    def spy(store, wal):
+        sync(store, wal)
         seen.append([k for (k,) in store.query("SELECT leaf ->> 'kind' FROM records")])
 
-    monkeypatch.setattr(Store, "sync", spy)
+    monkeypatch.setattr(Store, "_sync", spy)
     return seen
 
 
@@ -275,3 +275,25 @@ def test_a_timeout_is_unknown_after_a_refusal_and_inside_a_group(kernel, name):
         with pytest.raises(libos.Deferred):
             proc.call_sync(name)
     assert [request.kind for request in kernel.approvals()] == ["unknown"]
+
+
+async def test_an_outcome_lost_along_with_another_calls_intent_is_not_repeated(kernel, fill_disk):
+    frees, started = [], asyncio.Event()
+
+    async def send():
+        frees.append(fill_disk())
+        started.set()
+
+    async def other():
+        await started.wait()
+        await proc.now()
+
+    async with kernel.attach("a", [send], on_defer="raise") as proc:
+        errors = await asyncio.gather(proc.call("send"), other(), return_exceptions=True)
+        frees[0]()
+        assert [type(error) for error in errors] == [libos.StoreError] * 2
+        try:
+            with pytest.raises(libos.Deferred, match="may or may not"):
+                await proc.call("send")
+        finally:
+            frees[-1]()
