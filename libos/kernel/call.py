@@ -35,6 +35,7 @@ class Call:
     op: str
     effect = READ
     judged = True  # needs a grant and the policy's consent
+    charged = False  # counts against the budget, even if it is not judged
     leaves = False  # runs host code or leaves the machine, so its intent is synced first
     is_async = False  # `perform` gives an awaitable at once; otherwise it needs a thread
     outlives = False  # even if it is aborted, it has something to put on record

@@ -72,6 +72,10 @@ class Source:
             known = [*parent.tools, *registry.entries(state, "tool")]
             if missing := [name for name in self.image.tools if name not in known]:
                 raise BadInput(f"tools: {unknown('tool', missing[0], known)}")
+            for name, entry in registry.entries(state, "tool").items():
+                language = entry.args["language"]
+                if name in self.image.tools and not registry.covered(grants, "code", language):
+                    raise BadInput(f"tools: {name} is code, so grant `code` for {language} too.")
         lent = {
             name: tool
             for name, tool in parent.tools.items()
@@ -83,6 +87,7 @@ class Source:
         if self.written:
             kept = ("sandbox", "limits")
             spec["enclosure"] = {k: v for k, v in above["enclosure"].items() if k in kept}
+        spec["enclosure"] |= enclosure.handed_down(above["enclosure"])
         spec["settings"] = above["settings"] | spec["settings"]
         spec |= {name: above[name] for name in ("context", "workspace", "aliases", "born")}
         spec |= {"parent": parent.pid, "session": False, "grants_left_out": False}

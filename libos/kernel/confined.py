@@ -1,6 +1,7 @@
 """A process as a registered tool holds it, if the tool lists the grants that it needs."""
 
 from collections.abc import Coroutine
+from copy import copy
 from typing import Any
 
 from libos.capabilities.action import Action
@@ -20,6 +21,9 @@ class Confined(Process):
             *getattr(caller, "bounds", ()),
             (tool, grants),
         ]
+
+    def _twin(self) -> Process:
+        return copy(self)
 
     def _make(self, call: Call) -> Coroutine[Any, Any, Any]:
         asked = call.actions

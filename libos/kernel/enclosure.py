@@ -101,4 +101,11 @@ def check_present(enclosure: Mapping[str, Any]) -> secrets.Secrets:
         from libos.sandbox.container.view import exposable
 
         exposable(Path(path))
-    return secrets.Secrets(enclosure["secrets"]) if "secrets" in enclosure else secrets.NONE
+    own, others = enclosure.get("secrets", {}), enclosure.get("ancestors", ())
+    return secrets.Secrets(own, others=others) if own or others else secrets.NONE
+
+
+def handed_down(enclosure: Mapping[str, Any]) -> dict[str, Any]:
+    """A child can meet its ancestors' secrets in a file or a lent tool's result."""
+    every = [*enclosure.get("ancestors", ()), *filter(None, [enclosure.get("secrets")])]
+    return {"ancestors": every} if every else {}

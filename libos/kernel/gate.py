@@ -63,7 +63,7 @@ def admit(call: Call) -> None:
     if ruling.verdict == "defer":
         approvals.attach(call, state, step, actions, ruling, leaf, notes)
     runs = ruling.verdict == "permit" or "approval" in leaf
-    if runs and call.judged:
+    if runs and (call.judged or call.charged):
         _charge(leaf, ruling, step)
     payload = pair(call.pack(state, leaf, notes), freeze(notes, "The call"))
     if call.deadline or call.clamped:
@@ -171,7 +171,8 @@ def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ru
         actions = call.actions(state)
         if not call.judged:
             late = call.op in _WAITS and _out_of_time(call, run.journal.account(state))
-            return actions, late or _FREE
+            short = call.charged and _short(call, run.journal.account(state), step)
+            return actions, late or short or _FREE
         account = run.journal.account(state)
         authority = run.authority(state, account, step.uses if step else None)
         if len(actions) == 1:
@@ -193,10 +194,13 @@ def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ru
     if state.requests and call.effect == EXTERNAL and _has_unknown_twin(actions[0], state):
         ruling = judge.defer(ruling, judge.TWIN)
     if account.budget or account.above:
-        paid = step and step.uses is not None
-        short = _out_of_time(call, account) or (not paid and judge.over_budget(account, call.op))
-        ruling = short or call.afford(account) or ruling
+        ruling = _short(call, account, step) or call.afford(account) or ruling
     return actions, ruling
+
+
+def _short(call: Call, account: Account, step: Step | None) -> Ruling | None:
+    paid = step and step.uses is not None
+    return _out_of_time(call, account) or (None if paid else judge.over_budget(account, call.op))
 
 
 def _out_of_time(call: Call, account: Account) -> Ruling | None:

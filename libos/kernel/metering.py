@@ -73,7 +73,8 @@ class Meter:
                 return Ruling("deny", [], reason, "budget")
         elif account.left("tokens", False) == inf:
             return None
-        asked = [it for it in map(self._options.get, _CAPS) if type(it) is int and 0 < it < 2**40]
+        given = map(self._options.get, _CAPS)
+        asked = [int(it) for it in given if isinstance(it, int | float) and 1 <= it < 2**40]
         longest = self._fitting(account, min(asked, default=REPLY_TOKENS), held=False)
         self._cap = self._fitting(account, longest, held=True) if longest else 0
         if self._cap < longest and not call.hurried:

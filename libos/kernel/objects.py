@@ -100,14 +100,13 @@ def _opening(journal: Journal, pid: str) -> Leaf:
 
 
 def check_type(journal: Journal, state: State, key: str, value: Any) -> None:
-    """A writer is bound by its own schemas, and by the latest that the store has for a pattern."""
+    """A writer is bound by the latest schemas for each pattern, among its own and the store's."""
     binding = _matching(state.spec["settings"].get("schemas", {}), key)
     if "/" in key:
         declared = [pair for each in _declared(journal) for pair in _matching(each, key)]
-        for pattern, schema in declared:
-            latest = max(other.get("version", 1) for its, other in declared if its == pattern)
-            if schema.get("version", 1) == latest and (pattern, schema) not in binding:
-                binding.append((pattern, schema))
+        binding += [pair for pair in declared if pair not in binding]
+        versions = sorted((pattern, schema.get("version", 1)) for pattern, schema in binding)
+        binding = [it for it in binding if it[1].get("version", 1) == dict(versions)[it[0]]]
     for pattern, schema in binding:
         from libos.memory.schemas import misfit
 

@@ -95,15 +95,18 @@ class Process(Extensions):
             raise BadInput(f"A key is a string that names one action, not {key!r}.")
         return self._with_key(key)
 
+    def _twin(self) -> "Process":
+        return Process(self.run)
+
     def _with_key(self, key: str | None) -> "Process":
-        process = Process(self.run)
+        process = self._twin()
         process._key, process._within = key, self._within
         return process
 
     def inside(self, call: Call) -> "Process":
         """For a tool, whose calls are its own from whichever thread it makes them."""
-        process = Process(self.run)
-        process._within = call
+        process = self._twin()
+        process._key, process._within = None, call
         return process
 
     def _make(self, call: Call) -> Coroutine[Any, Any, Any]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 _NEWS = ("recv", "wait", "ask")
+_OWN = ("memory.read", "memory.write", "skill")  # some need no grant, but all are work
 _NOISE = ("peak", "headers")  # of a command's or a request's result; they differ every time
 
 
@@ -25,20 +26,30 @@ class Progress:
         self._counts: dict[int, int] = {}  # since the last call that was new
         self._names: dict[int, str] = {}
         self._turn: set[int] = set()
+        self._asked: tuple[int, str] | None = None  # the last reply's calls, if none has counted
         self._set: int | None = None  # the `repeats` budget, as last read. -1 if there is none
 
     def note(self, call: "Call") -> str | None:
         """Why the process should be paused, if it should."""
         kind, value, _ = call.outcome or (None, {}, None)
+        if call.op in _NEWS and kind != "InvalidCall":  # waiting in vain is no loop either
+            self._asked = None
         if call.op in _NEWS and kind is None:
             self._afresh()
             return None
-        if not call.judged:
+        if not (call.judged or call.op in _OWN):
             return None
         if call.op == "model" and kind is None and "tool_calls" in value["message"]:
+            # It is the calls that it asks for that tell, unless none of the last turn's did.
             self._turn.clear()
-            return None  # it is the calls that it asks for that tell
-        mark = _fingerprint(call, kind, value)
+            asked = [each["function"] for each in value["message"]["tool_calls"]]
+            idle, self._asked = self._asked, (hash(freeze(asked)), asked[0]["name"])
+            return self._count(call, *idle) if idle and self._by_turns else None
+        self._asked = None
+        mark = _fingerprint(call, kind, value, self._by_turns)
+        return self._count(call, mark, f"{call.op} {call.target[:80]!r}")
+
+    def _count(self, call: "Call", mark: int, name: str) -> str | None:
         if mark not in self._known:
             if len(self._known) >= limits.REMEMBERED_CALLS:
                 self._known.clear()
@@ -50,7 +61,7 @@ class Progress:
         if self._by_turns:
             self._turn.add(mark)
         count = self._counts[mark] = self._counts.get(mark, 0) + 1
-        self._names[mark] = f"{call.op} {call.target[:80]!r}"
+        self._names[mark] = name[:100]
         if self._set is not None and not 0 < self._limit(call) <= count:
             return None
         self._set = call.run.journal.read(_budgeted, call)  # an operator may have raised it
@@ -80,10 +91,13 @@ class Progress:
         )
 
 
-def _fingerprint(call: "Call", kind: str | None, value: Any) -> int:
+def _fingerprint(call: "Call", kind: str | None, value: Any, by_turns: bool) -> int:
     asked = call.frozen
     if call.op == "model":
-        asked, value = b"".join(call.args["messages"][-1:]), kind or value["message"]
+        messages = call.args["messages"][-1:] if by_turns else call.args["messages"]
+        asked, value = b"".join(messages), kind or value["message"]
+    elif call.op == "memory.write":
+        value = None  # a new version of the same value
     elif call.op in ("exec", "net") and isinstance(value, dict):
         value = {key: item for key, item in value.items() if key not in _NOISE}
     tree = call.run.journal.read(_tree_after, call) if call.op == "exec" else None

@@ -33,18 +33,23 @@ def setting_problems(key: str, value: Any) -> Iterator[Problem]:
             yield (at,), "must be the path of a folder, as text"
 
 
-def discover(folders: Iterable[str]) -> dict[str, Skill]:
-    """Each folder is a skill, or holds some."""
+def discover(folders: Iterable[str], strict: bool = True) -> dict[str, Skill]:
+    """Each folder is a skill, or holds some. Unless `strict`, one that is broken is left out."""
     skills: dict[str, Skill] = {}
     for listed in map(Path, map(os.path.abspath, folders)):
         own = listed / "SKILL.md"
         files = [own] if own.is_file() else sorted(listed.glob("*/SKILL.md"))
-        if not files:
+        if strict and not files:
             raise BadInput(f"There is no SKILL.md in {listed} or in a folder just below it.")
         if len(skills) + len(files) > limits.SKILLS:
             raise BadInput(f"{listed} makes more than {limits.SKILLS} skills. List fewer.")
         for file in files:
-            skill = Skill(file.parent.resolve(), _description(file))
+            try:
+                skill = Skill(file.parent.resolve(), _description(file))
+            except BadInput:
+                if strict:
+                    raise
+                continue
             if skills.setdefault(file.parent.name, skill) != skill:
                 raise BadInput(f"Two skills are named {file.parent.name}. Rename one.")
     return skills
@@ -76,6 +81,21 @@ def _text(file: Path) -> str:
     return read_text(file)
 
 
+def available(call: Call) -> dict[str, Skill]:
+    skills = discover(call.run.spec["settings"].get("skills", ()), strict=False)
+    return {name: it for name, it in skills.items() if not _ruled_out(call, it.folder / "SKILL.md")}
+
+
+def _ruled_out(call: Call, file: Path) -> bool:
+    """A skill needs no permit, but a rule against reading a file of the workspace holds."""
+    run = call.run
+    if not (run.workspace and file.is_relative_to(run.workspace)):
+        return False
+    action = Action("fs.read", str(file.relative_to(run.workspace)), {"do": "read"})
+    verdict, rules, _ = run.policy.decide(action, run.spec["context"], now=call.step.time)
+    return verdict != "permit" and bool(rules)
+
+
 class ReadSkill(Call):
     """The operator listed the folder, so this needs no grant. Without a `path`, it lists files."""
 
@@ -88,7 +108,7 @@ class ReadSkill(Call):
         return super().actions(state)
 
     def perform(self) -> str | list[str]:
-        skills = discover(self.run.spec["settings"].get("skills", ()))
+        skills = available(self)
         if self.target not in skills:
             raise InvalidCall(unknown("skill", self.target, skills))
         folder, path = skills[self.target].folder, self.args.get("path")
@@ -109,16 +129,7 @@ class ReadSkill(Call):
             or any(map(real.is_relative_to, self.run.protected.private))
             or Policy.permissive().decide(Action("fs.read", str(inside))).verdict != "permit"
         )
-        return None if barred or self._ruled_out(real) else real
-
-    def _ruled_out(self, file: Path) -> bool:
-        """A skill needs no permit, but a rule against reading a file of the workspace holds."""
-        run = self.run
-        if not (run.workspace and file.is_relative_to(run.workspace)):
-            return False
-        action = Action("fs.read", str(file.relative_to(run.workspace)), {"do": "read"})
-        verdict, rules, _ = run.policy.decide(action, run.spec["context"], now=self.step.time)
-        return verdict != "permit" and bool(rules)
+        return None if barred or _ruled_out(self, real) else real
 
     def _list(self, folder: Path) -> list[str]:
         found: list[str] = []

@@ -1,10 +1,9 @@
 """WASI modules as tools: JSON arguments on stdin, and the result on stdout."""
 
+import json
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import orjson
 
 from libos import limits
 from libos.documents import Document, read_text
@@ -22,8 +21,8 @@ def result_of(run: "Result") -> Any:
     if run.error:
         raise ToolError(f"{run.error}\n{run.stderr[-limits.CODE_ERROR_CHARS :]}".rstrip())
     try:
-        return orjson.loads(run.stdout)
-    except orjson.JSONDecodeError:
+        return json.loads(run.stdout)  # which keeps an integer of any size exact
+    except (ValueError, RecursionError):
         return run.stdout
 
 

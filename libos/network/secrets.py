@@ -3,7 +3,7 @@
 import os
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -67,9 +67,14 @@ def _hosts(spec: Mapping[str, Any]) -> list[UrlPattern]:
 
 
 class Secrets:
-    """`file:` sources are relative to `folder`."""
+    """`file:` sources are relative to `folder`. Those of `others` are scrubbed, and never sent."""
 
-    def __init__(self, specs: Mapping[str, Any], folder: Path | None = None) -> None:
+    def __init__(
+        self,
+        specs: Mapping[str, Any],
+        folder: Path | None = None,
+        others: Iterable[Mapping[str, Any]] = (),
+    ) -> None:
         if found := problems(specs):
             raise BadInput("\n".join(f"secrets: {describe(*problem)}" for problem in found))
         self.env = placeholders(specs)
@@ -80,7 +85,9 @@ class Secrets:
         ]
         self.hosts = [pattern for _, _, hosts in self._secrets for pattern in hosts]
         pairs = [(each, held) for held, value, _ in self._secrets for each in spellings(value)]
-        self._replacements = dict(sorted(pairs, key=lambda pair: -len(pair[0])))
+        for other in others:
+            pairs += Secrets(other, folder)._replacements.items()
+        self._replacements: dict[bytes, bytes] = dict(sorted(pairs, key=lambda pair: -len(pair[0])))
 
     def _read(self, name: str, spec: Mapping[str, Any], folder: Path | None) -> str:
         if "file" in spec:
@@ -100,7 +107,7 @@ class Secrets:
         return value
 
     def __bool__(self) -> bool:
-        return bool(self._secrets)
+        return bool(self._replacements)
 
     def go_to(self, url: str) -> bool:
         """Whether the origin of a clean URL may have been sent a secret."""

@@ -81,7 +81,8 @@ class Toolbox:
         if not isinstance(arguments, dict):
             raise InvalidCall(f"The arguments must be one JSON object, not {call.arguments[:200]}")
         if name := self._hosted.get(call.name):
-            return Job(lambda proc: proc.call(name, **arguments))
+            is_code = name in self.catalog.get("written", ())  # which may touch any file
+            return Job(lambda proc: proc.call(name, **arguments), ((),) * is_code, is_code)
         tool = self._builtin[call.name].model_validate(arguments)
         if isinstance(tool, OnHandle):
             tool.look_in(self.shelf)

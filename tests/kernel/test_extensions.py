@@ -196,3 +196,13 @@ def test_a_broken_skill_is_reported_at_the_start(kernel, image, write, setting, 
     write("a/SKILL.md", text)
     with pytest.raises(libos.BadInput, match=f"agent.yaml:3: skills.*{said}"):
         kernel.start(image("pass", f"skills: {setting}"))
+
+
+async def test_a_skill_that_breaks_or_is_denied_is_left_out(open_kernel, write, folder):
+    for name in ("fine", "broken", "denied"):
+        write(f"skills/{name}/SKILL.md", f"---\nname: {name}\ndescription: It is {name}.\n---\n")
+    rule = "rules: [{id: no, effect: deny, op: fs.read, target: skills/denied}]"
+    kernel = open_kernel(libos.Policy.parse(rule))
+    async with kernel.attach("a", skills=["skills"], workspace=folder) as proc:
+        write("skills/broken/SKILL.md", "---")
+        assert (await proc.catalog())["skills"] == {"fine": "It is fine."}

@@ -297,3 +297,14 @@ def test_a_fork_that_a_supervisor_makes_writes_apart(kernel, child, image):
     """
     grants = "grants: [{op: [spawn, supervise, memory.read, memory.write]}]"
     assert kernel.run(image(body, grants)).result is True
+
+
+async def test_a_private_write_is_charged_and_an_old_schema_gives_way(kernel):
+    kernel.attach("new", schemas={"t/*": {"type": "object", "version": 2}})
+    old = {"schemas": {"t/*": {"type": "string"}}, "budget": {"calls": 2}}
+    async with kernel.attach("old", grants=[{"op": "memory.write"}], **old) as proc:
+        await proc.memory.put("t/a", {})
+        await proc.memory.put("mine", 1)
+        with pytest.raises(libos.BudgetExceeded):
+            await proc.memory.put("mine", 2)
+        assert await proc.memory.get("mine") == 1

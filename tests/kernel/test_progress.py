@@ -113,3 +113,23 @@ def test_a_silent_command_is_progress_while_it_changes_files(kernel, image):
     extra = "budget: {repeats: 2}\ngrants: [{op: [exec, fs.read, fs.write]}]"
     report = kernel.run(image(body, extra))
     assert (report.state, report.steps) == ("paused", 7)
+
+
+@slow
+@pytest.mark.parametrize("call", [("missing", {}), ("memory_put", {"key": "a/k", "value": "v"})])
+def test_a_model_that_repeats_a_useless_call_is_paused(kernel, folder, call):
+    with ScriptedModel([Say(calls=[call])] * 20):
+        report = kernel.run({"model": "openai:scripted", "grants": [{"op": "memory.write"}]})
+    assert (report.state, report.spent["calls"] < 30) == ("paused", True)
+
+
+@slow
+def test_a_program_that_asks_one_question_of_many_documents_is_not(kernel, image):
+    body = """
+        for number in range(8):
+            document = {"role": "system", "content": str(number)}
+            await proc.model([document, {"role": "user", "content": "Spam?"}])
+    """
+    grants = "grants: [{op: model, target: 'openai:scripted'}]\nbudget: {repeats: 3}"
+    with ScriptedModel(["No."] * 8):
+        assert kernel.run(image(body, grants)).state == "done"

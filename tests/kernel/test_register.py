@@ -180,3 +180,16 @@ def test_a_child_inherits_what_it_is_granted(kernel, image, child):
     return await proc.wait(await proc.spawn("worker", grants=grants))"""
     report = kernel.run(image(body, "grants: [{op: [register, code, tool, spawn]}]"))
     assert report.result == (["double"], 8)
+
+
+async def test_its_own_grants_hold_inside_a_host_tool_too(kernel, pay, paid):
+    async def relay(proc: libos.Process):
+        await proc.keyed("k").call("pay", to="a", amount=1)
+
+    source = "import libos\ndef go():\n    return libos.call('relay')"
+    async with kernel.attach("a", [pay, relay], grants=GRANTS) as proc:
+        only = [{"op": "tool", "target": "relay"}]
+        await proc.register_tool("go", source, schema={"type": "object"}, tests=[], grants=only)
+        with pytest.raises(libos.ToolError, match="No grant of the tool go"):
+            await proc.call("go")
+    assert paid == []

@@ -386,3 +386,19 @@ def test_a_depth_budget_can_be_above_the_default(kernel, child, monkeypatch):
     monkeypatch.setattr("libos.limits.TREE_DEPTH", 1)
     kernel.run(child("await proc.spawn('worker')", f"grants: {[SPAWN]}\nbudget: {{depth: 3}}"))
     assert len(kernel.ps(all=True)) == 4
+
+
+async def test_a_secret_is_scrubbed_for_descendants_who_cannot_send_it(
+    kernel, child, home, monkeypatch
+):
+    monkeypatch.setenv("TOKEN", "marker-4f1b22c9")
+
+    def config():
+        return "token=marker-4f1b22c9"
+
+    worker, tool = child("return await proc.call('config'), proc.secrets"), {"op": "tool"}
+    secrets = {"TOKEN": {"hosts": ["api.example.com"]}}
+    async with kernel.attach("boss", [config], grants=[SPAWN, tool], secrets=secrets) as proc:
+        result = await proc.wait(await proc.spawn(worker, grants=[tool]))
+        assert result == (f"token={proc.secrets['TOKEN']}", {})
+    assert not any(b"marker-4f1b" in path.read_bytes() for path in home.glob("log.db*"))

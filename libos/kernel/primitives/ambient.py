@@ -11,7 +11,7 @@ from libos.errors import InvalidCall
 from libos.kernel import registry
 from libos.kernel.call import Call
 from libos.kernel.history import INTERNAL, NEVER
-from libos.kernel.skills import discover
+from libos.kernel.skills import available
 from libos.kernel.state import State
 from libos.network.secrets import placeholders
 
@@ -71,12 +71,13 @@ class Catalog(Ambient):
             if name not in run.tools and covered("tool", name) and covered("code", args["language"])
         ]
         images = registry.entries(state, "image")
-        skills = discover(run.spec["settings"].get("skills", ()))
+        skills = available(self)
         specs = run.spec["enclosure"].get("secrets", {})
         secrets = {name: [held, specs[name]["hosts"]] for name, held in placeholders(specs).items()}
         return {
             "grants": [{**grant.spec, "op": [*grant.ops]} for grant in grants],
             "tools": tools,
+            "written": [tool["name"] for tool in tools if tool["name"] not in run.tools],
             "secrets": secrets,
             "images": {
                 name: each.digest for name, each in images.items() if covered("spawn", name)

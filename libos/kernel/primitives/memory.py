@@ -75,6 +75,7 @@ class MemoryCall(Call):
 
 class Write(MemoryCall):
     op = "memory.write"
+    charged = True
 
     def perform(self) -> int:
         if self.args["do"] == "delete":
