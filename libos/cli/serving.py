@@ -10,10 +10,13 @@ from libos.cli.rendering import local_time, one_line
 def serve() -> None:
     """Run detached processes, wake sleepers, and take up what a crash left."""
     import asyncio
+    import gc
     import signal
     import time
 
     from libos.cli.diagnostics import listening
+
+    gc.set_threshold(1000)  # `main` put collecting off, but an evicted process is garbage
 
     def say(text: str, pid: str | None = None, style: str = "") -> None:
         now = time.time_ns() // 1_000_000
