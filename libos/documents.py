@@ -212,7 +212,7 @@ class Document:
             message += f" ({error.context} from line {error.context_mark.line + 1})"
         if "alias" in (error.context or ""):
             return f"{message}; put a pattern that starts with * in quotes"
-        nearby = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+        nearby = "\n".join(text.split("\n")[max(line - 3, 0) : line + 1])
         if "\t" in nearby or "\xa0" in nearby or _ODD_SPACE.search(nearby):
             return f"{message}; use plain spaces, not tabs or no-break spaces"
         if "```" in nearby:

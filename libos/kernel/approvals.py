@@ -7,7 +7,7 @@ from typing import Any
 
 from libos import limits
 from libos.audit.records import Leaf
-from libos.audit.values import canonical, freeze
+from libos.audit.values import canonical, freeze, thaw
 from libos.capabilities.action import Action
 from libos.errors import BadInput, Denied, ToolError
 from libos.kernel import judge
@@ -141,3 +141,5 @@ def attach(
             leaf["approval"] = step.approval
             return
     notes["bound"], notes["reason"] = bound, ruling.reason
+    if contents := call.contents(actions):
+        notes["args"] = thaw(call.run.discreet(freeze(call.args | contents)))

@@ -96,6 +96,10 @@ class Call:
         if args is not self.args and args != self.args:
             notes["args"] = args
 
+    def contents(self, actions: list[Action]) -> Leaf:
+        """What an approver has to see besides the arguments, which only name it."""
+        return {}
+
     def binding(self, state: State) -> str | None:
         """What an approval depends on, besides the action."""
         return None

@@ -308,3 +308,17 @@ async def test_a_private_write_is_charged_and_an_old_schema_gives_way(kernel):
         with pytest.raises(libos.BudgetExceeded):
             await proc.memory.put("mine", 2)
         assert await proc.memory.get("mine") == 1
+
+
+def test_an_approver_sees_what_would_move_between_a_file_and_an_object(open_kernel, write, folder):
+    write("in.txt", "from the file")
+    rule = "default: permit\nrules: [{id: ask, effect: defer, op: [fs.write, memory.write]}]"
+    kernel = open_kernel(libos.Policy.parse(rule))
+    grants = [{"op": ["fs.read", "fs.write", "memory.write"]}]
+    with kernel.attach("a", grants=grants, workspace=folder, on_defer="raise") as proc:
+        proc.sync(proc.memory.put("mine", "from the object"))
+        for move in (proc.memory.from_file("pub/a", "in.txt"), proc.memory.to_file("mine", "out")):
+            with pytest.raises(libos.Deferred):
+                proc.sync(move)
+    load, save = kernel.approvals()
+    assert (load.args["value"], save.args["data"]) == ("from the file", "from the object")

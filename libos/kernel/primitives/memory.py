@@ -151,6 +151,11 @@ class Load(FileRead):
                 pass  # `perform` says so, if the call is permitted
         return actions + [Action("memory.write", key, put)] * ("/" in key)
 
+    def contents(self, actions: list[Action]) -> Leaf:
+        put = actions[-1].args
+        shown = "value" in put and not self.authority.veils(self.path, False)
+        return {"value": put["value"]} if shown else {}
+
     def _content(self) -> Any:
         value: Any = self.branch.read(self.path)
         _check_size(self.args["into"], len(value))
@@ -183,6 +188,10 @@ class Save(FileWrite):
                 self._data = None
         write = write._replace(args={**self.args, "data": self._data or ""})
         return [Action("memory.read", key, _GET)] * ("/" in key) + [write]
+
+    def contents(self, actions: list[Action]) -> Leaf:
+        shown = all(self.authority.rule(read).verdict == "permit" for read in actions[:-1])
+        return {"data": self._data} if shown else {}
 
     def annotate(self, actions: list[Action], notes: Leaf) -> None:
         super().annotate([actions[-1]._replace(args=self.args), *actions[:-1]], notes)
