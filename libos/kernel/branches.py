@@ -35,7 +35,7 @@ class Branches(Operator, ObjectsReader):
 
     def _tree(self, text: str) -> tuple[Path, str, str]:
         store = self._existing().store
-        whole = "@" not in text or index.rows(store, "name = ?", text)  # a name may have an @
+        whole = "@" not in text or index.listed(store, "name = ?", text)  # a name may have an @
         pid, at = (text, "") if whole else text.rsplit("@", 1)
 
         def job(_: Journal, state: State) -> tuple[Path, str, str]:

@@ -20,9 +20,8 @@ from libos.kernel.state import State
 STRIDE = 64
 _LATEST = """SELECT max(position), max(coalesce(json_extract(line, '$.step'), 0)),
         json_extract(line, '$.pid') AS pid
-    FROM (SELECT position, CAST(leaf AS TEXT) AS line FROM records WHERE position >= {})
+    FROM (SELECT position, CAST(leaf AS TEXT) AS line FROM records WHERE position >= ?)
     GROUP BY pid"""
-_TAIL = _LATEST.format(f"(SELECT (max(position) + 1) / {STRIDE} * {STRIDE} FROM records)")
 
 
 class Row(NamedTuple):
@@ -80,7 +79,7 @@ def update(store: Store, states: Collection[State]) -> None:
 def advance(store: Store, since: int, written: Iterable[State] | None) -> None:
     """The log has passed a stride. `written` is all that have records since the one before."""
     if written is None:  # not known, as another writer has had a part in it
-        latest = store.query(_LATEST.format("?"), (since // STRIDE * STRIDE,))
+        latest = store.query(_LATEST, (since // STRIDE * STRIDE,))
         store.write("UPDATE processes SET last = ?, steps = max(steps, ?) WHERE pid = ?", latest)
     else:
         rows = [(state.last, len(state.steps), state.first) for state in written]
@@ -93,8 +92,10 @@ def listed(store: Store, where: str, *values: Any) -> list[Row]:
     return [Row(*row) for row in found]
 
 
-def rows(store: Store, where: str = "1", *values: Any) -> list[Row]:
-    tail = {pid: (last, steps) for last, steps, pid in store.query(_TAIL)}
+def rows(store: Store, size: int, where: str = "1", *values: Any) -> list[Row]:
+    """`size` is the log's at the last commit, since rows are only brought up at the next."""
+    latest = store.query(_LATEST, (size // STRIDE * STRIDE,))
+    tail = {pid: (last, steps) for last, steps, pid in latest}
     return [
         row._replace(last=tail[row.pid][0], steps=max(row.steps, tail[row.pid][1]))
         if row.pid in tail

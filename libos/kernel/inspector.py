@@ -75,7 +75,7 @@ class Inspector:
             return Summary(row.pid, row.name, state, row.parent, row.steps, row.started)
 
         where = "1" if all else f"state NOT IN {ENDS}"
-        return journal.read(lambda _: [*map(summarize, index.rows(journal.store, where))])
+        return journal.read(lambda _: [*map(summarize, journal.rows(where))])
 
     def show(self, pid: str) -> Report:
         """Wherever a pid is taken, a unique start of it will do, or a name that only one has."""

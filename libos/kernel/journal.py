@@ -243,11 +243,14 @@ class Journal:
         """Do this once the transaction has committed, and not otherwise."""
         self._afterwards.append(action)
 
+    def rows(self, where: str, *values: Any) -> list[index.Row]:
+        return index.rows(self.store, self.committed, where, *values)
+
     def chain(self, pid: str, last: int | None = None) -> list[tuple[int, Leaf]]:
         if pid in self._written:
             last = self._written[pid].last
         elif last is None:
-            last = next((row.last for row in index.rows(self.store, "pid = ?", pid)), -1)
+            last = next((row.last for row in self.rows("pid = ?", pid)), -1)
         records = self.log.chain(last)
         if records[0][1]["pid"] != pid:
             raise self.store.tampered(f"its index does not lead to process {pid}")
@@ -274,7 +277,7 @@ class Journal:
             # but for that of two budgets set on forks that share one.
             where = "pid = ?1 OR (parent IS NOT NULL AND root = ?1)"
             budgets = []
-            for row in index.rows(self.store, where, state.root):
+            for row in self.rows(where, state.root):
                 for position, leaf in self.chain(row.pid, row.last):
                     ledger.fold(leaf)
                     if leaf["kind"] == "grant":

@@ -60,9 +60,9 @@ class Listing(Inspector):
         def job(_: None) -> Listed:
             chosen = _shown_as(journal, state) if state else where
             newest = _NEWEST.format(chosen, -1 if limit is None else min(int(limit), 2**62))
-            rows = {row.pid: row for row in index.rows(journal.store, newest)}
+            rows = {row.pid: row for row in journal.rows(newest)}
             while ancestors and (missing := {row.parent for row in rows.values()} - {None, *rows}):
-                found = index.rows(journal.store, _among("pid"), json_list(missing))
+                found = journal.rows(_among("pid"), json_list(missing))
                 if len(found) < len(missing):
                     raise journal.store.tampered("its index does not lead to a process's parent")
                 rows |= {row.pid: row for row in found}
@@ -82,7 +82,7 @@ class Listing(Inspector):
             store = journal.store
             states = dict(store.query("SELECT state, count(*) FROM processes GROUP BY state"))
             [(requests,)] = store.query("SELECT count(*) FROM requests")
-            rows = index.rows(store, _BUSIEST.format(ENDS, int(limit)))
+            rows = journal.rows(_BUSIEST.format(ENDS, int(limit)))
             rows.sort(key=lambda row: (row.state != "running", -row.last))
             summaries = [_summary(journal, row) for row in rows]
             return Activity(states, requests, journal.owners.is_served(), summaries)

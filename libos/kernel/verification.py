@@ -45,7 +45,7 @@ def verify(home: Path, key: str | None, head: str | None) -> Verified:
 
 def _check_indexes(store: Store, last: dict[str, int]) -> None:
     records = Records(store, None)
-    rows = {row.pid: row for row in index.rows(store)}
+    rows = {row.pid: row for row in index.rows(store, max(last.values(), default=0) + 1)}
     requests = set(store.query("SELECT id, pid FROM requests"))
     types: dict[str, int] = {}
     for pid in last:
