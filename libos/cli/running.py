@@ -19,6 +19,9 @@ from libos.cli.rendering import applied_text, fields, result_text
 PolicyFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="The policy, instead of the agent's own.")
 ]
+Workspace = Annotated[
+    str | None, typer.Option(metavar="FOLDER", help="Its files, if not the current folder.")
+]
 Apply = Annotated[
     bool, typer.Option("--apply", help="If it ends well, write its changes to the folder.")
 ]
@@ -35,9 +38,7 @@ def run(
     image: Annotated[str, typer.Argument(metavar="IMAGE", help="Such as agent.yaml.")],
     goal: Annotated[str, typer.Argument(metavar="GOAL", help="What the agent is to do.")] = "",
     policy: PolicyFile = None,
-    workspace: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Its files, if not the current folder.")
-    ] = None,
+    workspace: Workspace = None,
     context: Context = None,
     apply: Apply = False,
     wait: Wait = False,

@@ -10,7 +10,7 @@ import libos
 from libos.cli.arguments import Context, parse_pairs
 from libos.cli.commands import FINE, app, command
 from libos.cli.output import tell
-from libos.cli.running import Apply, PolicyFile, Wait, carry_on
+from libos.cli.running import Apply, PolicyFile, Wait, Workspace, carry_on
 
 _OPTIONS: dict[Any, str] = {"limits": "limit", "secrets": "secret"}
 
@@ -23,9 +23,7 @@ def _many(metavar: str, help: str) -> Any:
 def exec(
     words: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run.")],
     policy: PolicyFile = None,
-    workspace: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Its files, if not the current folder.")
-    ] = None,
+    workspace: Workspace = None,
     allow_net: Annotated[list[str] | None, _many("URL", "What it may reach.")] = None,
     env: Annotated[list[str] | None, _many("NAME", "A variable to pass in.")] = None,
     secret: Annotated[

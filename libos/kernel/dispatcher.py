@@ -20,7 +20,7 @@ from libos.kernel import events, lifecycle, loading, policies, trees
 from libos.kernel.enclosure import check_present
 from libos.kernel.history import NEVER
 from libos.kernel.journal import Job, Journal
-from libos.kernel.listing import json_list, only_follows
+from libos.kernel.listing import among, json_list, only_follows
 from libos.kernel.process import Process
 from libos.kernel.run import Run, Watch
 from libos.kernel.runner import Program, run_to_end
@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("libos")
 WAKE_BATCH = 64  # taken up in one turn of the loop
-_IN_TOPS = "top IN (SELECT value FROM json_each(?))"
+_IN_TOPS = among("top")
+_NOT_PASSED = f"NOT {among('pid')}"
 
 
 class Dispatcher:
@@ -141,7 +142,7 @@ class Dispatcher:
                 self._stirred.set()
 
     def _due(self, _: None) -> list[State]:
-        due = "wake <= ? AND pid NOT IN (SELECT value FROM json_each(?))"
+        due = f"wake <= ? AND {_NOT_PASSED}"
         pids = self._pids(due, self.journal.now, json_list(self._passed), most=WAKE_BATCH)
         return [*map(self.journal.state, pids)]
 
@@ -210,7 +211,7 @@ class Dispatcher:
         """Whether nothing in its trees can move without a person or a message from outside."""
         if not all(map(self._is_still, [*self.live.values()])):
             return False
-        due = "wake IS NOT NULL AND pid NOT IN (SELECT value FROM json_each(?))"
+        due = f"wake IS NOT NULL AND {_NOT_PASSED}"
         journal = self.journal
 
         def job(_: None) -> bool:

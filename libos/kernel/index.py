@@ -105,7 +105,7 @@ def rows(store: Store, size: int, where: str = "1", *values: Any) -> list[Row]:
 
 
 def descendants(store: Store, state: State) -> list[Row]:
-    """All that it has spawned, and what those have. Forks are not among them."""
+    """Its children, and theirs. An operator's forks are not among them."""
     if not state.children:
         return []
     found = {state.pid: row_of(state)}

@@ -75,7 +75,7 @@ class Journal:
         self.queue.append(job)
         with self.store.lock:
             if not job.done:
-                self._transact([self.queue.popleft() for _ in range(len(self.queue))], write=True)
+                self.drain()
         if job.error:
             raise job.error
         return job.result  # type: ignore[no-any-return]
@@ -119,7 +119,7 @@ class Journal:
                     self._attempt(job)
                 log.flush(sign=self._durable)
                 if self._written:
-                    self._index(self.committed)
+                    self._index()
                 store.commit()
             except BaseException:
                 log.rewind(mark)
@@ -143,7 +143,8 @@ class Journal:
             self._afterwards.clear()
             self._inside = self._durable = False
 
-    def _index(self, size: int) -> None:
+    def _index(self) -> None:
+        size = self.committed
         if self._moved:
             index.update(self.store, self._moved)
         if self._behind is not None:
@@ -259,14 +260,10 @@ class Journal:
     def owns(self, pid: str) -> bool:
         return pid in self.watchers or pid in self._watching
 
-    def state(self, pid: str, last: int | None = None) -> State:
-        """`last` is from its row, if that is at hand."""
+    def state(self, pid: str) -> State:
         state = self._states.get(pid)
         if state is None:
-            state = fold_state(
-                self.log, lambda it: self.chain(it, last if it == pid else None), pid
-            )
-            self._states[pid] = state
+            state = self._states[pid] = fold_state(self.log, self.chain, pid)
         return state
 
     def account(self, state: State) -> Account:

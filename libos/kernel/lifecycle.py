@@ -21,7 +21,7 @@ from libos.kernel.judge import Authority
 from libos.kernel.protected import Protected
 from libos.kernel.recorded import Recorded
 from libos.kernel.run import Run
-from libos.kernel.state import State
+from libos.kernel.state import OVER, State
 from libos.kernel.tape import Tape
 from libos.kernel.tools import HostTool, simplify
 from libos.policy.policy import Policy
@@ -121,7 +121,7 @@ def has_owner(journal: Journal, pid: str, owner: str | None) -> bool:
 
 def claim(journal: Journal, state: State, run: Run, top: bool) -> None:
     """Become the owner. From the `top`, the program first gets its recorded results again."""
-    if state.ended in ("done", "killed"):
+    if state.ended in OVER:
         raise BadInput(
             f"Process {state.pid} is {state.ended}, so it can't go on. "
             f"`agentctl fork {state.pid} --at STEP` starts another from one of its steps."
@@ -188,7 +188,7 @@ def _resting(state: State, how: str | None) -> Leaf:
 
 def tell_parent(journal: Journal, state: State) -> None:
     """That it has ended, or that it runs again after it failed."""
-    if state.parent and (parent := journal.state(state.parent)).ended not in ("done", "killed"):
+    if state.parent and (parent := journal.state(state.parent)).ended not in OVER:
         end = {"as": state.ended, "at": state.ending} if state.ended else {}
         journal.append(parent, {"kind": "child", "child": state.pid, **end})
 

@@ -16,7 +16,7 @@ from libos.kernel.inspector import Inspector, is_orphaned
 from libos.kernel.journal import Journal
 from libos.kernel.lifecycle import has_owner, is_schedulable
 from libos.kernel.reports import Report, StepReport, Summary
-from libos.kernel.state import ENDS, STATES, State
+from libos.kernel.state import ENDS, OVER, STATES, State
 
 _NEWEST = "first IN (SELECT first FROM processes WHERE {} ORDER BY first DESC LIMIT {})"
 _BUSIEST = """first IN (SELECT first FROM processes WHERE state NOT IN {}
@@ -62,13 +62,13 @@ class Listing(Inspector):
             newest = _NEWEST.format(chosen, -1 if limit is None else min(int(limit), 2**62))
             rows = {row.pid: row for row in journal.rows(newest)}
             while ancestors and (missing := {row.parent for row in rows.values()} - {None, *rows}):
-                found = journal.rows(_among("pid"), json_list(missing))
+                found = journal.rows(among("pid"), json_list(missing))
                 if len(found) < len(missing):
                     raise journal.store.tampered("its index does not lead to a process's parent")
                 rows |= {row.pid: row for row in found}
             count = f"SELECT count(*) FROM processes WHERE {chosen}"
             [(total,)] = journal.store.query(count)
-            [(shown,)] = journal.store.query(f"{count} AND {_among('pid')}", (json_list(rows),))
+            [(shown,)] = journal.store.query(f"{count} AND {among('pid')}", (json_list(rows),))
             return Listed([_summary(journal, row) for row in sorted(rows.values())], total - shown)
 
         return journal.read(job)
@@ -98,7 +98,7 @@ class Listing(Inspector):
         """The process to resume, if nothing else is going to run this one."""
 
         def job(journal: Journal, state: State) -> str | None:
-            if not state.spec["image"] or state.ended in ("done", "killed"):
+            if not state.spec["image"] or state.ended in OVER:
                 return None
             if state.paused or state.ended:
                 return state.pid
@@ -150,7 +150,7 @@ def json_list(names: Iterable[str | None]) -> str:
     return orjson.dumps([*names]).decode()
 
 
-def _among(column: str) -> str:
+def among(column: str) -> str:
     return f"{column} IN (SELECT value FROM json_each(?))"
 
 

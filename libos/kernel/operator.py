@@ -16,7 +16,7 @@ from libos.kernel.inspector import asking, is_orphaned
 from libos.kernel.journal import Journal
 from libos.kernel.listing import Listing
 from libos.kernel.primitives.ambient import checkpoint_problem
-from libos.kernel.state import State
+from libos.kernel.state import OVER, State
 from libos.kernel.tools import simplify
 
 T = TypeVar("T")
@@ -162,7 +162,7 @@ class Operator(Listing):
                 while pid and pid not in doomed:  # its end would wake a parent that waits for it
                     doomed[pid] = journal.state(pid)
                     pid = doomed[pid].parent
-            left = [state for state in doomed.values() if state.ended not in trees.OVER]
+            left = [state for state in doomed.values() if state.ended not in OVER]
             return trees.kill_each(journal, sorted(left, key=lambda state: state.first), person)
 
         starts = range(0, len(rows), KILL_BATCH)

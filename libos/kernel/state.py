@@ -11,6 +11,7 @@ from libos.kernel.history import NEVER, WAITING, History
 from libos.kernel.transcript import Transcript
 
 ENDS = ("done", "failed", "killed")
+OVER = ("done", "killed")  # a failed process can still be resumed
 STATES = ("ready", "running", "waiting", "paused", *ENDS)
 
 

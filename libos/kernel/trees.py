@@ -9,9 +9,7 @@ from libos.audit.values import freeze
 from libos.errors import BadInput, BudgetExceeded, ProcessError
 from libos.kernel import index, judge, lifecycle
 from libos.kernel.journal import Journal
-from libos.kernel.state import State
-
-OVER = ("done", "killed")  # a failed process can still be resumed
+from libos.kernel.state import OVER, State
 
 
 def check_open(state: State) -> State:
