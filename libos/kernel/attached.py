@@ -54,6 +54,11 @@ class Attached(Process):
         finally:
             self._leave(error, finish=not self._session, patient=False)
 
+    def add_goal(self, text: str) -> None:
+        """Put the user's next message on record, for the rules that trust their words."""
+        run, goal = self.run, lifecycle.check_goal(text)
+        run.journal.write(lambda _: lifecycle.add_goal(run.journal, run.state(), goal))
+
     def close(self) -> None:
         """End the process, a session too. What it still waits for is withdrawn."""
         if self._released and self._session:

@@ -25,6 +25,7 @@ class _Moved(Exception):
 class Attaching:
     policy: policies.Source = None
     on_defer = "wait"
+    goal = ""
     watch: Watch | None = None
 
     def __init__(
@@ -52,7 +53,6 @@ class Attaching:
         self._spec: dict[str, Any] = {
             "name": name,
             "image": None,
-            "goal": "",
             "grants": [grant.spec for grant in checked.values()],
             "grants_left_out": grants is None,
             "budget": {**(budget or {})},
@@ -100,7 +100,7 @@ class Attaching:
             state = lifecycle.start(journal, record, policy)
             return self._own(journal, state, Run(journal, state, policy, (), secrets))
 
-        with lifecycle.prepared(journal, self._spec, policy) as record:
+        with lifecycle.prepared(journal, self._spec | {"goal": self.goal}, policy) as record:
             return journal.write(job, record)
 
     def _take_up(self, journal: Journal, found: State) -> Run:
@@ -121,6 +121,7 @@ class Attaching:
             if self._find(journal) is not state:
                 raise _Moved
             self._own(journal, state, run)
+            lifecycle.add_goal(journal, state, self.goal)
             if lower := self._lower_budget(journal, state):
                 lifecycle.grant(journal, state, [], lower, "attach")
             return run

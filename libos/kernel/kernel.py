@@ -56,6 +56,7 @@ class Kernel(Branches):
         name: str,
         tools: Tools = (),
         *,
+        goal: str = "",
         grants: lifecycle.Specs | None = None,
         budget: Mapping[str, float | str] | None = None,
         context: Mapping[str, Any] | None = None,
@@ -69,7 +70,8 @@ class Kernel(Branches):
         """Make the calling code a process.
 
         With `resume`, take up the unfinished one of this name from its top; with `session`,
-        continue it at its end. Either starts a new one if there is none.
+        continue it at its end. Either starts a new one if there is none. `goal` is what the user
+        asked for, in their own words.
         """
         if on_defer not in ("wait", "raise"):
             raise BadInput(f"on_defer is 'wait' or 'raise', not {on_defer!r}.")
@@ -80,6 +82,7 @@ class Kernel(Branches):
             name, by_name(tools), grants, budget, context, workspace, mode, options
         )
         attaching.policy, attaching.on_defer, attaching.watch = self._policy, on_defer, watch
+        attaching.goal = lifecycle.check_goal(goal)
         journal = self._journal()
         if workspace is not None:
             self.recover()

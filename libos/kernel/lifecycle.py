@@ -46,6 +46,12 @@ def check_context(context: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(thaw(freeze(dict(context or {}), "context")))
 
 
+def check_goal(goal: str) -> str:
+    if not isinstance(goal, str):
+        raise BadInput(f"A goal is text, not {type(goal).__name__}.")
+    return failures.printable(goal)
+
+
 def check_workspace(folder: str | os.PathLike[str]) -> str:
     if not os.path.isdir(folder):
         raise BadInput(f"The workspace {os.fspath(folder)} is not a folder.")
@@ -168,6 +174,12 @@ def grant(journal: Journal, state: State, specs: Specs, budget: Leaf, by: str) -
     journal.append(state, leaf, freeze({"grants": list(specs), "by": by}))
     journal.make_durable()
     return list(grants)
+
+
+def add_goal(journal: Journal, state: State, goal: str) -> None:
+    """More of the user's own words, unless they are the latest that it has."""
+    if goal and goal != (state.records.read(state.goal)[1] if state.goal else state.spec["goal"]):
+        journal.append(state, {"kind": "goal"}, freeze(goal))
 
 
 def bury(journal: Journal, state: State) -> None:

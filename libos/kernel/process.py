@@ -4,13 +4,14 @@ import asyncio
 import functools
 import inspect
 import threading
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from libos.audit.values import freeze, thaw
+from libos.capabilities.action import Action
 from libos.errors import BadInput, InvalidCall
 from libos.kernel import lifecycle
 from libos.kernel.call import Call
@@ -23,11 +24,12 @@ from libos.kernel.primitives.ask import Ask
 from libos.kernel.primitives.code import CodeCall, CodeResult
 from libos.kernel.primitives.exec import ExecCall, ExecResult, execute
 from libos.kernel.primitives.fs import PathLike
+from libos.kernel.primitives.hosted import HostedCall
 from libos.kernel.primitives.model import ModelCall
 from libos.kernel.primitives.tool import ToolCall
 from libos.kernel.primitives.written import WrittenCall
 from libos.kernel.run import Run
-from libos.kernel.tools import Function, host_tool, simplify
+from libos.kernel.tools import Effect, Function, host_tool, simplify
 from libos.models.reply import Reply
 from libos.network.secrets import placeholders
 
@@ -135,6 +137,17 @@ class Process(Extensions):
         """`call_sync` for a caller that has none of the tool's types."""
         value, tool = self.call_sync(name, **args), self.run.tools.get(name)
         return thaw(freeze(value, simplify=simplify)) if tool and tool.returns else value
+
+    async def perform(
+        self,
+        action: Action,
+        function: Callable[[dict[str, Any]], Any],
+        *,
+        effect: Effect = "external",
+        implied: Sequence[Action] = (),
+    ) -> Any:
+        """Run `function(args)` as this action, if it and the `implied` ones pass the gate."""
+        return await self._make(HostedCall(self.run, action, function, effect, implied))
 
     def guard(self, function: Function) -> Function:
         """The same function, with the same signature, whose every call passes the gate."""

@@ -29,6 +29,7 @@ class State(History):
         self.root = ""  # the first of its family, which shares a ledger and takes in forks
         self.first = self.last = self.seq = self.started = 0
         self.spec: dict[str, Any] = {}  # the name, image, goal, context and so on, as at the start
+        self.goal = 0  # the record of the latest that the user has added to it
         self.grants: dict[str, Grant] = {}
         self.restrictions: list[int] = []
         self.rest: str | None = None  # left with no owner, "ready" or "waiting" to be taken up
@@ -157,6 +158,9 @@ class State(History):
     def on_policy(self, position: int, leaf: Leaf) -> None:
         self.policy_digest = leaf["policy"]
 
+    def on_goal(self, position: int, leaf: Leaf) -> None:
+        self.goal = position
+
     def on_grant(self, position: int, leaf: Leaf) -> None:
         self.grants |= _parse(leaf, self.records.read(position)[1])
 
@@ -202,6 +206,7 @@ class State(History):
         "grant": on_grant,
         "restrict": on_restrict,
         "policy": on_policy,
+        "goal": on_goal,
         "revoke": on_account,
         "object": on_account,
         "mail": History.on_mail,

@@ -19,9 +19,24 @@ if TYPE_CHECKING:
 _LOST = ("Timeout", "RemoteProtocolError", "ReadError", "Disconnected", "IncompleteRead")
 
 
-class ToolCall(Call):
-    op = "tool"
+class HostCode(Call):
+    """Runs a function of the host's, whose exception is its outcome unless it leaves a doubt."""
+
     leaves = True
+
+    def unrecordable(self, error: Unrecordable) -> None:
+        self.end_with(ToolError(f"The tool ran. {error}", "Unrecordable"))
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, UNWINDING) or not _is_the_tools_own(error):
+            return super().fail(error)
+        self.cause = error
+        if not (self.effect == EXTERNAL and _may_have_landed(error)):
+            self.end_with(ToolError(failures.summary(error), type(error).__name__))
+
+
+class ToolCall(HostCode):
+    op = "tool"
 
     def __init__(self, process: "Process", name: str, args: dict[str, Any]) -> None:
         self._process = process
@@ -50,14 +65,7 @@ class ToolCall(Call):
             tool.check_result(value, data)
             self.end(None, data, {"type": tool.returns_name})
         except Unrecordable as error:
-            self.end_with(ToolError(f"The tool ran. {error}", "Unrecordable"))
-
-    def fail(self, error: BaseException) -> None:
-        if isinstance(error, UNWINDING) or not _is_the_tools_own(error):
-            return super().fail(error)
-        self.cause = error
-        if not (self.effect == EXTERNAL and _may_have_landed(error)):
-            self.end_with(ToolError(failures.summary(error), type(error).__name__))
+            self.unrecordable(error)
 
     def present(self, value: Any, notes: Any) -> Any:
         if notes and self._tool.returns_name != notes["type"]:

@@ -1,0 +1,1 @@
+"""Agent frameworks, the MCP gateway and the coding-agent hook."""

@@ -1,0 +1,1 @@
+"""What `agentctl serve` offers over HTTP."""
