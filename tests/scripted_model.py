@@ -1,7 +1,7 @@
 """A scripted stand-in for a model server, on loopback. No model runs here.
 
-It speaks OpenAI's and Anthropic's streaming formats, refuses the malformed conversations that
-their APIs refuse, and otherwise plays the next step of its script:
+It speaks OpenAI's chat completions and Responses and Anthropic's messages, streamed or not, refuses
+the malformed conversations that their APIs refuse, and otherwise plays the next step of its script:
 
     with ScriptedModel([Say(calls=[("read_file", {"path": "a"})]), "Done."]) as model:
         ...  # the SDKs' variables point here until the block ends, for subprocesses too
@@ -10,6 +10,7 @@ their APIs refuse, and otherwise plays the next step of its script:
 A step is a string, a `Say`, a `Fail`, a `Raw`, or a function from the `Request` to one of these.
 """
 
+import itertools
 import json
 import os
 import re
@@ -33,6 +34,8 @@ class Say:
     tokens: tuple | None = (10, 5)  # input and output; None for a server that doesn't count
     broken: str = ""  # before the finish marker: "drop" the socket, "end" the body, send an "error"
     hold: threading.Event | None = None  # waited for after the first piece of text
+    headers: dict = field(default_factory=dict)
+    ids: str = ""  # goes into the ids of its calls, which otherwise follow from the request
 
 
 @dataclass
@@ -54,7 +57,7 @@ def outage(status=503):
 
 @dataclass
 class Request:
-    format: str
+    format: str  # "openai", "responses" or "anthropic"
     headers: dict
     body: dict
 
@@ -62,11 +65,14 @@ class Request:
     def tools(self):
         """The tools offered, by name."""
         tools = [tool.get("function", tool) for tool in self.body.get("tools", [])]
-        return {tool["name"]: tool for tool in tools}
+        return {tool.get("name") or tool["type"]: tool for tool in tools}
 
     @property
     def results(self):
         """The text of every tool result in the conversation, oldest first."""
+        if self.format == "responses":
+            outputs = [it for it in items(self.body) if it.get("type") == "function_call_output"]
+            return ["".join(part["text"] for part in blocks(it["output"])) for it in outputs]
         messages = self.body["messages"]
         if self.format == "openai":
             return [message["content"] for message in messages if message["role"] == "tool"]
@@ -119,7 +125,7 @@ class ScriptedModel:
             sent = request.headers.get("x-api-key") or request.headers.get("authorization", "")
             if self.key and sent.removeprefix("Bearer ") != self.key:
                 return Fail(401, f"Incorrect API key provided: {sent}")
-            check = check_openai if request.format == "openai" else check_anthropic
+            check = WIRES[request.format][0]
             if problem := next(check(request.body), None):
                 self.refused.append(problem)
                 return Fail(400, problem)
@@ -146,20 +152,24 @@ class Handler(BaseHTTPRequestHandler):
         if len(data := self.rfile.read(length)) < length:
             raise ConnectionError
         body = json.loads(data)
-        paths = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
-        if not (format := paths.get(self.path)):
+        if not (format := PATHS.get(self.path.partition("?")[0])):
             return self.fail(Fail(404, "no such path"))
         headers = {name.lower(): value for name, value in self.headers.items()}
         step = self.server.model.answer(Request(format, headers, body))
         if isinstance(step, Fail):
             return self.fail(step)
+        _, play, gather = WIRES[format]
+        events = step.events if isinstance(step, Raw) else play(step, body)
         self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
+        kind = "text/event-stream" if body.get("stream") else "application/json"
+        for header in {"Content-Type": kind, **getattr(step, "headers", {})}.items():
+            self.send_header(*header)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        play = openai_events if format == "openai" else anthropic_events
-        for event in step.events if isinstance(step, Raw) else play(step, body):
-            named = format == "anthropic" and isinstance(event, dict)
+        if not body.get("stream"):
+            self.chunk('{"id":' if step.broken else json.dumps(gather([*events])))
+        for event in events if body.get("stream") else ():
+            named = format != "openai" and isinstance(event, dict)
             name = f"event: {event['type']}\n" if named else ""
             self.chunk(f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
         self.close_connection = isinstance(step, Say) and step.broken == "drop"
@@ -194,16 +204,21 @@ def halves(value, hold=None):
 
 
 def openai_events(say, body):
+    head = {"id": f"chatcmpl-{len(body['messages'])}{say.ids}", "model": body["model"]}
+    head |= {"object": "chat.completion.chunk", "created": 1}
+
     def chunk(finish=None, **delta):
-        return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+        return {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
 
     yield chunk(role="assistant", content="")
     yield from (chunk(reasoning_content=piece) for piece in halves(say.thinking))
     yield from (chunk(content=piece) for piece in halves(say.text, say.hold))
     for index, (name, arguments) in enumerate(say.calls):
-        id = f"call-{len(body['messages'])}-{index}"
+        id = f"call-{len(body['messages'])}-{index}{say.ids}"
         function = {"name": name, "arguments": ""}
-        yield chunk(tool_calls=[{"index": index, "id": id, "function": function}])
+        yield chunk(
+            tool_calls=[{"index": index, "id": id, "type": "function", "function": function}]
+        )
         for piece in halves(arguments):
             yield chunk(tool_calls=[{"index": index, "function": {"arguments": piece}}])
     if say.broken:
@@ -211,10 +226,88 @@ def openai_events(say, body):
         return
     stops = {"length": "length", "refusal": "content_filter"}
     yield chunk(stops.get(say.stop, "tool_calls" if say.calls else "stop"))
-    if say.tokens and body.get("stream_options", {}).get("include_usage"):
+    asked = not body.get("stream") or (body.get("stream_options") or {}).get("include_usage")
+    if say.tokens and asked:
         read, wrote = say.tokens
-        yield {"choices": [], "usage": {"prompt_tokens": read, "completion_tokens": wrote}}
+        usage = {"prompt_tokens": read, "completion_tokens": wrote, "total_tokens": read + wrote}
+        yield {**head, "choices": [], "usage": usage}
     yield "[DONE]"
+
+
+def openai_whole(events):
+    choices = [choice for event in events[:-1] for choice in event["choices"]]
+    message = {"role": "assistant", "content": None}
+    for delta in (choice["delta"] for choice in choices):
+        for key in ("content", "reasoning_content"):
+            if delta.get(key):
+                message[key] = (message.get(key) or "") + delta[key]
+        for call in delta.get("tool_calls", ()):
+            if "id" in call:
+                del call["index"]
+                message.setdefault("tool_calls", []).append(call)
+            else:
+                message["tool_calls"][-1]["function"]["arguments"] += call["function"]["arguments"]
+    choice = {"index": 0, "message": message, "finish_reason": choices[-1]["finish_reason"]}
+    return {**events[-2], "object": "chat.completion", "choices": [choice]}
+
+
+def responses_events(say, body):
+    numbers, turn, output = itertools.count(), len(items(body)), []
+    response = {"id": f"resp-{turn}{say.ids}", "object": "response", "created_at": 1}
+    response |= {"model": body["model"], "status": "in_progress", "output": [], "tools": []}
+    response |= {"tool_choice": "auto", "parallel_tool_calls": True}
+
+    def event(kind, **fields):
+        return {"type": f"response.{kind}", "sequence_number": next(numbers), **fields}
+
+    def item(start, end, inner):
+        at = {"output_index": len(output)}
+        yield event("output_item.added", item={**start, "status": "in_progress"}, **at)
+        for kind, fields in inner:
+            yield event(kind, item_id=start["id"], **at, **fields)
+        output.append({**start, **end, "status": "completed"})
+        yield event("output_item.done", item=output[-1], **at)
+
+    def text(part):
+        at = {"content_index": 0}
+        yield "content_part.added", {"part": {**part, "text": ""}, **at}
+        for piece in halves(say.text, say.hold):
+            yield "output_text.delta", {"delta": piece, "logprobs": [], **at}
+        yield "output_text.done", {"text": say.text, "logprobs": [], **at}
+        yield "content_part.done", {"part": part, **at}
+
+    yield event("created", response=response)
+    if say.text:
+        part = {"type": "output_text", "text": say.text, "annotations": []}
+        start = {"type": "message", "id": f"msg-{turn}{say.ids}", "role": "assistant"}
+        yield from item({**start, "content": []}, {"content": [part]}, text(part))
+    for index, (name, arguments) in enumerate(say.calls):
+        id, end = f"{turn}-{index}{say.ids}", {"arguments": "".join(halves(arguments))}
+        start = {"type": "function_call", "id": f"fc-{id}", "call_id": f"call-{id}", "name": name}
+        inner = [("function_call_arguments.delta", {"delta": it}) for it in halves(arguments)]
+        inner.append(("function_call_arguments.done", {"name": name, **end}))
+        yield from item({**start, "arguments": ""}, end, inner)
+    if say.broken:
+        yield from [error("Overloaded")] if say.broken == "error" else []
+        return
+    ending = {"status": "incomplete" if say.stop else "completed", "output": output}
+    if say.stop:
+        reasons = {"length": "max_output_tokens", "refusal": "content_filter"}
+        ending["incomplete_details"] = {"reason": reasons[say.stop]}
+    if say.tokens:
+        read, wrote = say.tokens
+        ending["usage"] = {
+            "input_tokens": read,
+            "output_tokens": wrote,
+            "total_tokens": read + wrote,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": 0},
+        }
+    yield event(ending["status"], response=response | ending)
+
+
+def responses_whole(events):
+    return events[-1]["response"]
 
 
 def anthropic_events(say, body):
@@ -233,12 +326,14 @@ def anthropic_events(say, body):
         deltas = ({"type": "text_delta", "text": piece} for piece in halves(say.text, say.hold))
         parts.append(({"type": "text", "text": ""}, deltas))
     for index, (name, arguments) in enumerate(say.calls):
-        id = f"toolu-{len(body['messages'])}-{index}"
+        id = f"toolu-{len(body['messages'])}-{index}{say.ids}"
         deltas = [{"type": "input_json_delta", "partial_json": p} for p in halves(arguments)]
         parts.append(({"type": "tool_use", "id": id, "name": name, "input": {}}, deltas))
 
     usage = {"input_tokens": say.tokens[0], "output_tokens": 1} if say.tokens else {}
-    yield {"type": "message_start", "message": {"role": "assistant", "content": [], "usage": usage}}
+    message = {"id": f"msg-{len(body['messages'])}{say.ids}", "type": "message", "usage": usage}
+    message |= {"role": "assistant", "model": body["model"], "content": []}
+    yield {"type": "message_start", "message": message}
     yield {"type": "ping"}
     for index, (start, deltas) in enumerate(parts):
         yield from block(index, start, deltas)
@@ -252,10 +347,27 @@ def anthropic_events(say, body):
     yield {"type": "message_stop"}
 
 
-def check_request(body, tools, schema_key):
-    if not body.get("model") or not body.get("messages") or body.get("stream") is not True:
-        yield "model, messages and stream are required"
-    if body.get("tools") == []:
+def anthropic_whole(events):
+    message = events[0]["message"]
+    for event in events:
+        if "content_block" in event:
+            message["content"].append(event["content_block"])
+        elif event["type"] == "content_block_delta":
+            block = message["content"][-1]
+            (key,) = event["delta"].keys() - {"type"}
+            block[key] = block.get(key, "") + event["delta"][key]
+        elif event["type"] == "message_delta":
+            message |= {**event["delta"], "usage": message["usage"] | event["usage"]}
+    for block in message["content"]:
+        if "partial_json" in block:
+            block["input"] = json.loads(block.pop("partial_json"))
+    return message
+
+
+def check_request(body, tools, schema_key, messages="messages"):
+    if not body.get("model") or not body.get(messages):
+        yield f"model and {messages} are required"
+    if body.get("tools") == [] and messages == "messages":
         yield "tools may not be empty"
     if len({tool["name"] for tool in tools}) != len(tools):
         yield "tool names must be unique"
@@ -269,6 +381,7 @@ def check_request(body, tools, schema_key):
 def check_openai(body):
     yield from check_request(body, [t["function"] for t in body.get("tools", [])], "parameters")
     fields = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
+    fields |= {"refusal", "annotations", "audio", "function_call"}
     unanswered = []
     for message in body["messages"]:
         if unknown := set(message) - fields:
@@ -283,7 +396,7 @@ def check_openai(body):
             break
         if message.get("tool_calls") == []:
             yield "tool_calls may not be empty"
-        for call in message.get("tool_calls", []):
+        for call in message.get("tool_calls") or []:
             if not call["id"] or call["id"] in unanswered:
                 yield "each tool call needs an id of its own"
             if not NAME.fullmatch(call["function"]["name"]):
@@ -295,6 +408,24 @@ def check_openai(body):
             unanswered.append(call["id"])
     if unanswered:
         yield f"tool calls without a result: {unanswered}"
+
+
+def items(body):
+    given = body.get("input", [])
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+def check_responses(body):
+    tools = [tool for tool in body.get("tools", []) if tool["type"] == "function"]
+    yield from check_request(body, tools, "parameters", "input")
+    if 0 < (body.get("max_output_tokens") or 0) < 16:
+        yield "max_output_tokens must be at least 16"
+    asked, answered = (
+        sorted(item["call_id"] for item in items(body) if item.get("type") == kind)
+        for kind in ("function_call", "function_call_output")
+    )
+    if asked != answered and not body.get("previous_response_id"):
+        yield f"function calls {asked} must each have one output, not {answered}"
 
 
 def blocks(content):
@@ -335,3 +466,15 @@ def check_anthropic(body):
                 used.add(block["id"])
     if asked:
         yield f"tool calls without a result: {asked}"
+
+
+PATHS = {
+    "/v1/chat/completions": "openai",
+    "/v1/responses": "responses",
+    "/v1/messages": "anthropic",
+}
+WIRES = {
+    "openai": (check_openai, openai_events, openai_whole),
+    "responses": (check_responses, responses_events, responses_whole),
+    "anthropic": (check_anthropic, anthropic_events, anthropic_whole),
+}
