@@ -10,14 +10,15 @@ from libos.audit.records import Leaf
 from libos.audit.values import canonical, freeze, thaw
 from libos.capabilities.action import Action
 from libos.errors import BadInput, Denied, ToolError
-from libos.kernel import judge
+from libos.kernel import judge, loans
 from libos.kernel.call import Call
-from libos.kernel.history import ASKING, DEFERRED, EXTERNAL, RUNNING, UNKNOWN, Step
+from libos.kernel.history import ASKING, DEFERRED, EXTERNAL, LENT, RUNNING, UNKNOWN, Step
 from libos.kernel.journal import Journal
 from libos.kernel.recorded import Recorded
 from libos.kernel.state import State
 
 KINDS = {DEFERRED: "approval", ASKING: "question", UNKNOWN: "unknown", RUNNING: "unknown"}
+KINDS[LENT] = "unknown"
 ANSWERS = {
     "approval": ("approve", "reject"),
     "question": ("reply", "reject"),
@@ -60,6 +61,7 @@ def waiting(state: State, orphaned: bool) -> list[Step]:
         for step in state.open.values()
         if step.number in state.requests
         or (orphaned and step.status is RUNNING and step.effect == EXTERNAL)
+        or (step.number in state.loans and step.overdue)
     ]
 
 
@@ -86,6 +88,8 @@ def record_answer(journal: Journal, state: State, step: Step, answer: str, said:
         said = {**said, "bound": Recorded(state, step).notes["bound"]}
     leaf = {"kind": "answer", "step": step.number, "answer": answer}
     journal.append(state, leaf, freeze(said, "The answer"))
+    if step.lent and concludes(word := loans.Word(), state, step):  # nobody may ever rejoin it
+        word.record(journal, state, step)
     journal.make_durable()
 
 

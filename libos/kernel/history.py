@@ -1,5 +1,6 @@
 """A process's steps, as a fold over its records. A step says where its payloads are, no more."""
 
+import time
 from collections.abc import Iterable
 from hashlib import sha256
 from heapq import heappop, heappush
@@ -13,6 +14,8 @@ DEFERRED = "deferred"  # waits for an approval
 ASKING = "asking"  # waits for the reply to a question
 UNKNOWN = "unknown"  # may have happened; waits for someone to say
 WAITING = "waiting"  # for a message, a child or a time
+PERMITTED = "permitted"  # someone else may perform it, once they have redeemed the permit
+LENT = "lent"  # someone else performs it, and has yet to report
 ENDED = "ended"
 FOR_A_PERSON = (DEFERRED, ASKING, UNKNOWN)
 
@@ -31,7 +34,7 @@ class Step:
     __slots__ = (
         *("answer", "approval", "call", "cancelled", "effect", "failed", "first", "identity"),
         *("loose", "nonce", "number", "op", "order", "outcome", "parent", "patience", "status"),
-        *("doubt", "refused", "time", "uses", "awaits", "until", "took", "raises"),
+        *("doubt", "refused", "time", "uses", "awaits", "until", "took", "raises", "lent"),
     )
 
     def __init__(self, position: int, leaf: Leaf, patience: int) -> None:
@@ -57,6 +60,12 @@ class Step:
         self.until = NEVER  # when it stops waiting in any case
         self.took: int | None = None  # the message that it received
         self.identity: bytes | None = None  # a cache of its request's digest
+        self.lent = "lent" in leaf  # it is for someone else to perform
+
+    @property
+    def overdue(self) -> bool:
+        """Its permit or its report is, though no record says so yet."""
+        return self.status in (PERMITTED, LENT) and self.until <= time.time() * 1000
 
     def request_id(self, pid: str) -> str:
         return sha256(f"{pid} {self.call}".encode()).hexdigest()[:12]
@@ -69,6 +78,7 @@ class History:
         self.requests: dict[int, Step] = {}  # those that no person has answered yet
         self.requests_changed = False
         self.waits: dict[int, Step] = {}  # those that await a message or a child
+        self.loans: dict[int, Step] = {}  # external effects that someone else is performing
         self.mail: list[int] = []  # a heap of the messages not yet received
         self.children: dict[str, Leaf | None] = {}  # with the record that says how each ended
         self.merged: dict[str, str] = {}  # by child: its tree as it was last merged
@@ -88,6 +98,11 @@ class History:
             self.open.pop(step.number, None)
         else:
             self.open[step.number] = step
+        if step.lent:
+            step.loose = self.requests_changed = True
+            self.loans.pop(step.number, None)
+            if status is LENT and step.effect == EXTERNAL:
+                self.loans[step.number] = step
         if step.awaits:
             self.requests_changed = True
             if status is WAITING:
@@ -119,6 +134,9 @@ class History:
                 outer = self.steps[step.parent - 1]
                 if outer.op == "exec":  # running it again could repeat this in other words
                     outer.effect = EXTERNAL
+            if step.lent:
+                step.until = leaf["lent"]
+                return self._move(step, PERMITTED if "permit" in leaf else LENT)
             if "until" in leaf:
                 step.awaits, step.until = leaf.get("awaits"), leaf["until"]
                 return self._move(step, WAITING)
@@ -126,6 +144,11 @@ class History:
         else:
             step.approval = None
             self._move(step, DEFERRED if leaf["verdict"] == "defer" else OPEN)
+
+    def on_redeem(self, position: int, leaf: Leaf) -> None:
+        step = self.steps[leaf["step"] - 1]
+        step.until = leaf["lent"]
+        self._move(step, LENT)
 
     def on_outcome(self, position: int, leaf: Leaf) -> None:
         step = self.steps[leaf["step"] - 1]
@@ -195,7 +218,9 @@ class History:
     def on_interrupt(self, position: int, leaf: Leaf) -> None:
         step = self.steps[leaf["step"] - 1]
         step.doubt = position
-        if "unstarted" not in leaf:
+        if step.lent:
+            self.give_up([step])
+        elif "unstarted" not in leaf:
             self.interrupt([step])
         elif step.cancelled:
             self._end(step)
@@ -204,10 +229,12 @@ class History:
 
     def on_answer(self, position: int, leaf: Leaf) -> None:
         step = self.steps[leaf["step"] - 1]
+        if step.status is LENT:
+            self.give_up([step])
         step.answer = position
         if leaf["answer"] == "approve":
             step.approval = position
-        del self.requests[step.number]
+        self.requests.pop(step.number, None)
         self.requests_changed = True
 
     def on_checkpoint(self, position: int, leaf: Leaf) -> None:
@@ -221,8 +248,16 @@ class History:
     def withdraw(self, steps: Iterable[Step]) -> None:
         """Nobody will wait for these any more. What may have happened still needs an answer."""
         for step in steps:
-            if step.status not in (RUNNING, UNKNOWN):
+            if step.status is LENT:
+                self.give_up([step])
+            elif step.status not in (RUNNING, UNKNOWN):
                 self._end(step)
+
+    def give_up(self, steps: Iterable[Step]) -> None:
+        """Expect no report of these. One that comes after all is still taken."""
+        for step in steps:
+            if step.status in (PERMITTED, LENT):
+                self._move(step, UNKNOWN if step.effect == EXTERNAL else OPEN)
 
     def interrupt(self, steps: Iterable[Step]) -> None:
         for step in steps:
@@ -232,6 +267,7 @@ class History:
     def cut(self) -> None:
         """Become the past of a fork, which inherits no approval and pays for what it asks again."""
         self.interrupt(list(self.open.values()))
+        self.give_up(list(self.open.values()))  # its source's permit can be redeemed after the cut
         for step in self.steps:
             step.approval = step.uses = step.took = None
             if step.status in (DEFERRED, ASKING, WAITING):

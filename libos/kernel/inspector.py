@@ -142,6 +142,6 @@ def asking(journal: Journal, prefix: str = "") -> list[str]:
     sql = "SELECT pid FROM requests WHERE id BETWEEN ?1 AND ?1 || 'g'"
     pids = [pid for (pid,) in journal.store.query(sql, (prefix,))]
     if len(prefix) < 12 or not pids:
-        owned = index.listed(journal.store, "owner IS NOT NULL")
+        owned = index.listed(journal.store, "owner IS NOT NULL OR state IN ('running', 'paused')")
         pids += [row.pid for row in owned if not has_owner(journal, row.pid, row.owner)]
     return list(dict.fromkeys(pids))

@@ -9,6 +9,7 @@ from libos.capabilities.ledger import Account
 from libos.kernel import failures
 from libos.kernel.approvals import Request, describe, waiting
 from libos.kernel.history import ENDED, EXTERNAL, MAIL, NEVER, OPEN, RUNNING, UNKNOWN, WAITING, Step
+from libos.kernel.loans import shown_status
 from libos.kernel.recorded import Recorded
 from libos.kernel.state import State
 
@@ -93,7 +94,7 @@ class StepReport:
     """For a model, only the messages that were new."""
     outcome: str
     """ok, error, denied, rejected, cancelled, running, waiting, deferred, asking, unknown or
-    interrupted."""
+    interrupted; and for an action that someone else performs, permitted, lent or unused."""
     result: Any
     error: str | None
     by: str | None
@@ -119,7 +120,7 @@ def report(state: State, account: Account, orphaned: bool) -> Report:
     return Report(
         pid=state.pid,
         name=spec["name"],
-        state=shown_state(state.state, orphaned, bool(requests)),
+        state=shown_state(state.state, orphaned or not state.owner, bool(requests)),
         parent=state.parent or state.source,
         steps=len(state.steps),
         started=state.started,
@@ -186,7 +187,7 @@ def report_step(state: State, step: Step, orphaned: bool = False) -> StepReport:
         if kind := leaf.get("error"):
             result, error = notes, str(failures.decode(kind, value))
             refusal = "rejected" if "answer" in leaf else "denied"
-            outcome = refusal if kind in _REFUSALS else "error"
+            outcome = refusal if kind in _REFUSALS else "unused" if "unused" in leaf else "error"
     return StepReport(
         step=step.number,
         op=op,
@@ -206,7 +207,7 @@ def report_step(state: State, step: Step, orphaned: bool = False) -> StepReport:
 
 
 def _status(step: Step, orphaned: bool) -> str:
-    status = step.status
+    status = shown_status(step)
     if status is RUNNING and orphaned:
         status = UNKNOWN if step.effect == EXTERNAL else OPEN
     return {ENDED: "cancelled", OPEN: "interrupted"}.get(status, status)

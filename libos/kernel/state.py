@@ -56,7 +56,9 @@ class State(History):
             return "paused"
         if self.requests or any(self.due(step) for step in self.waits.values()):
             return "waiting"
-        return "running" if self.owner else "waiting" if self.rest and self.wake else "ready"
+        if self.owner or self.loans:
+            return "running"
+        return "waiting" if self.rest and self.wake else "ready"
 
     @property
     def cwd(self) -> str:
@@ -143,6 +145,7 @@ class State(History):
         self.ended, self.ended_by = how, step
         if how != "failed":  # which can be resumed
             self.withdraw(list(self.open.values()))
+        self.give_up(list(self.loans.values()))
 
     def on_pause(self, position: int, leaf: Leaf) -> None:
         self.paused = leaf["as"]
@@ -190,6 +193,7 @@ class State(History):
     TRANSITIONS: ClassVar[dict[str, Callable[["State", int, Leaf], None]]] = {
         "call": History.on_call,
         "outcome": History.on_outcome,
+        "redeem": History.on_redeem,
         "aside": History.on_aside,
         "salvage": on_salvage,
         "cancel": History.on_cancel,
