@@ -8,13 +8,20 @@ from libos.audit.records import Leaf
 from libos.audit.values import freeze, thaw
 from libos.capabilities.action import OPS, Action
 from libos.documents import unknown
-from libos.errors import BadInput, Unrecordable
+from libos.errors import BadInput, Deferred, Unrecordable
 from libos.kernel.history import EXTERNAL, IDEMPOTENT, READ
 from libos.kernel.primitives.fs import also
 from libos.kernel.primitives.tool import HostCode
 from libos.kernel.run import Run
 from libos.kernel.state import State
 from libos.kernel.tools import simplify
+
+
+class Paused(Deferred):
+    """From a function that has stopped on purpose, and is written to be run again from its top.
+
+    Its step stays open, with its approval, where any other interruption would leave a doubt.
+    """
 
 
 class HostedCall(HostCode):
@@ -47,6 +54,11 @@ class HostedCall(HostCode):
 
     def perform(self) -> Any:
         return self._function(thaw(self.frozen))
+
+    def fail(self, error: BaseException) -> None:
+        super().fail(error)
+        if isinstance(error, Paused):
+            self.started = False
 
     def succeed(self, value: Any) -> None:
         try:

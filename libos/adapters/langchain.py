@@ -1,0 +1,228 @@
+"""LangChain and LangGraph: `agent = govern(create_agent(...), "policy.yaml")`, or any graph.
+
+The gate is in `BaseTool` itself, between validating the arguments and running the function. So it
+is inside all middleware, and meets the tools of subgraphs and of agents that a tool starts. Outside
+a governed run, the classes work as they did.
+"""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, closing, contextmanager
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any, NamedTuple, TypeVar, cast
+
+from langchain_core.messages import HumanMessage, ToolMessage, convert_to_messages
+from langchain_core.runnables.config import ensure_config, merge_configs, var_child_runnable_config
+from langchain_core.tools import BaseTool
+from langchain_core.tools.base import _get_runnable_config_param, _stringify
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
+from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt.tool_node import _get_all_injected_args
+from langgraph.pregel import Pregel
+from langgraph.types import Command, Interrupt, Overwrite, Send, TimeoutPolicy
+
+from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, ungateable
+from libos.errors import BadInput, Deferred
+
+Graph = TypeVar("Graph", bound=Pregel[Any, Any, Any, Any])
+KEY = "libos"  # in the value of our interrupts
+
+
+def govern(graph: Graph, policy: Any = None, **options: Any) -> Graph:
+    """A copy of a compiled graph, each of whose threads is a session. See `Sessions`."""
+    if not isinstance(graph, Pregel):
+        raise BadInput(f"govern() takes a compiled graph, not {graph!r:.80}. Call .compile().")
+    _install()
+    _check(graph)
+    sessions, kind = Sessions(policy, **options), type(graph)
+
+    def hold(self: Any, input: Any, config: Any) -> Hold:
+        thread = ensure_config(merge_configs(self.config, config))["configurable"].get("thread_id")
+        if input is None or (isinstance(input, Command) and input.resume is not None):
+            return sessions.turn(thread, resumed=True)
+        return sessions.turn(thread, goal=_goal(input), after="")
+
+    def stream(self: Any, input: Any, config: Any = None, **more: Any) -> Iterator[Any]:
+        held = hold(self, input, config)
+
+        def steps() -> Iterator[Any]:
+            waiting = _is_bare_resume(self, input) and self.get_state(config).interrupts
+            with closing(kind.stream(self, _unless_ours(input, waiting), config, **more)) as run:  # type: ignore[type-var]
+                yield from run
+
+        yield from held.stream(steps())
+
+    async def astream(self: Any, input: Any, config: Any = None, **more: Any) -> AsyncIterator[Any]:
+        async def steps() -> AsyncIterator[Any]:
+            waiting = _is_bare_resume(self, input) and (await self.aget_state(config)).interrupts
+            run: Any = kind.astream(self, _unless_ours(input, waiting), config, **more)
+            async with aclosing(run):
+                async for step in run:
+                    yield step
+
+        held: Any = hold(self, input, config).astream(steps())
+        async with aclosing(held):
+            async for step in held:
+                yield step
+
+    governed = graph.copy()
+    governed.__class__ = type(kind.__name__, (kind,), {"stream": stream, "astream": astream})
+    return governed
+
+
+def _goal(input: Any) -> str:
+    """The user's messages at the end of the input."""
+    given = input.update if isinstance(input, Command) else input
+    given = (
+        given.get("messages") if isinstance(given, Mapping) else getattr(given, "messages", given)
+    )
+    try:
+        last = convert_to_messages(given[-1:] if isinstance(given, list) else [given])
+    except (ValueError, NotImplementedError):
+        return ""
+    return "".join(message.text for message in last if isinstance(message, HumanMessage))
+
+
+def _is_bare_resume(graph: Any, input: Any) -> bool:
+    bare = isinstance(input, Command) and not (input.update or input.goto)
+    return bare and bool(graph.checkpointer) and active() is not None and not _config()
+
+
+def _unless_ours(input: Any, waiting: Any) -> Any:
+    """A value for our pause means nothing, and must not answer a later `interrupt()`."""
+    ours = waiting and all(isinstance(i.value, dict) and KEY in i.value for i in waiting)
+    return None if ours else input
+
+
+def _config() -> Any:
+    return var_child_runnable_config.get() or {}
+
+
+def _check(graph: Pregel[Any, Any, Any, Any]) -> None:
+    for each in (graph, *(sub for _, sub in graph.get_subgraphs(recurse=True))):
+        if not isinstance(each, Pregel):
+            raise ungateable(f"the graph {each.name}", "it runs on another machine")
+        for node in each.nodes.values():
+            if isinstance(node.bound, ToolNode):
+                for tool in node.bound.tools_by_name.values():
+                    _prepare(tool)
+
+
+class _Pending(NamedTuple):
+    turn: Turn
+    tool: BaseTool
+    given: Any
+    id: str | None
+
+
+class _Refusal(Exception):
+    """Carries the text for the model past the tool's own handling of errors."""
+
+
+_pending: ContextVar[_Pending | None] = ContextVar("libos.langchain", default=None)
+
+
+@cache
+def _install() -> None:
+    run, arun = BaseTool.run, BaseTool.arun
+
+    @wraps(run)
+    def gated_run(tool: BaseTool, tool_input: Any, *args: Any, **more: Any) -> Any:
+        with _announced(tool, tool_input, more) as refusal:
+            return run(tool, tool_input, *args, **more)
+        return refusal[0]
+
+    @wraps(arun)
+    async def gated_arun(tool: BaseTool, tool_input: Any, *args: Any, **more: Any) -> Any:
+        with _announced(tool, tool_input, more) as refusal:
+            return await arun(tool, tool_input, *args, **more)
+        return refusal[0]
+
+    BaseTool.run, BaseTool.arun = gated_run, gated_arun  # type: ignore[method-assign, assignment]
+
+
+@contextmanager
+def _announced(tool: BaseTool, given: Any, more: dict[str, Any]) -> Iterator[list[Any]]:
+    refusal: list[Any] = []
+    turn, id = active(), more.get("tool_call_id")
+    if turn:
+        _prepare(tool)
+    token = _pending.set(turn and _Pending(turn, tool, given, id))
+    try:
+        yield refusal
+    except _Refusal as error:
+        text = str(error)
+        said = id is not None and ToolMessage(text, tool_call_id=id, name=tool.name, status="error")
+        refusal.append(said or text)
+    finally:
+        _pending.reset(token)
+
+
+def _prepare(tool: BaseTool) -> None:
+    if not vars(tool).keys().isdisjoint(("_run", "_arun", "run", "arun", "invoke", "ainvoke")):
+        raise ungateable(f"the tool {tool.name}", "one of its methods was replaced")
+    _gate(type(tool))
+
+
+@cache
+def _gate(kind: Any) -> None:
+    run, arun = kind._run, kind._arun
+
+    @wraps(run)
+    def gated_run(tool: BaseTool, /, *args: Any, **kwargs: Any) -> Any:
+        pending = _pending.get()
+        if not pending or pending.tool is not tool:
+            return run(tool, *args, **kwargs)
+        return pending.turn.proc.sync(_call(pending, run, args, kwargs))
+
+    @wraps(arun)
+    async def gated_arun(tool: BaseTool, /, *args: Any, **kwargs: Any) -> Any:
+        pending = _pending.get()
+        if not pending or pending.tool is not tool:
+            return await arun(tool, *args, **kwargs)
+        return await _call(pending, arun, args, kwargs)
+
+    kind._run, kind._arun = gated_run, gated_arun
+
+
+async def _call(pending: _Pending, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    turn, tool, given, id = pending
+    _pending.set(None)  # in a context that is this call's alone
+    hidden = _hidden(tool, run, given)
+    judged = dict(zip(tool.args, args, strict=False)) if args else {}
+    judged |= {name: value for name, value in kwargs.items() if name not in hidden}
+    declared = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or run
+    config = _config()
+    with_artifact = tool.response_format == "content_and_artifact"
+    function: Callable[[Any], Any] = lambda _: run(tool, *args, **kwargs)  # noqa: E731
+    if run.__name__ == "_arun":
+
+        async def function(_: Any) -> Any:
+            return await run(tool, *args, **kwargs)
+
+    try:
+        return await turn.call(
+            tool.name,
+            judged,
+            function,
+            id=id,
+            at=config.get("metadata", {}).get("langgraph_step", ""),
+            declared=declared,
+            pauses=(GraphBubbleUp,),
+            signals=(ParentCommand,),
+            classes=(Send, Overwrite, TimeoutPolicy),
+            shown=None if with_artifact else _stringify,
+        )
+    except REFUSED as error:
+        raise _Refusal(explain(error)) from None
+    except Deferred as deferred:
+        value = {KEY: deferred.id, "tool": tool.name, "args": judged, "reason": str(deferred)}
+        raise GraphInterrupt([Interrupt(value, id=deferred.id or KEY)]) from None
+
+
+def _hidden(tool: BaseTool, run: Any, given: Any) -> set[str]:
+    """What the framework passes in, and defaults that are made anew for each call."""
+    fields = getattr(tool.args_schema, "model_fields", {})
+    made = {name for name, field in fields.items() if field.default_factory and name not in given}
+    injected = _get_all_injected_args(tool).all_injected_keys
+    return {"run_manager", cast(str, _get_runnable_config_param(run)), *injected, *made}

@@ -1,0 +1,245 @@
+"""One run of a framework's agent: the keys of its tool calls, and their way through the gate.
+
+A key is `TURN.N/ACTION/AT/ID/NTH`. A provider's id alone won't do: some give `call_0` in every
+reply, and some give none. N counts the finished turns of that name, NTH the repeats in this run.
+"""
+
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from hashlib import sha256
+from inspect import iscoroutinefunction
+from itertools import count
+from typing import Any, cast
+
+from libos.adapters import outcomes, sandbox
+from libos.audit.values import canonical, freeze, thaw
+from libos.capabilities.action import Action
+from libos.errors import Deferred, InvalidCall, ToolError, Unrecordable
+from libos.kernel.history import EXTERNAL
+from libos.kernel.primitives.hosted import Paused
+from libos.kernel.process import Process
+from libos.kernel.recorded import Recorded
+from libos.kernel.tools import Effect, simplify
+
+Args = dict[str, Any]
+Kinds = tuple[type[BaseException], ...]
+END = "end"
+_active: ContextVar["Turn | None"] = ContextVar("libos.turn", default=None)
+active = _active.get
+"""The turn that is running here, if any."""
+
+
+def digest(*values: Any) -> str:
+    return sha256(canonical(thaw(freeze(values, "args", simplify)))).hexdigest()[:16]
+
+
+class Ledger:
+    """The keys that a process has used. A program that is fed its past starts with none."""
+
+    def __init__(self, proc: Process) -> None:
+        self.proc, self.lock = proc, threading.Lock()
+        self.open: dict[str, bool] = {}  # by key, oldest first: whether it still has no outcome
+        self.taken: set[str] = set()  # by a call of this run
+        if proc.run.scope.tape is None:
+            proc.run.journal.read(self._load)
+
+    def _load(self, _: None) -> None:
+        state = self.proc.run.journal.state(self.proc.run.pid)
+        for step in state.keyed[len(state.keys) :]:
+            state.keys[Recorded(state, step).notes["key"]] = step.number
+        self.open = {key: number in state.open for key, number in state.keys.items()}
+
+    def turn(self, name: str | None, resumed: bool) -> "Turn":
+        if name is None:
+            prefix = next(reversed(self.open), "0.0").partition("/")[0]
+        else:
+            ended = next(n for n in count() if f"{name}.{n}/{END}" not in self.open)
+            prefix = f"{name}.{ended}"
+            if resumed and ended and not any(key.startswith(f"{prefix}/") for key in self.open):
+                prefix = f"{name}.{ended - 1}"  # another worker has resumed it to its end
+        self.taken = set()
+        earlier = {key: open for key, open in self.open.items() if key.startswith(f"{prefix}/")}
+        return Turn(self, prefix, earlier, resumed)
+
+
+class Turn:
+    paused = False
+    """A call of it was deferred, or the adapter says that the framework has paused."""
+    deferred: Deferred | None = None
+    """The latest request that it, or a sub-agent of it, waits for."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        prefix: str,
+        earlier: dict[str, bool],
+        resumed: bool,
+        outer: "Turn | None" = None,
+    ) -> None:
+        self.proc, self.prefix = ledger.proc, prefix
+        self._ledger, self._earlier, self._resumed, self._outer = ledger, earlier, resumed, outer
+
+    def inner(self, resumed: bool) -> "Turn":
+        return Turn(self._ledger, self.prefix, self._earlier, resumed, self)
+
+    @contextmanager
+    def running(self) -> Iterator["Turn"]:
+        token = _active.set(self)
+        try:
+            yield self
+        finally:
+            _active.reset(token)
+
+    def finish(self) -> None:
+        """From here on, the same message is a new turn."""
+        key = f"{self.prefix}/{END}"
+        self.proc.sync(self.proc.keyed(key).checkpoint(f"turn {self.prefix}"))
+        self._ledger.open[key] = False
+
+    def key(self, action: str, at: object = "", id: str | None = None) -> str:
+        """For the next call of this run with that digest.
+
+        A model that is asked again after a crash gives other ids. Its call is still the one that
+        an earlier run of this turn made, unless the framework has already seen that one's result.
+        """
+        ledger, same = self._ledger, f"{self.prefix}/{action}/"
+        stem = f"{same}{at}/{id or ''}/"
+        with ledger.lock:
+            key = next(key for n in count() if (key := f"{stem}{n}") not in ledger.taken)
+            if self._earlier and key not in self._earlier:
+                for other, is_open in self._earlier.items():
+                    free = other not in ledger.taken and (is_open or not self._resumed)
+                    if free and other.startswith(same) and ">" not in other[len(same) :]:
+                        key = other
+                        break
+            ledger.taken.add(key)
+            ledger.open.setdefault(key, False)
+        return key
+
+    def call_sync(
+        self, name: str, args: Mapping[str, Any], function: Callable[[Args], Any], **how: Any
+    ) -> Any:
+        """As `call`, from blocking code. It takes an `async def` too."""
+        return self.proc.sync(self.call(name, args, function, **how))
+
+    async def call(
+        self,
+        name: str,
+        args: Mapping[str, Any],
+        function: Callable[[Args], Any],
+        *,
+        id: str | None = None,
+        at: object = "",
+        declared: object = None,
+        effect: Effect | None = None,
+        pauses: Kinds = (),
+        signals: Kinds = (),
+        classes: tuple[type, ...] = (),
+        shown: Callable[[Any], Any] | None = None,
+    ) -> Any:
+        """Run `function(args)` once, if the gate lets it. A `def` gets a thread.
+
+        `args` are as the tool will get them, after the framework's validation. `id` is the
+        provider's, and `at` tells this reply of the model from the turn's others: give both if the
+        framework resumes in mid-turn. `declared` is the user's function, for its effect.
+
+        After one of `pauses` the framework runs the tool again, so its step stays open. One of
+        `signals`, such as a request to retry, is its result, and is raised again from the record.
+        A result is plain data, pydantic models, dataclasses or `classes`; `shown` makes that of
+        any other, as the framework would for the model.
+        """
+        try:
+            key = self.key(digest(name, args), at, id and id.replace(">", "%3E"))
+        except Unrecordable as error:
+            raise InvalidCall(str(error)) from None
+        proc = self.proc.keyed(key)
+        inside = Turn(self._ledger, f"{key}>", self._earlier, self._resumed, self)
+        attempt = _Attempt(inside, function, pauses, signals, classes, shown)
+        try:
+            if builtin := getattr(declared, "__libos_builtin__", None):
+                return await sandbox.run(builtin, proc, dict(args))
+            effect = effect or getattr(declared, "__libos_tool__", (EXTERNAL,))[0]
+            value = await proc.perform(
+                Action("tool", name, args), attempt.fitted(), effect=cast(Effect, effect)
+            )
+        except Deferred as deferred:
+            self._pause(key, inside.deferred or (None if attempt.pause else deferred))
+            if attempt.pause is None:
+                raise
+            failure: BaseException = attempt.pause
+        except ToolError as error:
+            failure = outcomes.revive(error) if error.kind else error
+        else:
+            value = outcomes.unpack(value)
+            if not isinstance(value, signals):
+                return value
+            failure = value
+        raise failure
+
+    def _pause(self, key: str, deferred: Deferred | None) -> None:
+        """The same call, and those made inside it, can be made again in this run."""
+        with self._ledger.lock:
+            self._ledger.taken -= {each for each in self._ledger.taken if each.startswith(key)}
+        turn: Turn | None = self
+        while turn:
+            turn.paused, turn.deferred = True, deferred or turn.deferred
+            turn = turn._outer
+
+
+class _Attempt:
+    """A tool's function, inside its own turn, with what comes out of it made fit to record."""
+
+    pause: BaseException | None = None
+
+    def __init__(
+        self,
+        turn: Turn,
+        function: Callable[[Args], Any],
+        pauses: Kinds,
+        signals: Kinds,
+        classes: tuple[type, ...],
+        shown: Callable[[Any], Any] | None,
+    ) -> None:
+        self._turn, self._function, self._shown = turn, function, shown
+        self._pauses, self._signals, self._classes = pauses, signals, (*classes, *signals)
+
+    def fitted(self) -> Callable[[Args], Any]:
+        return self._awaiting if iscoroutinefunction(self._function) else self._blocking
+
+    def _blocking(self, args: Args) -> Any:
+        with self._turn.running():
+            try:
+                value = self._function(args)
+            except (*self._signals, *self._pauses) as error:
+                value = self._caught(error)
+        return self._awaited(value) if isinstance(value, Awaitable) else self._packed(value)
+
+    async def _awaiting(self, args: Args) -> Any:
+        return await self._awaited(self._function(args))
+
+    async def _awaited(self, work: Awaitable[Any]) -> Any:
+        with self._turn.running():
+            try:
+                value = await work
+            except (*self._signals, *self._pauses) as error:
+                value = self._caught(error)
+        return self._packed(value)
+
+    def _caught(self, error: BaseException) -> BaseException:
+        if isinstance(error, self._signals):
+            return error
+        self.pause = error
+        if self._turn.deferred:  # not the tool's own choice, so its effect says if it may run again
+            raise Deferred("A call made inside it waits for a person.") from error
+        raise Paused("The tool has paused.") from error
+
+    def _packed(self, value: Any) -> Any:
+        packed = outcomes.pack(value, self._classes)
+        if self._shown and type(packed) is not str:
+            try:
+                freeze(packed)
+            except Unrecordable:
+                return outcomes.pack(self._shown(value), self._classes)
+        return packed
