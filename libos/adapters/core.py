@@ -4,7 +4,7 @@
     with sessions.turn(conversation_id, goal=message, after=len(history)) as turn:  # or async with
         ...  # run the framework. In its tool hook, where `active()` also gives the turn:
         try:
-            result = turn.call_sync(name, args, run_the_tool, id=call_id, at=step, declared=function)
+            result = turn.call_sync(name, args, run_the_tool, id=call_id, at=step, declared=tool)
         except REFUSED as error:
             ...  # give the model `explain(error)` as a tool error
         except Deferred as deferred:
@@ -15,13 +15,14 @@ Any other error is the tool's own, as it raised it, or libos's, and then the too
 
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import aclosing, closing, contextmanager
-from contextvars import ContextVar
+from contextlib import ExitStack, aclosing, closing, contextmanager
+from contextvars import ContextVar, copy_context
 from typing import Any, Literal
 
+from libos.adapters.recording import recording
 from libos.adapters.sandbox import OPS, sandbox_tools
 from libos.adapters.turns import Ledger, Turn, active, digest
-from libos.errors import BadInput, Denied, Stopped, ToolError
+from libos.errors import BadInput, Deferred, Denied, Stopped, ToolError
 from libos.kernel import index, policies
 from libos.kernel.attached import Attached
 from libos.kernel.kernel import Kernel
@@ -96,7 +97,7 @@ class Sessions:
         *,
         goal: str = "",
         after: Any = None,
-        resumed: bool = False,
+        resumed: bool | str = False,
         context: Context | None = None,
     ) -> "Hold":
         """One run of the agent. Inside another, it is a sub-agent's, and joins that one's session.
@@ -104,7 +105,8 @@ class Sessions:
         `goal` is the user's new message, and nothing else. With `after`, which is plain data such
         as the length of the history before it, it names the turn. A turn that never finished is
         taken up again, and what it did is not done twice. `resumed` says that the framework goes
-        on in mid-turn: that of this `goal` and `after`, or with neither the latest.
+        on in mid-turn: that of this `goal` and `after`, with neither the latest, or that whose
+        `prefix` it is.
         """
         conversation, context = _named.get() or (conversation, context)
         name = None if resumed and not goal and after is None else digest(goal, after)
@@ -127,12 +129,18 @@ class Hold:
     turn: Turn
 
     def __init__(
-        self, attach: Callable[[], Attached], goal: str, name: str | None, resumed: bool, id: object
+        self,
+        attach: Callable[[], Attached],
+        goal: str,
+        name: str | None,
+        resumed: bool | str,
+        id: object,
     ) -> None:
         self._attach, self._goal, self._name, self._resumed = attach, goal, name, resumed
         self._single = id is None  # nobody could continue it
         self._outer, self._ledger = active(), _given.get()
         self._proc: Attached | None = None
+        self._recording, self._context = ExitStack(), copy_context()
 
     def _claim(self) -> Attached | None:
         if not (self._outer or self._ledger):
@@ -141,15 +149,22 @@ class Hold:
 
     def _begin(self) -> Turn:
         if self._outer:
-            self.turn = self._outer.inner(self._resumed)
+            self.turn = self._outer.inner(bool(self._resumed))
             return self.turn
         try:
             ledger = Ledger(self._proc) if self._proc else self._ledger
             if ledger is None:
                 raise BadInput("A turn needs a process.")
-            if isinstance(ledger.proc, Attached) and not self._resumed:
-                ledger.proc.add_goal(self._goal)
             self.turn = ledger.turn(self._name, self._resumed)
+            if not self._resumed:
+                self.turn.add_goal(self._goal)
+            # A run may be a generator, so the block is entered aside, and lent to each step.
+            before = dict(self._context)
+            self._context.run(self._recording.enter_context, recording(ledger.proc))
+            entered = self._context.items()
+            self.turn.variables = {
+                it: now for it, now in entered if before.get(it, self) is not now
+            }
         except BaseException:
             if self._proc:
                 self._proc.detach()
@@ -169,7 +184,9 @@ class Hold:
 
     def close(self, failed: bool = False) -> None:
         finished = not (failed or self._outer or self.turn.paused)
+        unfinished = None if finished else Deferred("The turn is not over.")
         try:
+            self._context.run(self._recording.__exit__, unfinished and Deferred, unfinished, None)
             if finished:
                 self.turn.finish()
         finally:

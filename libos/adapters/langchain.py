@@ -9,8 +9,10 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, closing, contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
+from inspect import getclosurevars
 from typing import Any, NamedTuple, TypeVar, cast
 
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import HumanMessage, ToolMessage, convert_to_messages
 from langchain_core.runnables.config import ensure_config, merge_configs, var_child_runnable_config
 from langchain_core.tools import BaseTool
@@ -26,6 +28,9 @@ from libos.errors import BadInput, Deferred
 
 Graph = TypeVar("Graph", bound=Pregel[Any, Any, Any, Any])
 KEY = "libos"  # in the value of our interrupts
+OWN_TYPES = ("function", "custom", "bash_", "text_editor_", "memory_")  # which a BaseTool runs
+OWN_KEYS = {"name", "title", "function", "function_declarations", "toolSpec", "cachePoint"}
+HOSTED_OPTIONS = ("mcp_servers", "web_search_options")
 
 
 def govern(graph: Graph, policy: Any = None, **options: Any) -> Graph:
@@ -40,7 +45,7 @@ def govern(graph: Graph, policy: Any = None, **options: Any) -> Graph:
         thread = ensure_config(merge_configs(self.config, config))["configurable"].get("thread_id")
         if input is None or (isinstance(input, Command) and input.resume is not None):
             return sessions.turn(thread, resumed=True)
-        return sessions.turn(thread, goal=_goal(input), after="")
+        return sessions.turn(thread, goal=_goal(input))
 
     def stream(self: Any, input: Any, config: Any = None, **more: Any) -> Iterator[Any]:
         held = hold(self, input, config)
@@ -106,6 +111,38 @@ def _check(graph: Pregel[Any, Any, Any, Any]) -> None:
             if isinstance(node.bound, ToolNode):
                 for tool in node.bound.tools_by_name.values():
                     _prepare(tool)
+            elif (
+                getattr(function := getattr(node.bound, "func", None), "__name__", "")
+                == "model_node"
+            ):
+                made = getclosurevars(function).nonlocals  # of create_agent
+                _check_model(made.get("model"), {"tools": made.get("default_tools")})
+
+
+def _check_model(model: Any, options: dict[str, Any]) -> None:
+    fields = getattr(model, "__dict__", {})
+    for given in (
+        options,
+        fields,
+        fields.get("model_kwargs") or {},
+        fields.get("extra_body") or {},
+    ):
+        for name in filter(given.get, HOSTED_OPTIONS):
+            raise ungateable(f"the model's {name}")
+        for tool in (each for each in given.get("tools") or () if isinstance(each, dict)):
+            kind = tool.get("type", "object")
+            if not (kind.startswith(OWN_TYPES) or (kind == "object" and OWN_KEYS & tool.keys())):
+                raise ungateable(f"the tool {tool.get('type') or [*tool]}")
+
+
+def _checking(method: Any) -> Any:
+    @wraps(method)
+    def checked(model: Any, /, *args: Any, **options: Any) -> Any:
+        if active():
+            _check_model(model, options)
+        return method(model, *args, **options)
+
+    return checked
 
 
 class _Pending(NamedTuple):
@@ -124,6 +161,8 @@ _pending: ContextVar[_Pending | None] = ContextVar("libos.langchain", default=No
 
 @cache
 def _install() -> None:
+    for name in ("generate", "agenerate", "stream", "astream"):
+        setattr(BaseChatModel, name, _checking(getattr(BaseChatModel, name)))
     run, arun = BaseTool.run, BaseTool.arun
 
     @wraps(run)

@@ -93,7 +93,8 @@ def revive(error: ToolError) -> BaseException:
     named = _subclasses(Exception, lambda kind: kind.__name__ == error.kind)
     base = named.pop() if len(named) == 1 else Exception
     try:
-        kind = type(error.kind, (base,), {"__str__": lambda _: text, "__init__": lambda *_: None})
+        body = {"__str__": lambda _: text, "__init__": lambda *_: None, "message": text}
+        kind = type(error.kind, (base,), body | {"__module__": __name__})
         return kind(text)  # type: ignore[no-any-return]
     except TypeError:  # a class that is final, or can't be made from text
         return error

@@ -17,8 +17,10 @@ from libos.adapters import outcomes, sandbox
 from libos.audit.values import canonical, freeze, thaw
 from libos.capabilities.action import Action
 from libos.errors import Deferred, InvalidCall, ToolError, Unrecordable
+from libos.kernel.attached import Attached
 from libos.kernel.history import EXTERNAL
 from libos.kernel.primitives.hosted import Paused
+from libos.kernel.primitives.tool import _may_have_landed
 from libos.kernel.process import Process
 from libos.kernel.recorded import Recorded
 from libos.kernel.tools import Effect, simplify
@@ -49,10 +51,12 @@ class Ledger:
         state = self.proc.run.journal.state(self.proc.run.pid)
         for step in state.keyed[len(state.keys) :]:
             state.keys[Recorded(state, step).notes["key"]] = step.number
-        self.open = {key: number in state.open for key, number in state.keys.items()}
+        self.open = {key: number in state.open for key, number in state.keys.items() if "/" in key}
 
-    def turn(self, name: str | None, resumed: bool) -> "Turn":
-        if name is None:
+    def turn(self, name: str | None, resumed: bool | str) -> "Turn":
+        if isinstance(resumed, str):
+            prefix = resumed
+        elif name is None:
             prefix = next(reversed(self.open), "0.0").partition("/")[0]
         else:
             ended = next(n for n in count() if f"{name}.{n}/{END}" not in self.open)
@@ -61,7 +65,7 @@ class Ledger:
                 prefix = f"{name}.{ended - 1}"  # another worker has resumed it to its end
         self.taken = set()
         earlier = {key: open for key, open in self.open.items() if key.startswith(f"{prefix}/")}
-        return Turn(self, prefix, earlier, resumed)
+        return Turn(self, prefix, earlier, bool(resumed))
 
 
 class Turn:
@@ -79,18 +83,34 @@ class Turn:
         outer: "Turn | None" = None,
     ) -> None:
         self.proc, self.prefix = ledger.proc, prefix
+        self.variables: dict[ContextVar[Any], Any] = outer.variables if outer else {}
         self._ledger, self._earlier, self._resumed, self._outer = ledger, earlier, resumed, outer
+
+    @property
+    def conversation(self) -> str:
+        return self.proc.name.partition(":")[2]
+
+    @property
+    def in_tool(self) -> bool:
+        """Whether it is a tool's, or that of an agent which a tool has started."""
+        return self.prefix.endswith(">")
 
     def inner(self, resumed: bool) -> "Turn":
         return Turn(self._ledger, self.prefix, self._earlier, resumed, self)
 
     @contextmanager
     def running(self) -> Iterator["Turn"]:
-        token = _active.set(self)
+        tokens = [_active.set(self), *(it.set(value) for it, value in self.variables.items())]
         try:
             yield self
         finally:
-            _active.reset(token)
+            for token in tokens:
+                token.var.reset(token)
+
+    def add_goal(self, text: str) -> None:
+        """More of the user's own words. What a sub-agent is asked is a model's, and is left out."""
+        if isinstance(self.proc, Attached) and not self._outer:
+            self.proc.add_goal(text)
 
     def finish(self) -> None:
         """From here on, the same message is a new turn."""
@@ -229,6 +249,8 @@ class _Attempt:
 
     def _caught(self, error: BaseException) -> BaseException:
         if isinstance(error, self._signals):
+            if _may_have_landed(error):  # a timeout is no less a doubt for being called a retry
+                raise error
             return error
         self.pause = error
         if self._turn.deferred:  # not the tool's own choice, so its effect says if it may run again
