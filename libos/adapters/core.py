@@ -186,7 +186,9 @@ class Hold:
         finished = not (failed or self._outer or self.turn.paused)
         unfinished = None if finished else Deferred("The turn is not over.")
         try:
-            self._context.run(self._recording.__exit__, unfinished and Deferred, unfinished, None)
+            self._context.run(
+                self._recording.__exit__, type(unfinished) if unfinished else None, unfinished, None
+            )
             if finished:
                 self.turn.finish()
         finally:

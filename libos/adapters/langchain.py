@@ -77,7 +77,7 @@ def govern(graph: Graph, policy: Any = None, **options: Any) -> Graph:
 
 def _goal(input: Any) -> str:
     """The user's messages at the end of the input."""
-    given = input.update if isinstance(input, Command) else input
+    given: Any = input.update if isinstance(input, Command) else input
     given = (
         given.get("messages") if isinstance(given, Mapping) else getattr(given, "messages", given)
     )
@@ -108,14 +108,12 @@ def _check(graph: Pregel[Any, Any, Any, Any]) -> None:
         if not isinstance(each, Pregel):
             raise ungateable(f"the graph {each.name}", "it runs on another machine")
         for node in each.nodes.values():
+            function: Any = getattr(node.bound, "func", None)
             if isinstance(node.bound, ToolNode):
                 for tool in node.bound.tools_by_name.values():
                     _prepare(tool)
-            elif (
-                getattr(function := getattr(node.bound, "func", None), "__name__", "")
-                == "model_node"
-            ):
-                made = getclosurevars(function).nonlocals  # of create_agent
+            elif getattr(function, "__qualname__", "").startswith("create_agent."):
+                made = getclosurevars(function).nonlocals
                 _check_model(made.get("model"), {"tools": made.get("default_tools")})
 
 
@@ -186,7 +184,7 @@ def _announced(tool: BaseTool, given: Any, more: dict[str, Any]) -> Iterator[lis
     turn, id = active(), more.get("tool_call_id")
     if turn:
         _prepare(tool)
-    token = _pending.set(turn and _Pending(turn, tool, given, id))
+    token = _pending.set(_Pending(turn, tool, given, id) if turn else None)
     try:
         yield refusal
     except _Refusal as error:

@@ -1,7 +1,7 @@
 """OpenAI Agents: `Runner = governed_runner("policy.yaml")`, in place of the SDK's `Runner`.
 
 The gate is where the SDK invokes a function tool, so it meets the tools of MCP servers, of agents
-that are handed to and of agents that a tool starts. Outside a governed run, the SDK works as it did.
+that are handed to and of agents that a tool starts. Outside a governed run, nothing changes.
 """
 
 import json

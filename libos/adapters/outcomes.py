@@ -101,5 +101,5 @@ def revive(error: ToolError) -> BaseException:
 
 
 def _subclasses(kind: type, wanted: Callable[[type], bool]) -> set[type]:
-    below = [each for each in type.__subclasses__(kind) if each.__module__ != __name__]
+    below: list[type] = [each for each in type.__subclasses__(kind) if each.__module__ != __name__]
     return {*filter(wanted, below)}.union(*(_subclasses(each, wanted) for each in below))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from libos.documents import unknown
-from libos.errors import BadInput, ToolError
+from libos.errors import BadInput, Denied, ToolError
 from libos.kernel.process import Process
 from libos.tools.builtin import BUILTINS, Builtin
 from libos.tools.results import explain, show
@@ -51,5 +51,7 @@ async def run(tool: type[Builtin], proc: Process, args: dict[str, Any]) -> str:
     """What a model can do something about is a ToolError, with the text for it."""
     try:
         return show(await tool.model_validate(args).run(proc))
+    except Denied:
+        raise
     except RECOVERABLE as error:
         raise ToolError(explain(error).removeprefix("Error: ")) from None

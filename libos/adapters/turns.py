@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from hashlib import sha256
 from inspect import iscoroutinefunction
 from itertools import count
-from typing import Any, cast
+from typing import Any
 
 from libos.adapters import outcomes, sandbox
 from libos.audit.values import canonical, freeze, thaw
@@ -28,6 +28,10 @@ from libos.kernel.tools import Effect, simplify
 Args = dict[str, Any]
 Kinds = tuple[type[BaseException], ...]
 END = "end"
+NESTED = (
+    "The tool that made this call was interrupted. It runs again from its top if its effect is "
+    "idempotent, or else after `agentctl resolve --retry`."
+)
 _active: ContextVar["Turn | None"] = ContextVar("libos.turn", default=None)
 active = _active.get
 """The turn that is running here, if any."""
@@ -73,6 +77,7 @@ class Turn:
     """A call of it was deferred, or the adapter says that the framework has paused."""
     deferred: Deferred | None = None
     """The latest request that it, or a sub-agent of it, waits for."""
+    _waits = ""  # the key of that call
 
     def __init__(
         self,
@@ -174,15 +179,17 @@ class Turn:
             key = self.key(digest(name, args), at, id and id.replace(">", "%3E"))
         except Unrecordable as error:
             raise InvalidCall(str(error)) from None
+        if self.deferred and self._waits == key:
+            self.deferred = None
         proc = self.proc.keyed(key)
         inside = Turn(self._ledger, f"{key}>", self._earlier, self._resumed, self)
         attempt = _Attempt(inside, function, pauses, signals, classes, shown)
         try:
             if builtin := getattr(declared, "__libos_builtin__", None):
                 return await sandbox.run(builtin, proc, dict(args))
-            effect = effect or getattr(declared, "__libos_tool__", (EXTERNAL,))[0]
+            marked: Any = getattr(declared, "__libos_tool__", (EXTERNAL,))
             value = await proc.perform(
-                Action("tool", name, args), attempt.fitted(), effect=cast(Effect, effect)
+                Action("tool", name, args), attempt.fitted(), effect=effect or marked[0]
             )
         except Deferred as deferred:
             self._pause(key, inside.deferred or (None if attempt.pause else deferred))
@@ -204,7 +211,7 @@ class Turn:
             self._ledger.taken -= {each for each in self._ledger.taken if each.startswith(key)}
         turn: Turn | None = self
         while turn:
-            turn.paused, turn.deferred = True, deferred or turn.deferred
+            turn.paused, turn.deferred, turn._waits = True, deferred or turn.deferred, key
             turn = turn._outer
 
 
@@ -224,6 +231,7 @@ class _Attempt:
     ) -> None:
         self._turn, self._function, self._shown = turn, function, shown
         self._pauses, self._signals, self._classes = pauses, signals, (*classes, *signals)
+        self._caught_kinds: Kinds = (Exception, *signals, *pauses)
 
     def fitted(self) -> Callable[[Args], Any]:
         return self._awaiting if iscoroutinefunction(self._function) else self._blocking
@@ -232,7 +240,7 @@ class _Attempt:
         with self._turn.running():
             try:
                 value = self._function(args)
-            except (*self._signals, *self._pauses) as error:
+            except self._caught_kinds as error:
                 value = self._caught(error)
         return self._awaited(value) if isinstance(value, Awaitable) else self._packed(value)
 
@@ -243,19 +251,21 @@ class _Attempt:
         with self._turn.running():
             try:
                 value = await work
-            except (*self._signals, *self._pauses) as error:
+            except self._caught_kinds as error:
                 value = self._caught(error)
         return self._packed(value)
 
     def _caught(self, error: BaseException) -> BaseException:
-        if isinstance(error, self._signals):
-            if _may_have_landed(error):  # a timeout is no less a doubt for being called a retry
-                raise error
+        if isinstance(error, self._pauses):
+            self.pause = error
+        if inner := self._turn.deferred:  # not its own choice, so its effect says if it runs again
+            raise Deferred(f"{inner} {NESTED}", inner.id) from None
+        if self.pause:
+            raise Paused("The tool has paused.")
+        # A timeout is no less a doubt for being called a retry.
+        if isinstance(error, self._signals) and not _may_have_landed(error):
             return error
-        self.pause = error
-        if self._turn.deferred:  # not the tool's own choice, so its effect says if it may run again
-            raise Deferred("A call made inside it waits for a person.") from error
-        raise Paused("The tool has paused.") from error
+        raise error
 
     def _packed(self, value: Any) -> Any:
         packed = outcomes.pack(value, self._classes)

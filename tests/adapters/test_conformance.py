@@ -11,17 +11,12 @@ import pytest
 
 import libos
 from tests.adapters import worker
+from tests.adapters.conftest import POLICY
 from tests.scripted_model import Say, ScriptedModel
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 NAMES = sorted(path.stem for path in worker.DRIVERS.glob("[!_]*.py"))
-POLICY = """
-default: permit
-rules:
-  - {id: big, effect: defer, op: tool, target: pay, args: {amount: {gt: 100}}}
-  - {id: closed, effect: deny, op: tool, target: pay, args: {to: {eq: old}}, reason: It is closed.}
-"""
 
 
 @pytest.fixture(scope="module", params=NAMES)

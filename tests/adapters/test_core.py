@@ -1,0 +1,205 @@
+"""Sessions, turns and keys, with no framework."""
+
+import dataclasses
+import enum
+import os
+import threading
+from collections import namedtuple
+from pathlib import PurePosixPath
+
+import pytest
+from pydantic import BaseModel
+
+import libos
+from libos.adapters import core, outcomes
+from libos.adapters.core import Sessions
+from tests.needs import needs_bubblewrap
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+class Receipt(BaseModel):
+    colour: Colour
+    file: PurePosixPath
+    note: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    receipts: list
+
+
+Pair = namedtuple("Pair", "left right")
+
+
+class Crash(BaseException):
+    pass
+
+
+def call(turn, pay, amount=5, **how):
+    return turn.call_sync("pay", {"to": "ann", "amount": amount}, lambda it: pay(**it), **how)
+
+
+def unfinished(sessions, work):
+    with pytest.raises(Crash), sessions.turn("c", goal="Go.") as turn:
+        work(turn)
+        raise Crash
+
+
+@pytest.mark.parametrize("id", ["call_0", None])
+def test_a_reused_or_missing_id_is_a_new_call(governing, pay, paid, id):
+    for _ in range(2):
+        with Sessions(governing).turn("c", goal="Go.") as turn:
+            call(turn, pay, id=id), call(turn, pay, id=id), call(turn, pay, 6, id=id)
+    assert len(paid) == 6
+
+
+def test_a_model_that_is_asked_again_repeats_nothing_under_new_ids(governing, pay, paid):
+    sessions = Sessions(governing)
+    unfinished(sessions, lambda turn: call(turn, pay, id="a"))
+    with sessions.turn("c", goal="Go.") as turn:
+        assert call(turn, pay, id="b") == "paid 5"
+        assert len(paid) == 1
+        call(turn, pay, id="c")
+    assert len(paid) == 2
+
+
+def test_a_paused_turn_outlasts_others_and_two_resumes_run_it_once(governing, pay, paid):
+    sessions = Sessions(governing)
+    with pytest.raises(libos.Deferred) as deferred, sessions.turn("c", goal="Go.") as turn:
+        call(turn, pay, 500, id="a")
+    with sessions.turn("c", goal="Meanwhile.") as turn:
+        call(turn, pay, 5, id="a")
+    governing.approve(deferred.value.id)
+    for _ in range(2):
+        with sessions.turn("c", goal="Go.", resumed=True) as turn:
+            assert call(turn, pay, 500, id="a") == "paid 500"
+    assert paid == [("ann", 5), ("ann", 500)]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Bundle([Receipt(colour=Colour.RED, file=PurePosixPath("a/b"))]),
+        {"pairs": {(1, 2)}, "raw": b"\xff", "pair": Pair(1, Colour.RED)},
+        ("libos", "builtins:tuple", []),
+        ["libos", f"{__name__}:Bundle", {"receipts": []}],
+        None,
+    ],
+)
+def test_a_result_is_equal_live_and_recorded(governing, value, monkeypatch):
+    sessions, got = Sessions(governing), []
+    unfinished(sessions, lambda turn: got.append(turn.call_sync("get", {}, lambda _: value)))
+    monkeypatch.setattr(outcomes, "_classes", {})
+    unfinished(sessions, lambda turn: got.append(turn.call_sync("get", {}, pytest.fail)))
+    assert got == [value, value]
+    assert [*map(repr, got)] == [repr(value)] * 2
+
+
+def test_a_result_that_cannot_come_back_is_named(governing, monkeypatch):
+    @dataclasses.dataclass
+    class Local:
+        n: int
+
+    sessions = Sessions(governing)
+    unfinished(sessions, lambda turn: turn.call_sync("get", {}, lambda _: Local(1)))
+    monkeypatch.setattr(outcomes, "_classes", {})
+    with sessions.turn("c", goal="Go.") as turn:
+        with pytest.raises(libos.Unrecordable, match="Local"):
+            turn.call_sync("get", {}, pytest.fail)
+        with pytest.raises(libos.ToolError, match="The tool ran.*lock"):
+            turn.call_sync("other", {}, lambda _: threading.Lock())
+
+
+def test_an_error_is_of_its_class_live_and_recorded(governing):
+    def work(turn):
+        with pytest.raises(KeyError) as raised:
+            turn.call_sync("get", {}, lambda args: args["gone"])
+        texts.append(str(raised.value))
+
+    texts = []
+    unfinished(Sessions(governing), work), unfinished(Sessions(governing), work)
+    assert texts == ["'gone'"] * 2
+    assert len(governing.log(governing.ps()[0].pid)) == 1
+
+
+def test_the_budget_lasts_across_turns_and_a_kill_is_final(governing, pay, paid):
+    sessions = Sessions(governing, budget={"calls": 1})
+    with sessions.turn("c") as turn:
+        call(turn, pay)
+    with pytest.raises(libos.BudgetExceeded), sessions.turn("c") as turn:
+        call(turn, pay)
+    governing.kill(turn.proc.pid)
+    with pytest.raises(libos.Stopped, match="killed"), sessions.turn("c"):
+        pytest.fail("the turn began")
+    assert len(paid) == 1
+
+
+def test_context_is_a_conversations_own(governing):
+    sessions = Sessions(governing, context=lambda id: {"tenant": id.upper()})
+    with core.conversation("a", {"customer": 7}), sessions.turn("other") as turn:
+        assert turn.proc.context == {"tenant": "A", "customer": 7}
+    with pytest.raises(libos.BadInput, match="can't change"):
+        sessions.turn("a", context={"customer": 8}).open()
+    with sessions.turn(turn.proc.pid) as another:  # an id from outside names no process
+        assert another.proc.pid != turn.proc.pid
+
+
+def test_a_run_with_no_conversation_ends_its_process(governing):
+    with Sessions(governing).turn(goal="Hello."):
+        pass
+    assert [each.state for each in governing.ps(all=True)] == ["done"]
+
+
+@pytest.mark.slow
+def test_forked_workers_take_turns_in_one_conversation(governing, tmp_path):
+    sessions, order = Sessions(governing), tmp_path / "order"
+
+    def work(name):
+        def note(_):
+            with order.open("a") as file:
+                file.write(name)
+
+        with sessions.turn("c", goal=name) as turn:
+            for _ in range(20):
+                turn.call_sync("note", {}, note)
+
+    work("p")
+    children = []
+    for name in "ab":
+        if not (pid := os.fork()):
+            try:
+                work(name)
+            finally:
+                os._exit(0)
+        children.append(pid)
+    for pid in children:
+        os.waitpid(pid, 0)
+    assert order.read_text() in ["".join(name * 20 for name in it) for it in ("pab", "pba")]
+    assert len(governing.ps()) == 1
+    governing.verify()
+
+
+@pytest.mark.slow
+@needs_bubblewrap
+def test_the_sandboxed_tools_are_judged_as_their_ops(governing, tmp_path):
+    (tmp_path / ".env").write_text("marker")
+    tools = {tool.__name__: tool for tool in core.sandbox_tools()}
+    with Sessions(governing, workspace=tmp_path).turn("c") as turn:
+
+        def use(name, **args):
+            return turn.call_sync(name, args, pytest.fail, declared=tools[name])
+
+        use("write_file", path="a", content="one")
+        assert "Exit status 0" in use("run_command", command="cat a a > b")
+        assert use("read_file", path="b") == "oneone"
+        with pytest.raises(core.REFUSED) as refused:
+            use("read_file", path=".env")
+    assert core.explain(refused.value).startswith("Denied: ")
+    ops = [step.op for step in governing.log(turn.proc.pid)]
+    assert "exec" in ops and "tool" not in ops
+    assert not (tmp_path / "a").exists()
+    with pytest.raises(libos.BadInput, match="adapter"):
+        tools["read_file"](path="b")
