@@ -11,6 +11,7 @@ _MODULES = (
     "running",
     "sandboxed",
     "serving",
+    "mcp",
     "listing",
     "inspecting",
     "requests",
@@ -18,6 +19,7 @@ _MODULES = (
     "files",
     "memory",
     "doctor",
+    "tokens",
     "audit",
     "policy",
 )

@@ -1,14 +1,32 @@
-"""The server that runs detached processes."""
+"""The server that runs detached processes, and answers the API."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 import libos
 from libos.cli.commands import app, command
 from libos.cli.output import emit, is_json, tell
 from libos.cli.rendering import local_time, one_line
 
+API_PORT = 7420
+
 
 @command(app)
-def serve() -> None:
-    """Run detached processes, wake sleepers, and take up what a crash left."""
+def serve(
+    port: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, max=65535, help=f"The API's: {API_PORT}, or 0 for any."),
+    ] = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="To listen on.")] = "127.0.0.1",
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A name that clients know it by.")
+    ] = None,
+) -> None:
+    """Run detached processes, take up what a crash left, and answer the API."""
     import asyncio
     import gc
     import signal
@@ -43,6 +61,40 @@ def serve() -> None:
             say(f"Serving the store at {kernel.home}.", style="bold")
         await serving
 
-    with libos.Kernel() as kernel, listening(say, routine=True):
+    with libos.Kernel() as kernel, listening(say, routine=True), ExitStack() as listeners:
+        # A listener is entered on this stack, and runs on a thread of its own.
+        _listen(listeners, kernel.home, host, port, allow_host or [], say)
         asyncio.run(main(kernel))
     say("Stopped. What is unfinished goes on under the next server.", style="bold")
+
+
+def _listen(
+    stack: ExitStack,
+    home: Path,
+    host: str,
+    port: int | None,
+    names: list[str],
+    say: Callable[[str], None],
+) -> None:
+    """Several servers can share a store, so only a port that was asked for has to be free."""
+    import ipaddress
+    import os
+
+    try:
+        is_local = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        raise libos.BadInput(f"--host takes an IP address, such as ::1, not {host!r}.") from None
+    try:
+        from libos.console import server
+    except ModuleNotFoundError as error:
+        return say(f"There is no API, as {error.name} is missing: pip install 'libos[server]'")
+    try:
+        sock = server.listen(host, number := API_PORT if port is None else port)
+    except OSError as error:
+        why = f"Port {number} of {host} can't be used: {os.strerror(error.errno or 0)}."
+        if port is not None:
+            raise libos.BadInput(f"{why} Give another --port or --host.") from None
+        return say(f"{why} So this server has no API. --port chooses another.")
+    say(f"The API is at {stack.enter_context(server.serving(home, sock, names))}")
+    if not is_local:
+        say("It speaks plain HTTP. Let other machines reach it only through a proxy with TLS.")

@@ -1,1 +1,1 @@
-"""What `agentctl serve` offers over HTTP."""
+"""The HTTP server of `agentctl serve`."""

@@ -1,25 +1,22 @@
-"""A sandbox's only way out. Each request or tunnel is a `net` call, nested in the command's."""
+"""The proxy of a sandbox. Each request or tunnel is a `net` call, nested in the command's."""
 
 import os
 import socket
-import threading
 import weakref
-from asyncio import CancelledError
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from libos import limits
 from libos.capabilities.hosts import detailed, is_loopback, targets
 from libos.capabilities.narrowing import lineage
 from libos.capabilities.urls import UrlPattern, clean_url, split_url
 from libos.errors import Denied, LibosError, NetError
-from libos.kernel.call import UNWINDING, Call, current
-from libos.kernel.callers import Blocking, finish
-from libos.kernel.flow import make
+from libos.kernel.call import UNWINDING, Call
+from libos.kernel.callers import finish
 from libos.kernel.history import EXTERNAL
+from libos.kernel.outlet import Outlet
 from libos.kernel.primitives.net import NetCall, guards_private
 from libos.kernel.run import Run
 from libos.network.client import Exchange, Pool
@@ -28,14 +25,12 @@ from libos.network.messages import Request
 from libos.network.proxy import Client
 from libos.network.routes import Route
 from libos.network.tunnels import read_hello, splice, starts_tls
-from libos.network.wire import Malformed, Switch
+from libos.network.wire import Malformed
 from libos.policy.policy import Policy
 
 if TYPE_CHECKING:
     from libos.kernel.process import Process
     from libos.network.certificates import Issuer
-
-POLL_SECONDS = 0.05
 
 _detailed_rules: weakref.WeakKeyDictionary[Policy, list[UrlPattern]] = weakref.WeakKeyDictionary()
 
@@ -89,30 +84,11 @@ class Forward(NetCall):
             return splice(self._sock, server, b"")
 
 
-class _ForClient(Blocking):
-    """Waits for a person only as long as somebody wants the answer."""
-
-    def __init__(self, client: Client, switch: Switch) -> None:
-        self._client, self._switch = client, switch
-
-    async def wait(self, future: "Future[None]", timeout: float | None = None) -> bool:
-        while not await super().wait(future, timeout or POLL_SECONDS):
-            if self._switch.is_cut or self._client.has_left():
-                raise CancelledError
-            if timeout:
-                return False
-        return True
-
-
-class Egress:
+class Egress(Outlet):
     def __init__(self, process: "Process", outer: Call, forward: Iterable[int] = ()) -> None:
-        self._run, self._outer = process.run, outer
-        self._switch, self._pool = Switch(), Pool()
-        self._changed = threading.Condition()
-        self._connections = 0
-        self._calls: set[NetCall] = set()
+        super().__init__(outer)
+        self._run, self._pool = process.run, Pool()
         self.denials: list[str] = []
-        self.unwinding: LibosError | None = None
 
         granted, inspected = self._patterns()
         local = [each for each in (*granted, *self._run.secrets.hosts) if is_loopback(each.host)]
@@ -136,20 +112,13 @@ class Egress:
             self.files[BUNDLE] = host_roots()
         self.env = variables(not local and guards_private(self._run.policy), bool(self.files))
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
-        with self._changed:
-            self._switch.cut()
-            for call in self._calls:  # a write that is cut off unanswered would be unknown
-                if not (call.effect == EXTERNAL and call.exchange and not call.exchange.status):
-                    call.abort()
-            self._changed.wait_for(lambda: not self._connections, limits.PROXY_LATE_ANSWER_SECONDS)
-            for call in self._calls:
-                call.abort()
-            self._changed.wait_for(lambda: not self._connections)
+        super().__exit__()
         self._pool.close()
+
+    def _may_finish(self, call: Call) -> bool:
+        exchange = call.exchange if isinstance(call, NetCall) else None
+        return bool(call.effect == EXTERNAL and exchange and not exchange.status)
 
     @cached_property
     def _issuer(self) -> "Issuer":
@@ -170,45 +139,14 @@ class Egress:
             inspected += detailed(grant.selector)
         return [each for grant in grants for each in targets(grant.selector)], inspected
 
-    def _accept(self, serve: Callable[[Client], None], sock: socket.socket) -> None:
-        with self._changed:
-            if self._switch.is_cut:
-                return sock.close()
-            self._connections += 1
-        try:
-            with suppress(OSError, CancelledError), sock, self._switch.holding(sock) as bare:
-                if sock.family != socket.AF_UNIX:
-                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                client = Client(sock, bare)
-                try:
-                    serve(client)
-                finally:
-                    client.wire.sock.close()
-        except UNWINDING as error:
-            self.unwinding = self.unwinding or error
-            self._outer.abort()
-        finally:
-            with self._changed:
-                self._connections -= 1
-                self._changed.notify_all()
-
     def _make(self, call: NetCall, client: Client) -> Any:
-        with self._changed:
-            if self._switch.is_cut:
-                raise CancelledError
-            self._calls.add(call)
-        outside = current.set(self._outer)
         try:
-            return finish(make(call, _ForClient(client, self._switch)))
+            return finish(self._nested(call, client))
         except Denied as error:
             denial = f"{call.request.method} {call.target.partition('?')[0][:200]}: {error}"
             if denial not in self.denials and len(self.denials) < limits.EXEC_LISTED_DENIALS:
                 self.denials.append(denial)
             raise Denied(denial) from None
-        finally:
-            current.reset(outside)
-            with self._changed:
-                self._calls.remove(call)
 
     def _serve(self, client: Client) -> None:
         try:

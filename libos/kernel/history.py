@@ -34,7 +34,18 @@ class Step:
     __slots__ = (
         *("answer", "approval", "call", "cancelled", "effect", "failed", "first", "identity"),
         *("loose", "nonce", "number", "op", "order", "outcome", "parent", "patience", "status"),
-        *("doubt", "refused", "time", "uses", "awaits", "until", "took", "raises", "lent"),
+        *(
+            "doubt",
+            "refused",
+            "time",
+            "uses",
+            "awaits",
+            "until",
+            "took",
+            "raises",
+            "lent",
+            "redeem",
+        ),
     )
 
     def __init__(self, position: int, leaf: Leaf, patience: int) -> None:
@@ -61,6 +72,7 @@ class Step:
         self.took: int | None = None  # the message that it received
         self.identity: bytes | None = None  # a cache of its request's digest
         self.lent = "lent" in leaf  # it is for someone else to perform
+        self.redeem: int | None = None
 
     @property
     def overdue(self) -> bool:
@@ -130,12 +142,12 @@ class History:
         step.refused = leaf["verdict"] != "permit" and "approval" not in leaf
         if not step.refused:
             step.uses = (*(step.uses or ()), *leaf.get("uses", ()))
-            if step.parent and step.effect == EXTERNAL and step.op == "net":
+            if step.parent and step.effect == EXTERNAL:
                 outer = self.steps[step.parent - 1]
                 if outer.op == "exec":  # running it again could repeat this in other words
                     outer.effect = EXTERNAL
             if step.lent:
-                step.until = leaf["lent"]
+                step.until, step.redeem = leaf["lent"], None
                 return self._move(step, PERMITTED if "permit" in leaf else LENT)
             if "until" in leaf:
                 step.awaits, step.until = leaf.get("awaits"), leaf["until"]
@@ -147,7 +159,7 @@ class History:
 
     def on_redeem(self, position: int, leaf: Leaf) -> None:
         step = self.steps[leaf["step"] - 1]
-        step.until = leaf["lent"]
+        step.until, step.redeem = leaf["lent"], position
         self._move(step, LENT)
 
     def on_outcome(self, position: int, leaf: Leaf) -> None:

@@ -1,11 +1,11 @@
 """A call in two phases: the gate admits it, someone else performs it, and reports later.
 
 Only `lend` and `vouch` need the session attached. All else works from any OS process, by the
-session's name or pid and the call's key. Nothing here waits for a person.
+session's name or pid and the call's key or step. Nothing here waits for a person.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from libos.audit.values import freeze, pair
@@ -17,10 +17,9 @@ from libos.kernel.enclosure import check_present
 from libos.kernel.history import DEFERRED, EXTERNAL, LENT, OPEN, PERMITTED, UNKNOWN, Step
 from libos.kernel.inspector import Inspector
 from libos.kernel.journal import Journal
-from libos.kernel.matching import keyed_step
+from libos.kernel.matching import keyed_step, keys_of
 from libos.kernel.primitives.lent import LentCall
 from libos.kernel.process import Process
-from libos.kernel.recorded import Recorded
 from libos.kernel.reports import report_step
 from libos.kernel.run import Run
 from libos.kernel.state import State
@@ -57,6 +56,10 @@ class Loan:
     result: Any = None
     by: str | None = None
     action: Action | None = None
+    key: str | None = None
+    executor: str | None = None
+    """Who redeemed its permit."""
+    context: Mapping[str, Any] = field(default_factory=dict)
 
 
 def lend(
@@ -77,6 +80,7 @@ def lend(
     run = proc.keyed(key).run
     seconds = seconds or (PERMIT_SECONDS if permit else REPORT_SECONDS)
     call = LentCall(run, key, action, effect, implied, seconds, permit)
+    call.parent = proc._within
 
     def job(_: None) -> Loan:
         state = run.journal.state(run.pid) if run.replaying else run.state()
@@ -92,7 +96,7 @@ def lend(
             _admit(call)
         if not call.number and not step:
             reason = f"The process is paused. Run `agentctl resume {run.pid}`."
-            return Loan(run.pid, 0, "paused", reason=reason)
+            return Loan(run.pid, 0, "paused", reason=reason, key=key)
         return standing(state, step or call.step, go=bool(call.intent) and not permit)
 
     return (run.journal.read if run.replaying else run.journal.write)(job)
@@ -130,12 +134,18 @@ def vouch(proc: Process, key: str, by: str, note: str = "") -> Loan:
     return journal.write(job)
 
 
-def look(kernel: Inspector, session: str, key: str) -> Loan:
+def look(kernel: Inspector, session: str, key: str | int) -> Loan:
     journal = kernel._existing()
     return journal.read(lambda _: standing(*_locate(journal, session, key)))
 
 
-def redeem(kernel: Inspector, session: str, key: str, seconds: float = REPORT_SECONDS) -> Loan:
+def redeem(
+    kernel: Inspector,
+    session: str,
+    key: str | int,
+    seconds: float = REPORT_SECONDS,
+    by: str | None = None,
+) -> Loan:
     """Use a permit, once. It is void if the process has been stopped or has lost the grant."""
 
     def job(journal: Journal, state: State, step: Step) -> Loan:
@@ -147,7 +157,8 @@ def redeem(kernel: Inspector, session: str, key: str, seconds: float = REPORT_SE
             loans.unused(void).record(journal, state, step)
         else:
             due = journal.now + int(seconds * 1000)
-            journal.append(state, {"kind": "redeem", "step": step.number, "lent": due})
+            leaf = {"kind": "redeem", "step": step.number, "lent": due}
+            journal.append(state, leaf, freeze({"by": by}))
             journal.make_durable()
         return standing(state, step, go=not void)
 
@@ -158,7 +169,7 @@ def redeem(kernel: Inspector, session: str, key: str, seconds: float = REPORT_SE
 
 
 def report(
-    kernel: Inspector, session: str, key: str, result: Any = None, error: str | None = None
+    kernel: Inspector, session: str, key: str | int, result: Any = None, error: str | None = None
 ) -> Loan:
     """What came of it, once. However late, it is taken unless a person has resolved the step."""
     word = loans.Word()
@@ -179,7 +190,7 @@ def report(
     return _write(kernel, session, key, job)
 
 
-def withdraw(kernel: Inspector, session: str, key: str, why: str = "") -> Loan:
+def withdraw(kernel: Inspector, session: str, key: str | int, why: str = "") -> Loan:
     """Say that it never ran, and never will. A request for its approval goes too."""
     word = loans.unused(failures.printable(why))
 
@@ -206,8 +217,10 @@ def standing(state: State, step: Step, go: bool = False) -> Loan:
     elif status == "unused":
         reason = reason or loans.EXPIRED
     until = step.until if status in (PERMITTED, LENT) else None
-    facts = (seen.rules, reason, request, until, seen.result, seen.by)
-    return Loan(state.pid, step.number, status, go, *facts, Action(seen.op, seen.target, seen.args))
+    executor = state.records.read(step.redeem)[1]["by"] if step.redeem else None
+    facts = (status, go, seen.rules, reason, request, until, seen.result, seen.by)
+    action = Action(seen.op, seen.target, seen.args)
+    return Loan(state.pid, step.number, *facts, action, seen.key, executor, state.spec["context"])
 
 
 def _admit(call: LentCall) -> None:
@@ -236,15 +249,14 @@ def _spent(state: State, step: Step, verb: str) -> Spent:
     return Spent(f"This action can't be {verb}: its status is {loan.status}. {loan.reason}".strip())
 
 
-def _step(state: State, key: str) -> Step | None:
+def _step(state: State, key: str | int) -> Step | None:
     """A fork's past is its source's to report on."""
-    for step in state.keyed[len(state.keys) :]:
-        state.keys[Recorded(state, step).notes["key"]] = step.number
-    step = state.steps[state.keys[key] - 1] if key in state.keys else None
+    number = key if isinstance(key, int) else keys_of(state).get(key, 0)
+    step = state.steps[number - 1] if 0 < number <= len(state.steps) else None
     return step if step and step.lent and step.call > state.first else None
 
 
-def _locate(journal: Journal, session: str, key: str) -> tuple[State, Step]:
+def _locate(journal: Journal, session: str, key: str | int) -> tuple[State, Step]:
     name = failures.printable(session)
     for row in reversed(index.listed(journal.store, "pid = ?1 OR name = ?1", name)):
         if step := _step(state := journal.state(row.pid), key):
@@ -253,7 +265,7 @@ def _locate(journal: Journal, session: str, key: str) -> tuple[State, Step]:
 
 
 def _write(
-    kernel: Inspector, session: str, key: str, job: Callable[[Journal, State, Step], Loan]
+    kernel: Inspector, session: str, key: str | int, job: Callable[[Journal, State, Step], Loan]
 ) -> Loan:
     journal = kernel._existing()
     return journal.write(lambda _: job(journal, *_locate(journal, session, key)))

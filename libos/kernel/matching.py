@@ -19,10 +19,14 @@ def recall(call: Call, state: State, step: Step) -> None:
     call.number, call.outcome = step.number, (leaf.get("error"), value, notes)
 
 
-def keyed_step(call: Call, state: State) -> Step | None:
+def keys_of(state: State) -> dict[str, int]:
     for step in state.keyed[len(state.keys) :]:
         state.keys[Recorded(state, step).notes["key"]] = step.number
-    if call.key not in state.keys:
+    return state.keys
+
+
+def keyed_step(call: Call, state: State) -> Step | None:
+    if call.key is None or call.key not in keys_of(state):
         return None
     step = state.steps[state.keys[call.key] - 1]
     if identity_of(state, step) != call.identity():

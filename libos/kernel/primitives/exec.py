@@ -63,6 +63,7 @@ class ExecCall(Call):
     effect = IDEMPOTENT
     outlives = True
     inherit = False  # it uses this OS process's own streams
+    has_portal = False  # it can make its process's calls, through a socket
     deferred: ChangeSet | None = None
     _command: "Command | None" = None
     _changes: ChangeSet | None = None
@@ -159,7 +160,12 @@ class ExecCall(Call):
         env = {name: os.environ.get(name, "") for name in enclosure.get("env", ())}
         env |= {"LIBOS_GOAL": run.spec["goal"].replace("\0", "")} if run.spec["goal"] else {}
         with ExitStack() as stack:
-            egress = None
+            egress = portal = None
+            if self.has_portal:
+                from libos.kernel.portal import Portal
+
+                portal = stack.enter_context(Portal(self._process, self, scratch))
+                mounts, env = [*mounts, portal.mount], env | portal.env
             if enclosure.get("forward") or run.secrets or self._authority.reaches("net"):
                 from libos.kernel.egress import Egress
 
@@ -186,8 +192,9 @@ class ExecCall(Call):
             if self.cancelled or run.stopped:
                 self._command.stop()
             ended = self._command.run()
-        if egress and egress.unwinding:
-            raise egress.unwinding
+        for outlet in (egress, portal):
+            if outlet and outlet.unwinding:
+                raise outlet.unwinding
         self.extras.update(peak=ended.peak, sandbox=ended.backend)
         return {
             "exit_code": ended.exit_code,

@@ -1,0 +1,107 @@
+"""`agentctl token`: who may use the API."""
+
+from typing import Annotated
+
+import typer
+
+import libos
+from libos.cli.arguments import By, Context, parse_pairs
+from libos.cli.commands import command, group
+from libos.cli.control import _amount
+from libos.cli.output import emit, table, tell
+from libos.cli.rendering import fields, local_time
+
+token = group("token", "Make and revoke tokens for the API of `serve`.")
+
+
+def _option(metavar: str, help: str) -> object:
+    return typer.Option(metavar=metavar, help=help)
+
+
+@command(token)
+def create(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Who holds it. It goes on record.")],
+    role: Annotated[
+        list[str], _option("NAME", "agent, executor, approver, auditor or admin. Can be repeated.")
+    ],
+    tenant: Annotated[str | None, _option("NAME", "The only one that it can see.")] = None,
+    all_tenants: Annotated[bool, typer.Option("--all-tenants", help="It sees all.")] = False,
+    expires: Annotated[str, _option("TIME", "Such as 12h.")] = "30d",
+    allow: Annotated[list[str] | None, _option("OP=TARGET", "A grant. Can be repeated.")] = None,
+    grants: Annotated[str | None, _option("FILE", "A YAML list of grants.")] = None,
+    budget: Annotated[list[str] | None, _option("NAME=N", "Such as calls=500.")] = None,
+    policy: Annotated[str | None, _option("FILE", "What judges its actions.")] = None,
+    context: Context = None,
+) -> None:
+    """Make a token and print it, this once."""
+    from libos.capabilities.durations import parse_duration
+    from libos.console import tokens
+
+    specs = _read_grants(grants) if grants else []
+    for text in allow or ():
+        specs += [{"op": op, "target": to} for op, to in parse_pairs("--allow", [text]).items()]
+    with libos.Kernel(policy) as kernel:
+        holder, secret = tokens.create(
+            kernel,
+            name,
+            [each.strip().lower() for text in role for each in text.split(",")],
+            parse_duration(expires),
+            tenant=tenant,
+            all_tenants=all_tenants,
+            grants=specs,
+            budget={key: _amount(it) for key, it in parse_pairs("--budget", budget).items()},
+            context=parse_pairs("--context", context),
+        )
+    emit(fields(holder) | {"token": secret}, secret)
+    tell(f"Token {holder.id} lasts until {local_time(holder.expires)}. It is not shown again.")
+
+
+def _read_grants(file: str) -> list[dict[str, object]]:
+    from pathlib import Path
+
+    from libos.documents import Document, read_text
+    from libos.kernel.lifecycle import check_grants
+
+    document = Document(read_text(Path(file)), file)
+    if not isinstance(document.data, list):
+        raise document.error([((), "must be a list, such as `- {op: tool, target: pay}`")])
+    for at, spec in enumerate(document.data):
+        try:
+            check_grants([spec], at + 1)
+        except libos.BadInput as error:
+            raise document.error([((at,), str(error))]) from None
+    return document.data
+
+
+def _list() -> None:
+    """List tokens, without their secrets."""
+    from libos.console import tokens
+
+    with libos.Kernel() as kernel:
+        holders = tokens.listed(kernel)
+    rows = [("ID", "NAME", "ROLES", "TENANT", "STATE", "EXPIRES")]
+    for it in holders:
+        tenant = "(all)" if it.all_tenants else it.tenant or ""
+        rows.append((it.id, it.name, ",".join(it.roles), tenant, it.state, local_time(it.expires)))
+    emit(holders, table(rows))
+
+
+_list.__name__ = "list"
+command(token)(_list)
+
+
+@command(token)
+def revoke(
+    id: Annotated[str, typer.Argument(metavar="ID", help="Its id, or a name that only it has.")],
+    by: By = None,
+) -> None:
+    """End a token, with its sessions and their permits."""
+    from libos.console import tokens
+    from libos.kernel.index import only
+
+    with libos.Kernel() as kernel:
+        left = [it for it in tokens.listed(kernel) if it.state != "revoked"]
+        found = [it.id for it in left if id in (it.id, it.name)]
+        pid = only(found, id, "token that is not revoked", "agentctl token list")
+        kernel.kill(pid, by)
+    emit({"id": pid}, f"Revoked token {pid}.")
