@@ -28,6 +28,7 @@ JOBS = {
     "population": "10,000 live processes, and 100,000 waiting ones",
     "waking": "from an approval to its action",
     "fairness": "trees that share one model server",
+    "api": "a permit over HTTP",
     "imports": "import time",
 }
 
