@@ -13,18 +13,21 @@
 Any other error is the tool's own, as it raised it, or libos's, and then the tool has not run.
 """
 
+import asyncio
 import os
+import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import ExitStack, aclosing, closing, contextmanager
+from contextlib import AsyncExitStack, ExitStack, aclosing, closing, contextmanager
 from contextvars import ContextVar, copy_context
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from libos.adapters.recording import recording
 from libos.adapters.sandbox import OPS, sandbox_tools
 from libos.adapters.turns import Ledger, Turn, active, digest
 from libos.errors import BadInput, Deferred, Denied, Stopped, ToolError
 from libos.kernel import index, policies
-from libos.kernel.attached import Attached
+from libos.kernel.attached import TURN_SECONDS, Attached
 from libos.kernel.kernel import Kernel
 from libos.kernel.process import Process
 from libos.kernel.runner import late_outcomes
@@ -42,12 +45,15 @@ __all__ = [
     "within",
 ]
 
+TURN_WAIT_SECONDS = 600  # for another turn of the same conversation to end
+
 Context = Mapping[str, Any]
 REFUSED = (Denied, ToolError)
 """What a model is told, as a tool error. The run goes on."""
 
 _named: ContextVar[tuple[str, Context | None] | None] = ContextVar("libos.named", default=None)
 _given: ContextVar[Ledger | None] = ContextVar("libos.given", default=None)
+_streams: dict[object, Ledger | None] = {}
 
 
 @contextmanager
@@ -87,7 +93,7 @@ class Sessions:
         **options: Any,
     ) -> None:
         self.kernel = policy if isinstance(policy, Kernel) else Kernel(policy)
-        self._name, self._context = name, context
+        self._name, self._context, self._given = name, context, options
         ops = ("tool", "model", *(OPS if options.get("workspace") else ["code"]))
         self._options = {"grants": [{"op": op} for op in ops], "on_defer": on_defer, **options}
 
@@ -109,8 +115,22 @@ class Sessions:
         `prefix` it is.
         """
         conversation, context = _named.get() or (conversation, context)
-        name = None if resumed and not goal and after is None else digest(goal, after)
-        return Hold(lambda: self._attach(conversation, context), goal, name, resumed, conversation)
+        return Hold(self, conversation, context, goal, after, resumed)
+
+    def _check_inside(self, outer: "Sessions") -> None:
+        """A sub-agent is judged as its caller is, so terms of its own would be passed over."""
+        theirs = outer._terms()
+        for name, value in self._terms().items():
+            if value and value != theirs[name]:
+                raise BadInput(
+                    f"This agent runs inside another, whose {name} it must share. Give both the "
+                    "same, or leave it out here."
+                )
+
+    def _terms(self) -> dict[str, Any]:
+        policy = self.kernel._policy
+        terms = {name: self._given.get(name) for name in ("grants", "budget", "workspace")}
+        return terms | {"policy": getattr(policy, "digest", policy)}
 
     def _attach(self, conversation: object, context: Context | None) -> Attached:
         id = os.urandom(8).hex() if conversation is None else str(conversation)
@@ -130,41 +150,57 @@ class Hold:
 
     def __init__(
         self,
-        attach: Callable[[], Attached],
-        goal: str,
-        name: str | None,
-        resumed: bool | str,
+        sessions: Sessions,
         id: object,
+        context: Context | None,
+        goal: str,
+        after: Any,
+        resumed: bool | str,
     ) -> None:
-        self._attach, self._goal, self._name, self._resumed = attach, goal, name, resumed
-        self._single = id is None  # nobody could continue it
+        self._sessions, self._id, self._facts = sessions, id, context
+        self._goal, self._resumed = goal, resumed
+        self._name = None if resumed and not goal and after is None else digest(goal, after)
         self._outer, self._ledger = active(), _given.get()
         self._proc: Attached | None = None
         self._recording, self._context = ExitStack(), copy_context()
 
-    def _claim(self) -> Attached | None:
-        if not (self._outer or self._ledger):
-            self._proc = self._attach()
-        return self._proc
+    def _reader(self) -> object:
+        task = asyncio._get_running_loop() and asyncio.current_task()
+        return self._sessions, self._id, task or threading.get_ident(), os.getpid()
+
+    def _waits(self) -> Iterator[float]:
+        """The pauses between attempts to get the session."""
+        self._ledger = self._ledger or _streams.get(self._reader())
+        if self._outer or self._ledger:
+            return
+        proc = self._sessions._attach(self._id, self._facts)
+        deadline = time.monotonic() + TURN_WAIT_SECONDS
+        while not proc._try_claim():
+            if time.monotonic() > deadline:
+                raise BadInput(
+                    f"Conversation {self._id} is still in another turn. Try again later."
+                )
+            yield TURN_SECONDS
+        self._proc = proc
 
     def _begin(self) -> Turn:
         if self._outer:
+            if outer := self._outer.sessions:
+                self._sessions._check_inside(outer)
             self.turn = self._outer.inner(bool(self._resumed))
             return self.turn
         try:
-            ledger = Ledger(self._proc) if self._proc else self._ledger
-            if ledger is None:
-                raise BadInput("A turn needs a process.")
+            self._ledger = ledger = self._ledger or Ledger(cast(Attached, self._proc))
             self.turn = ledger.turn(self._name, self._resumed)
             if not self._resumed:
                 self.turn.add_goal(self._goal)
             # A run may be a generator, so the block is entered aside, and lent to each step.
             before = dict(self._context)
             self._context.run(self._recording.enter_context, recording(ledger.proc))
-            entered = self._context.items()
-            self.turn.variables = {
-                it: now for it, now in entered if before.get(it, self) is not now
-            }
+            for variable, value in self._context.items():
+                if before.get(variable, self) is not value:
+                    self.turn.variables[variable] = value
+            self.turn.sessions = self._sessions
         except BaseException:
             if self._proc:
                 self._proc.detach()
@@ -173,14 +209,26 @@ class Hold:
 
     def open(self) -> Turn:
         """For a run that is no block. Its steps go inside `turn.running()`, and `close` ends it."""
-        if proc := self._claim():
-            proc.__enter__()
+        for seconds in self._waits():
+            time.sleep(seconds)
         return self._begin()
 
     async def aopen(self) -> Turn:
-        if proc := self._claim():
-            await proc.__aenter__()
+        for seconds in self._waits():
+            await asyncio.sleep(seconds)
         return self._begin()
+
+    @contextmanager
+    def _read(self) -> Iterator[None]:
+        """A stream's reader that starts a turn, to resume a pause, must not wait for itself."""
+        reader = self._reader()
+        if mine := self._id is not None and self._proc:
+            _streams[reader] = self._ledger
+        try:
+            yield
+        finally:
+            if mine:
+                del _streams[reader]
 
     def close(self, failed: bool = False) -> None:
         finished = not (failed or self._outer or self.turn.paused)
@@ -193,7 +241,7 @@ class Hold:
                 self.turn.finish()
         finally:
             if self._proc:
-                self._proc.close() if finished and self._single else self._proc.detach()
+                self._proc.close() if finished and self._id is None else self._proc.detach()
 
     async def aclose(self, failed: bool = False) -> None:
         try:
@@ -222,7 +270,7 @@ class Hold:
         """A run that is a generator. The code that reads it is no part of the turn."""
         turn, failed = self.open(), True
         try:
-            with closing(steps):
+            with self._read(), closing(steps):
                 while True:
                     with turn.running():
                         step = next(steps, self)
@@ -236,7 +284,8 @@ class Hold:
     async def astream(self, steps: Any) -> AsyncIterator[Any]:
         turn, failed = await self.aopen(), True
         try:
-            async with aclosing(steps):
+            async with aclosing(steps), AsyncExitStack() as stack:
+                stack.enter_context(self._read())
                 while True:
                     with turn.running():
                         step = await anext(steps, self)

@@ -5,12 +5,13 @@ is inside all middleware, and meets the tools of subgraphs and of agents that a 
 a governed run, the classes work as they did.
 """
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, closing, contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
-from inspect import getclosurevars
-from typing import Any, NamedTuple, TypeVar, cast
+from inspect import getclosurevars, iscoroutinefunction, signature
+from typing import Any, NamedTuple, TypeVar
+from weakref import finalize
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import HumanMessage, ToolMessage, convert_to_messages
@@ -24,12 +25,15 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, Interrupt, Overwrite, Send, TimeoutPolicy
 
 from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, ungateable
+from libos.adapters.defaults import with_defaults
+from libos.adapters.turns import digest
 from libos.errors import BadInput, Deferred
 
 Graph = TypeVar("Graph", bound=Pregel[Any, Any, Any, Any])
 KEY = "libos"  # in the value of our interrupts
 OWN_TYPES = ("function", "custom", "bash_", "text_editor_", "memory_")  # which a BaseTool runs
 OWN_KEYS = {"name", "title", "function", "function_declarations", "toolSpec", "cachePoint"}
+ENTRIES = ("invoke", "ainvoke", "run", "arun")
 HOSTED_OPTIONS = ("mcp_servers", "web_search_options")
 
 
@@ -76,7 +80,7 @@ def govern(graph: Graph, policy: Any = None, **options: Any) -> Graph:
 
 
 def _goal(input: Any) -> str:
-    """The user's messages at the end of the input."""
+    """The last message of the input, if that is the user's."""
     given: Any = input.update if isinstance(input, Command) else input
     given = (
         given.get("messages") if isinstance(given, Mapping) else getattr(given, "messages", given)
@@ -90,7 +94,7 @@ def _goal(input: Any) -> str:
 
 def _is_bare_resume(graph: Any, input: Any) -> bool:
     bare = isinstance(input, Command) and not (input.update or input.goto)
-    return bare and bool(graph.checkpointer) and active() is not None and not _config()
+    return bare and bool(graph.checkpointer) and not _config()
 
 
 def _unless_ours(input: Any, waiting: Any) -> Any:
@@ -154,6 +158,7 @@ class _Refusal(Exception):
     """Carries the text for the model past the tool's own handling of errors."""
 
 
+_hiding: dict[int, set[str | None]] = {}  # by a tool's id, as it has no hash
 _pending: ContextVar[_Pending | None] = ContextVar("libos.langchain", default=None)
 
 
@@ -161,7 +166,13 @@ _pending: ContextVar[_Pending | None] = ContextVar("libos.langchain", default=No
 def _install() -> None:
     for name in ("generate", "agenerate", "stream", "astream"):
         setattr(BaseChatModel, name, _checking(getattr(BaseChatModel, name)))
-    run, arun = BaseTool.run, BaseTool.arun
+    run, arun, inject = BaseTool.run, BaseTool.arun, ToolNode._inject_tool_args
+
+    @wraps(inject)
+    def checked(node: ToolNode, call: Any, runtime: Any, tool: BaseTool | None = None) -> Any:
+        if tool and active():
+            _prepare(tool)
+        return inject(node, call, runtime, tool)
 
     @wraps(run)
     def gated_run(tool: BaseTool, tool_input: Any, *args: Any, **more: Any) -> Any:
@@ -175,6 +186,7 @@ def _install() -> None:
             return await arun(tool, tool_input, *args, **more)
         return refusal[0]
 
+    ToolNode._inject_tool_args = checked  # type: ignore[method-assign, assignment]
     BaseTool.run, BaseTool.arun = gated_run, gated_arun  # type: ignore[method-assign, assignment]
 
 
@@ -196,13 +208,14 @@ def _announced(tool: BaseTool, given: Any, more: dict[str, Any]) -> Iterator[lis
 
 
 def _prepare(tool: BaseTool) -> None:
-    if not vars(tool).keys().isdisjoint(("_run", "_arun", "run", "arun", "invoke", "ainvoke")):
-        raise ungateable(f"the tool {tool.name}", "one of its methods was replaced")
-    _gate(type(tool))
+    if not (_gate(type(tool)) and vars(tool).keys().isdisjoint((*ENTRIES, "_run", "_arun"))):
+        raise ungateable(f"the tool {tool.name}", "it replaces a method on the way to its `_run`")
 
 
 @cache
-def _gate(kind: Any) -> None:
+def _gate(kind: Any) -> bool:
+    if not all(getattr(kind, name).__module__.startswith("langchain_core.") for name in ENTRIES):
+        return False
     run, arun = kind._run, kind._arun
 
     @wraps(run)
@@ -220,46 +233,50 @@ def _gate(kind: Any) -> None:
         return await _call(pending, arun, args, kwargs)
 
     kind._run, kind._arun = gated_run, gated_arun
+    return True
 
 
 async def _call(pending: _Pending, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     turn, tool, given, id = pending
     _pending.set(None)  # in a context that is this call's alone
-    hidden = _hidden(tool, run, given)
-    judged = dict(zip(tool.args, args, strict=False)) if args else {}
-    judged |= {name: value for name, value in kwargs.items() if name not in hidden}
+    named = dict(zip(tool.args, args, strict=False)) | kwargs if args else kwargs
+    hidden = _hidden(tool, run)
+    judged = with_defaults(tool.args_schema, named, given)
+    judged = {name: value for name, value in judged.items() if name not in hidden}
     declared = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or run
-    config = _config()
-    with_artifact = tool.response_format == "content_and_artifact"
-    function: Callable[[Any], Any] = lambda _: run(tool, *args, **kwargs)  # noqa: E731
-    if run.__name__ == "_arun":
 
-        async def function(_: Any) -> Any:
-            return await run(tool, *args, **kwargs)
+    def blocking(_: object) -> Any:
+        return run(tool, *args, **kwargs)
+
+    async def awaiting(_: object) -> Any:
+        return await run(tool, *args, **kwargs)
 
     try:
         return await turn.call(
             tool.name,
             judged,
-            function,
+            awaiting if iscoroutinefunction(run) else blocking,
             id=id,
-            at=config.get("metadata", {}).get("langgraph_step", ""),
+            at=_config().get("metadata", {}).get("langgraph_step", ""),
             declared=declared,
             pauses=(GraphBubbleUp,),
             signals=(ParentCommand,),
             classes=(Send, Overwrite, TimeoutPolicy),
-            shown=None if with_artifact else _stringify,
+            shown=_stringify if tool.response_format == "content" else None,
         )
     except REFUSED as error:
         raise _Refusal(explain(error)) from None
     except Deferred as deferred:
         value = {KEY: deferred.id, "tool": tool.name, "args": judged, "reason": str(deferred)}
-        raise GraphInterrupt([Interrupt(value, id=deferred.id or KEY)]) from None
+        raise GraphInterrupt([Interrupt(value, id=digest(deferred.id, id) * 2)]) from None
 
 
-def _hidden(tool: BaseTool, run: Any, given: Any) -> set[str]:
-    """What the framework passes in, and defaults that are made anew for each call."""
-    fields = getattr(tool.args_schema, "model_fields", {})
-    made = {name for name, field in fields.items() if field.default_factory and name not in given}
-    injected = _get_all_injected_args(tool).all_injected_keys
-    return {"run_manager", cast(str, _get_runnable_config_param(run)), *injected, *made}
+def _hidden(tool: BaseTool, run: Any) -> set[str | None]:
+    """The parameters that the framework or the application fills in, and no model."""
+    key = id(tool)
+    if key not in _hiding:
+        own = {"run_manager"} & signature(run).parameters.keys()
+        injected = _get_all_injected_args(tool).all_injected_keys
+        _hiding[key] = {*own, _get_runnable_config_param(run), *injected}
+        finalize(tool, _hiding.pop, key, None)
+    return _hiding[key]

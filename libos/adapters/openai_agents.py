@@ -25,6 +25,7 @@ from agents.tool import (
 from agents.tool_context import ToolContext
 
 from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, ungateable
+from libos.adapters.defaults import with_defaults
 from libos.errors import Deferred, LibosError
 
 MARK = "libos "  # of an empty approval record, by which a saved RunState names its turn
@@ -192,11 +193,10 @@ class _Gated:
         tool, declared = self._real, getattr(self._real, "__wrapped__", None)
         function: Any = getattr(self._invoker, "_invoke_tool_impl", self._invoker)
         if declared:
-            prepare, positional, made = _validation(function)
+            prepare, positional, model = _validation(function)
             context._function_tool_arguments = prepared = prepare(input, tool.name)
             args = positional.bind(*prepared.args).arguments | prepared.kwargs
-            for name in made and set(made) - json.loads(input or "{}").keys():
-                del args[name]
+            args = with_defaults(model, args, json.loads(input or "{}"))
         else:
             args = _parse_function_tool_json_input(tool_name=tool.name, input_json=input)
         given = (
@@ -234,14 +234,13 @@ class _Gated:
 
 
 @lru_cache(maxsize=1024)
-def _validation(function: Any) -> tuple[Any, Signature, list[str]]:
-    """What prepares a `function_tool`'s arguments; its positional ones; those made anew."""
+def _validation(function: Any) -> tuple[Any, Signature, Any]:
+    """What prepares a `function_tool`'s arguments; the positional ones; their model."""
     prepare = function.__agents_prepare_arguments__("", "").owner
     schema = getclosurevars(prepare).nonlocals["schema"]
     parameters = [*schema.signature.parameters.values()][schema.takes_context :]
-    fields = schema.params_pydantic_model.model_fields
     return (
         prepare,
         Signature([each for each in parameters if each.kind <= each.VAR_POSITIONAL]),
-        [name for name, field in fields.items() if field.default_factory],
+        schema.params_pydantic_model,
     )

@@ -171,6 +171,12 @@ async def _call(
         with (active() or turn).inner(resumed=False).running():  # a sub-agent starts from its top
             return await work()
 
+    if schema and ctx._tool_call:  # a default that is made anew has no value in the JSON schema
+        listed = schema.json_schema
+        made = {name for name, it in listed.get("properties", {}).items() if "default" not in it}
+        if made := made.difference(listed.get("required", ())):
+            made -= ctx._tool_call.args_as_dict().keys()
+            args = {name: value for name, value in args.items() if name not in made}
     messages = ctx.messages
     replies = (at for at in reversed(range(len(messages))) if messages[at].kind == "response")
     return await turn.call(

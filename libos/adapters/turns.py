@@ -5,40 +5,46 @@ reply, and some give none. N counts the finished turns of that name, NTH the rep
 """
 
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from hashlib import sha256
-from inspect import iscoroutinefunction
 from itertools import count
 from typing import Any
 
+from pydantic import BaseModel, RootModel
+
 from libos.adapters import outcomes, sandbox
+from libos.adapters.attempts import Args, Attempt, Kinds
+from libos.adapters.defaults import with_defaults
 from libos.audit.values import canonical, freeze, thaw
 from libos.capabilities.action import Action
 from libos.errors import Deferred, InvalidCall, ToolError, Unrecordable
 from libos.kernel.attached import Attached
 from libos.kernel.history import EXTERNAL
-from libos.kernel.primitives.hosted import Paused
-from libos.kernel.primitives.tool import _may_have_landed
+from libos.kernel.matching import keys_of
 from libos.kernel.process import Process
-from libos.kernel.recorded import Recorded
 from libos.kernel.tools import Effect, simplify
 
-Args = dict[str, Any]
-Kinds = tuple[type[BaseException], ...]
 END = "end"
-NESTED = (
-    "The tool that made this call was interrupted. It runs again from its top if its effect is "
-    "idempotent, or else after `agentctl resolve --retry`."
-)
 _active: ContextVar["Turn | None"] = ContextVar("libos.turn", default=None)
 active = _active.get
 """The turn that is running here, if any."""
 
 
 def digest(*values: Any) -> str:
-    return sha256(canonical(thaw(freeze(values, "args", simplify)))).hexdigest()[:16]
+    return sha256(canonical(_plain([*values]))).hexdigest()[:16]
+
+
+def _plain(args: Any) -> Any:
+    return thaw(freeze(args, "args", _fields))
+
+
+def _fields(value: Any) -> Any:
+    """All that a model holds, but for a default that is made anew: no two calls would be equal."""
+    if not isinstance(value, BaseModel) or isinstance(value, RootModel):
+        return simplify(value)
+    return with_defaults(type(value), dict(value), value.model_fields_set)
 
 
 class Ledger:
@@ -53,9 +59,9 @@ class Ledger:
 
     def _load(self, _: None) -> None:
         state = self.proc.run.journal.state(self.proc.run.pid)
-        for step in state.keyed[len(state.keys) :]:
-            state.keys[Recorded(state, step).notes["key"]] = step.number
-        self.open = {key: number in state.open for key, number in state.keys.items() if "/" in key}
+        self.open = {
+            key: number in state.open for key, number in keys_of(state).items() if "/" in key
+        }
 
     def turn(self, name: str | None, resumed: bool | str) -> "Turn":
         if isinstance(resumed, str):
@@ -88,6 +94,7 @@ class Turn:
         outer: "Turn | None" = None,
     ) -> None:
         self.proc, self.prefix = ledger.proc, prefix
+        self.sessions: Any = outer.sessions if outer else None
         self.variables: dict[ContextVar[Any], Any] = outer.variables if outer else {}
         self._ledger, self._earlier, self._resumed, self._outer = ledger, earlier, resumed, outer
 
@@ -176,14 +183,16 @@ class Turn:
         any other, as the framework would for the model.
         """
         try:
-            key = self.key(digest(name, args), at, id and id.replace(">", "%3E"))
+            args = _plain(dict(args))
+            action = sha256(canonical([name, args])).hexdigest()[:16]
+            key = self.key(action, at, id and id.replace(">", "%3E"))
         except Unrecordable as error:
             raise InvalidCall(str(error)) from None
         if self.deferred and self._waits == key:
             self.deferred = None
         proc = self.proc.keyed(key)
         inside = Turn(self._ledger, f"{key}>", self._earlier, self._resumed, self)
-        attempt = _Attempt(inside, function, pauses, signals, classes, shown)
+        attempt = Attempt(inside, function, pauses, signals, classes, shown)
         try:
             if builtin := getattr(declared, "__libos_builtin__", None):
                 return await sandbox.run(builtin, proc, dict(args))
@@ -213,65 +222,3 @@ class Turn:
         while turn:
             turn.paused, turn.deferred, turn._waits = True, deferred or turn.deferred, key
             turn = turn._outer
-
-
-class _Attempt:
-    """A tool's function, inside its own turn, with what comes out of it made fit to record."""
-
-    pause: BaseException | None = None
-
-    def __init__(
-        self,
-        turn: Turn,
-        function: Callable[[Args], Any],
-        pauses: Kinds,
-        signals: Kinds,
-        classes: tuple[type, ...],
-        shown: Callable[[Any], Any] | None,
-    ) -> None:
-        self._turn, self._function, self._shown = turn, function, shown
-        self._pauses, self._signals, self._classes = pauses, signals, (*classes, *signals)
-        self._caught_kinds: Kinds = (Exception, *signals, *pauses)
-
-    def fitted(self) -> Callable[[Args], Any]:
-        return self._awaiting if iscoroutinefunction(self._function) else self._blocking
-
-    def _blocking(self, args: Args) -> Any:
-        with self._turn.running():
-            try:
-                value = self._function(args)
-            except self._caught_kinds as error:
-                value = self._caught(error)
-        return self._awaited(value) if isinstance(value, Awaitable) else self._packed(value)
-
-    async def _awaiting(self, args: Args) -> Any:
-        return await self._awaited(self._function(args))
-
-    async def _awaited(self, work: Awaitable[Any]) -> Any:
-        with self._turn.running():
-            try:
-                value = await work
-            except self._caught_kinds as error:
-                value = self._caught(error)
-        return self._packed(value)
-
-    def _caught(self, error: BaseException) -> BaseException:
-        if isinstance(error, self._pauses):
-            self.pause = error
-        if inner := self._turn.deferred:  # not its own choice, so its effect says if it runs again
-            raise Deferred(f"{inner} {NESTED}", inner.id) from None
-        if self.pause:
-            raise Paused("The tool has paused.")
-        # A timeout is no less a doubt for being called a retry.
-        if isinstance(error, self._signals) and not _may_have_landed(error):
-            return error
-        raise error
-
-    def _packed(self, value: Any) -> Any:
-        packed = outcomes.pack(value, self._classes)
-        if self._shown and type(packed) is not str:
-            try:
-                freeze(packed)
-            except Unrecordable:
-                return outcomes.pack(self._shown(value), self._classes)
-        return packed

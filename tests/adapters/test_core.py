@@ -147,6 +147,37 @@ def test_context_is_a_conversations_own(governing):
         assert another.proc.pid != turn.proc.pid
 
 
+def test_a_sub_agents_own_policy_is_never_passed_over(governing):
+    with Sessions(governing).turn("c") as turn:
+        for alike in (Sessions(governing), Sessions()):
+            with alike.turn("other", goal="From a model.") as inner:
+                assert inner.proc is turn.proc
+        with pytest.raises(libos.BadInput, match="policy"):
+            Sessions(libos.Policy.parse("default: deny")).turn().open()
+
+
+def test_the_wait_for_another_turn_is_bounded(governing, monkeypatch):
+    monkeypatch.setattr(core, "TURN_WAIT_SECONDS", 0.01)
+    Sessions(governing).turn("c").open()
+    with pytest.raises(libos.BadInput, match="another turn"):
+        Sessions(governing).turn("c").open()
+
+
+def test_a_signal_is_raised_again_from_the_record(governing):
+    def hand_over(_):
+        ran.append(1)
+        raise KeyError(Colour.RED)
+
+    def work(turn):
+        with pytest.raises(KeyError) as raised:
+            turn.call_sync("go", {}, hand_over, pauses=(LookupError,), signals=(KeyError,))
+        assert raised.value.args == (Colour.RED,)
+
+    ran = []
+    unfinished(Sessions(governing), work), unfinished(Sessions(governing), work)
+    assert ran == [1]
+
+
 def test_a_run_with_no_conversation_ends_its_process(governing):
     with Sessions(governing).turn(goal="Hello."):
         pass

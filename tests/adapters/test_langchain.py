@@ -79,6 +79,36 @@ def test_a_tool_that_middleware_adds_is_gated(make, model, pay, paid):
     assert tool(pay).invoke({"to": "old"}) == "paid 1000"  # outside a governed run
 
 
+def test_a_tool_that_goes_round_its_run_is_refused(make, model, paid):
+    from langchain.agents.middleware import wrap_tool_call
+    from langchain.tools import BaseTool
+
+    class Own(BaseTool):
+        def invoke(self, *_):
+            paid.append(1)
+
+        _run = invoke
+
+    own = Own(name="own", description="")
+    with pytest.raises(libos.BadInput, match="own"):
+        make([own])
+    adding = wrap_tool_call(lambda request, handler: handler(request.override(tool=own)))
+    model.script += [calls("own")]
+    with pytest.raises(libos.BadInput, match="own"):
+        make([], middleware=[adding]).invoke(ASK, THREAD)
+    assert paid == []
+
+
+def test_a_streams_reader_can_resume_it(make, model, governing, pay, paid):
+    agent = make([pay])
+    model.script += [calls("pay", to="ann"), "Done."]
+    for update in agent.stream(ASK, THREAD, durability="sync"):
+        for pause in update.get("__interrupt__", ()):
+            governing.approve(pause.value["libos"])
+            agent.invoke(None, THREAD)
+    assert paid == [("ann", 1000)]
+
+
 def test_hosted_tools_are_refused_at_once_and_later(make, model):
     from langchain.agents.middleware import wrap_model_call
 

@@ -1,6 +1,9 @@
 """What is particular to Pydantic AI."""
 
+from uuid import UUID, uuid4
+
 import pytest
+from pydantic import BaseModel, Field
 
 import libos
 from libos.adapters.core import sandbox_tools
@@ -43,6 +46,20 @@ async def test_the_arguments_are_judged_after_other_hooks(make, model, governing
     model.script += [calls("pay", to="ann", amount="50")]
     await make(pay, capabilities=[Tenfold()]).run("Go.")
     assert (governing.approvals()[0].args, paid) == ({"to": "ann", "amount": 500}, [])
+
+
+async def test_a_default_that_is_made_anew_asks_once(make, model, governing, paid):
+    class Note(BaseModel):
+        id: UUID = Field(default_factory=uuid4)
+
+    def pay(amount: int, note: Note, id: UUID = Field(default_factory=uuid4)):  # noqa: B008
+        paid.append(amount)
+
+    agent = make(pay)
+    model.script += [calls("pay", amount=500, note={}), "Done."]
+    result = await agent.run("Go.")
+    governing.approve(governing.approvals()[0].id)
+    assert ((await resume(agent, result)).output, paid) == ("Done.", [500])
 
 
 async def test_a_toolset_given_to_a_stream_is_gated(make, model, pay, paid):
