@@ -19,12 +19,15 @@ from libos.models.draft import Draft, estimate
 
 SHORTEST_CAP = 256  # tokens, down to which the usual cap is halved for a server that refuses it
 
-_CAP_REFUSED = re.compile(r"max_(completion_)?tokens|in the completion")
-_CAPS = ("max_completion_tokens", "max_tokens")
+_CAP_REFUSED = re.compile(r"max_(completion_|output_)?tokens|in the completion")
+_CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _priced: set[str] = set()  # models that have been looked up, so that it is quick now
 
 
 class Meter:
+    shortest = 1  # cap that the server accepts
+    replies = 1  # to one request, each as long as the cap
+
     def __init__(self, call: Call, conversation: list[Any], options: Leaf) -> None:
         self._model, self._settings = call.target, call.run.spec["settings"]
         self.conversation, self._options = conversation, options
@@ -35,18 +38,19 @@ class Meter:
     def _input(self) -> int:
         return estimate(self.conversation)
 
-    def _look_up(self) -> None:
+    def look_up(self) -> None:
         self._price = price_of(self._model, self._settings)
 
     async def load_price(self) -> None:
         """The first look-up imports the price list, which would stall the loop."""
         if self._model not in _priced:
-            await asyncio.to_thread(self._look_up)
+            await asyncio.to_thread(self.look_up)
             _priced.add(self._model)
-        self._look_up()
+        self.look_up()
 
     def _most(self, output: int) -> dict[str, int]:
         """The cost of a reply of that length, if none of the input is in the server's cache."""
+        output *= self.replies
         counts = {"input": self._input, "output": output}
         cost = {"tokens": self._input + output}
         if price := self._price:
@@ -60,11 +64,14 @@ class Meter:
         def too_long(output: int) -> bool:
             return any(cost > left[name] for name, cost in self._most(output).items())
 
-        return bisect_left(range(1, most), True, key=too_long) if too_long(most) else most
+        if not too_long(most):
+            return most
+        fitting = bisect_left(range(1, most), True, key=too_long)
+        return fitting if fitting >= self.shortest else 0
 
     def afford(self, call: Call, account: Account) -> Ruling | None:
         if account.left("usd", False) < inf:
-            self._look_up()
+            self.look_up()
             if self._price is None:
                 reason = (
                     f"libos knows no price for {call.target}, so it can't run under a `usd` "
@@ -80,7 +87,8 @@ class Meter:
         if self._cap < longest and not call.hurried:
             self._wait_for_holders(call, account)
         elif not self._cap:
-            reasons = (judge.shortage(account, *cost) for cost in self._most(1).items())
+            least = self._most(self.shortest)
+            reasons = (judge.shortage(account, *cost) for cost in least.items())
             held = "Calls in flight hold the rest of the budget. Await this call to wait for them."
             return Ruling("deny", [], next(filter(None, reasons), held), "budget")
         return None
@@ -106,9 +114,10 @@ class Meter:
         cap = {"cap": self._cap} if self._cap else {}
         return {"holds": self._most(self._cap), "floor": self._most(0), **cap}
 
-    def options(self) -> Leaf:
-        given = [name for name in _CAPS if name in self._options] or ["max_tokens"]
-        return self._options | dict.fromkeys(given if self._cap else (), self._cap)
+    def cap(self, usual: str = "max_tokens") -> Leaf:
+        """The options that keep the reply within the budget."""
+        given = [name for name in _CAPS if self._options.get(name) is not None] or [usual]
+        return dict.fromkeys(given if self._cap else (), self._cap)
 
     def shortens(self, refusal: str) -> bool:
         """A small model may refuse a cap that only the budget asked for."""

@@ -41,7 +41,8 @@ def _published(model: str) -> Price | None:
 
     try:
         # A model that is listed with no price for its replies is not thereby free.
-        return price if price({"input": 0, "output": 1_000_000}) else None
+        billed = "input" if "embedding" in name else "output"
+        return price if price({"input": 0, "output": 0, billed: 1_000_000}) else None
     except LookupError:
         return None
 

@@ -12,6 +12,7 @@ INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input
 
 class AnthropicDraft(Draft):
     path = "/v1/messages"
+    conversation = ("system", "messages")
     stops: ClassVar = {
         "end_turn": "end",
         "stop_sequence": "end",
@@ -49,6 +50,17 @@ class AnthropicDraft(Draft):
                 body.setdefault("cache_control", {"type": "ephemeral"})
         return body
 
+    def events(self, reply: Json) -> list[Json]:
+        return [
+            {"type": "message_start", "message": reply},
+            *(
+                {"type": "content_block_start", "index": index, "content_block": block}
+                for index, block in enumerate(reply["content"])
+            ),
+            {"type": "message_delta", "delta": reply},
+            {"type": "message_stop"},
+        ]
+
     def feed(self, event: Json) -> str:
         match event["type"]:
             case "message_start":
@@ -57,6 +69,8 @@ class AnthropicDraft(Draft):
                 return self._start(event["index"], event["content_block"])
             case "content_block_delta":
                 return self._extend(event["index"], event["delta"])
+            case "content_block_stop":
+                self.actionable |= event["index"] in self._open
             case "message_delta":
                 self._count(event.get("usage") or {})
                 self._reason = event["delta"].get("stop_reason") or self._reason
@@ -80,8 +94,9 @@ class AnthropicDraft(Draft):
     def _extend(self, index: int, delta: Json) -> str:
         block = self._blocks[index]
         if delta["type"] == "input_json_delta":
-            self._open[index]["function"]["arguments"] += delta["partial_json"]
             self.written += len(delta["partial_json"])
+            if index in self._open:  # else the tool is one that the server runs
+                self._open[index]["function"]["arguments"] += delta["partial_json"]
         for field in ("text", "thinking", "signature"):
             if field in delta:
                 block[field] = (block.get(field) or "") + delta[field]

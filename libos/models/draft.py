@@ -1,4 +1,4 @@
-"""A reply as it streams in, and what the two wire formats have in common. No I/O."""
+"""A reply as it streams in, and what the wire formats have in common. No I/O."""
 
 import re
 from abc import ABC, abstractmethod
@@ -17,6 +17,7 @@ class Draft(ABC):
     """One request and the reply so far. A subclass knows a wire format."""
 
     path: ClassVar[str]
+    conversation: ClassVar[tuple[str, ...]] = ("messages",)  # the fields of a request that hold it
     stops: ClassVar[dict[str, str]]
 
     def __init__(self, messages: list[Json], tools: list[Json]) -> None:
@@ -28,14 +29,26 @@ class Draft(ABC):
         self.stop = ""  # stays empty until the finish marker
         self.usage: dict[str, int] = {}
         self.written = 0  # characters of text, reasoning and arguments
+        self.actionable = False  # a tool call is complete, though the reply may not be
 
-    @abstractmethod
     def request(self, name: str, options: Json, official: bool) -> Json:
         """The body to post. `official` tells the maker's own API from a compatible server."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def events(self, reply: Json) -> list[Json]:
+        """A reply that came whole, as a stream."""
 
     @abstractmethod
     def feed(self, event: Json) -> str:
         """Take one event of the stream, and return the text that it adds."""
+
+    def add(self, event: Json) -> str:
+        """`feed`, keeping the text."""
+        if text := self.feed(event):
+            self.text.append(text)
+            self.written += len(text)
+        return text
 
     def tokens(self) -> dict[str, int]:
         """The server's counts where it gave them, else estimates."""
@@ -85,7 +98,7 @@ def estimate(value: Any) -> int:
 
 def _size(value: Any) -> int:
     if isinstance(value, dict):
-        if value.get("type") in ("image_url", "image"):
+        if value.get("type") in ("image_url", "image", "input_image"):
             return IMAGE_TOKENS * BYTES_PER_TOKEN
         return FRAME_BYTES + sum(len(str(key)) + _size(item) for key, item in value.items())
     if isinstance(value, list | tuple):

@@ -31,6 +31,10 @@ class OpenAIDraft(Draft):
             body["tools"] = [{"type": "function", "function": tool} for tool in self.tools]
         return body
 
+    def events(self, reply: Json) -> list[Json]:
+        choices = [{**each, "delta": each.get("message")} for each in reply.get("choices") or ()]
+        return [{**reply, "choices": choices}]
+
     def feed(self, event: Json) -> str:
         if usage := event.get("usage"):
             self.usage["input"] = int(usage.get("prompt_tokens") or 0)

@@ -46,10 +46,10 @@ async def _on_request(request: Any) -> None:
 
 async def _on_response(response: Any) -> None:
     if response.status_code >= 400:
-        _exchange.get()[0].refused(response.status_code in OVERLOADED, _delay(response.headers))
+        _exchange.get()[0].refused(response.status_code in OVERLOADED, delay(response.headers))
 
 
-def _delay(headers: Any) -> float:
+def delay(headers: Any) -> float:
     with suppress(KeyError, ValueError):
         return float(headers["retry-after-ms"]) / 1000
     with suppress(KeyError, ValueError):
@@ -125,12 +125,10 @@ class Server:
                 if "json" in events.response.headers.get("content-type", ""):
                     raise ValueError("it answered with JSON instead of a stream of events")
                 async for event in events:
-                    silent, text = not draft.written, draft.feed(event)
-                    draft.written += len(text)
+                    silent, text = not draft.written, draft.add(event)
                     if silent and draft.written:
                         listener.answering()
                     if text:
-                        draft.text.append(text)
                         yield text
                     if draft.written > limits.VALUE_BYTES:
                         raise ValueError("the reply is too long to record")

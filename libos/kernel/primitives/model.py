@@ -71,10 +71,13 @@ class ModelCall(Call, Listener):
         return self._meter.afford(self, account)
 
     def pool(self) -> Pool:
+        key = self.target, self.server()
+        return pools.get(key) or pools.setdefault(key, ModelPool())
+
+    def server(self) -> str | None:
         from libos.models.providers import PROVIDERS
 
-        key = self.target, os.environ.get(PROVIDERS[self.target.partition(":")[0]].url_variable)
-        return pools.get(key) or pools.setdefault(key, ModelPool())
+        return os.environ.get(PROVIDERS[self.target.partition(":")[0]].url_variable)
 
     def pack(self, state: State, leaf: Leaf, notes: dict[str, Any]) -> bytes:
         if leaf["verdict"] == "permit" or "approval" in leaf:
@@ -96,8 +99,9 @@ class ModelCall(Call, Listener):
         await meter.load_price()
         while True:
             try:
+                options = self.args["options"] | meter.cap()
                 return await providers.complete(
-                    self.target, messages, tools, meter.options(), self._on_text, self
+                    self.target, messages, tools, options, self._on_text, self
                 )
             except ModelError as error:
                 if self._draft or not meter.shortens(str(error)):
