@@ -46,7 +46,7 @@ class Paths:
 
     def readings(self, path: str, cwd: str | Path = ".") -> list[str]:
         """Tools differ on `~`, and on whether `link/..` is taken before the link is followed."""
-        found = []
+        found: list[str] = []
         for each in (os.path.expanduser(path), path) if "\0" not in path else ():
             written = os.path.join(self.root, cwd, each)
             tidy = "/" + os.path.normpath(written).lstrip("/")

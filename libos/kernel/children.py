@@ -19,7 +19,13 @@ from libos.kernel.tools import HostTool
 from libos.memory.branch import Branch
 
 CACHED_IMAGES = 256
-_OPERATORS_KEYS = ("program", "policy", *enclosure.KEYS, *sorted({*settings.KEYS} - {"window"}))
+_OPERATORS_KEYS = (
+    "program",
+    "policy",
+    "mcp",
+    *enclosure.KEYS,
+    *sorted({*settings.KEYS} - {"window"}),
+)
 
 
 class Source:
@@ -39,12 +45,11 @@ class Source:
                 )
             self.loaded = Loaded(path, self.image.model_copy(update={"tools": []}), self._fault)
             return
-        for reference in filter(None, (self.image.program, *self.image.tools)):
-            for file in images.files_of(path.parent, reference):
-                if file.is_file() and file.stat().st_ctime_ns > trusted_before:
-                    raise Denied(
-                        f"{file.name} has changed during this run, so no child may load it."
-                    )
+        named = filter(None, (self.image.program, *self.image.tools))
+        files = [file for each in named for file in images.files_of(path.parent, each)]
+        for file in files + ([path.parent / self.image.mcp] if self.image.mcp else []):
+            if file.is_file() and file.stat().st_ctime_ns > trusted_before:
+                raise Denied(f"{file.name} has changed during this run, so no child may load it.")
 
     @cached_property
     def digest(self) -> str:
@@ -60,7 +65,7 @@ class Source:
     def grants(self, given: Any) -> tuple[Any, int]:
         """The child's grants, and how many at their end are implied and not asked for."""
         asked = self.image.grants if given is None else given
-        names = self.image.tools if self.written else self.loaded.tools if self.loaded else ()
+        names = self.image.tools if self.written else self.loaded.targets if self.loaded else ()
         implied = images.implied_grants(self.image, names if asked is None else ())
         return [*(asked or ()), *implied] if isinstance(asked or [], list) else asked, len(implied)
 
@@ -82,6 +87,10 @@ class Source:
             if name not in loaded.tools and registry.covered(grants, "tool", name)
         }
         spec = {**loaded.spec(), "name": self.name, "grants": [grant.spec for grant in grants]}
+        if served := [name for name in lent if hasattr(lent[name], "offer")]:
+            # An MCP server's tools: it starts servers of its own, from its file or its parent's.
+            spec["image"] = {"mcp": above["image"]["mcp"], **spec["image"]}
+            lent = {name: tool for name, tool in lent.items() if name not in served}
         references = [parent.references[name] for name in lent if name in parent.references]
         spec["image"] = {**spec["image"], "tools": [*spec["image"]["tools"], *references]}
         if self.written:

@@ -11,7 +11,7 @@ from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -27,8 +27,12 @@ from libos.kernel.siblings import check_imports
 from libos.kernel.tools import HostTool, by_name, host_tool
 from libos.models.providers import check_name
 
+if TYPE_CHECKING:
+    from libos.kernel.process import Process
+
 LOOP = "libos.tools.loop"  # the program of a `model:` image; a layer above this one
 COMMAND = "libos.kernel.command"
+MCP = "libos.adapters.mcp.imaged"  # likewise above
 
 
 class Image(BaseModel):
@@ -40,6 +44,7 @@ class Image(BaseModel):
     command: str | list[str] | None = None
     instructions: str = ""
     tools: list[str] = []
+    mcp: str | None = None
     policy: str | None = None
     grants: list[dict[str, Any]] | None = None
     budget: dict[str, Any] = {}
@@ -118,17 +123,31 @@ class Loaded:
             for function, reference in zip(functions, image.tools, strict=True)
         }
         if image.program is None:
-            self.program = importlib.import_module(LOOP if image.model else COMMAND).main
+            self._main = importlib.import_module(LOOP if image.model else COMMAND).main
         else:
-            self.program = self._find(("program",), image.program)
+            self._main = self._find(("program",), image.program)
         check_imports(self.files)
+        self.servers = image.mcp and os.path.abspath(self.folder / image.mcp)
+        self.files += [Path(self.servers)] if self.servers else []
         try:
-            inspect.signature(self.program).bind("proc", "goal")
-            fits = inspect.iscoroutinefunction(self.program)
+            inspect.signature(self._main).bind("proc", "goal")
+            fits = inspect.iscoroutinefunction(self._main)
         except TypeError:
             fits = False
         if not fits:
             raise fault((("program",), "must be `async def main(proc, goal)`"))
+
+    def program(self, proc: "Process", goal: str) -> Any:
+        """Its record names its MCP servers, as a child may have its parent's."""
+        if file := proc.run.spec["image"].get("mcp"):
+            return importlib.import_module(MCP).run(file, self._main, proc, goal)
+        return self._main(proc, goal)
+
+    @cached_property
+    def targets(self) -> list[str]:
+        """Of all its tools."""
+        servers = importlib.import_module(MCP).names(self.servers) if self.servers else ()
+        return [*self.tools, *(f"{server}/*" for server in servers)]
 
     @classmethod
     def read(cls, file: str | os.PathLike[str] | Mapping[str, Any]) -> "Loaded":
@@ -149,7 +168,8 @@ class Loaded:
     @cached_property
     def digest(self) -> str:
         named = filter(None, (self.image.program, *self.image.tools))
-        return digest_of(self.image, [f for each in named for f in files_of(self.folder, each)])
+        files = [file for each in named for file in files_of(self.folder, each)]
+        return digest_of(self.image, files + ([Path(self.servers)] if self.servers else []))
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
@@ -165,8 +185,10 @@ class Loaded:
     def spec(self) -> dict[str, Any]:
         """The image's part of a start record."""
         image = self.image
-        implied = implied_grants(image, self.tools if image.grants is None else ())
+        targets = self.targets  # which checks the file of servers
+        implied = implied_grants(image, targets if image.grants is None else ())
         kept = image.model_dump(include={"program", "model", "command", "instructions", "tools"})
+        kept |= {"mcp": self.servers} if self.servers else {}
         return {
             "name": image.name or self.path.stem,
             "image": {"path": str(self.path), **kept},
@@ -220,6 +242,8 @@ def _problems(image: Image) -> Iterator[Problem]:
         yield ("command",), "is empty"
     yield from enclosure.problems(image.enclosure())
     yield from settings.problems(image.settings())
+    if image.mcp and image.command is not None:
+        yield ("mcp",), "a `command:` image has no tools; run its servers as part of the command"
     if image.instructions and image.model is None:
         yield ("instructions",), "only a `model:` image has instructions"
     for key in ("grants", "policy"):

@@ -1,0 +1,102 @@
+"""A server's tools: their pinned definitions, their targets, and whether to show them."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+from urllib.parse import quote
+
+from libos.adapters.mcp import maps, pins, wire
+from libos.adapters.mcp.calls import Guard, McpCall
+from libos.adapters.mcp.link import Link
+from libos.adapters.mcp.wire import Json, part
+from libos.capabilities.grants import Grant
+from libos.errors import Deferred, Denied, InvalidCall
+from libos.kernel import policies, registry
+from libos.kernel.run import Run
+
+RELIST_SECONDS = 30  # for a server that changes its tools and doesn't say so
+SERVER_TOOLS = 2000
+
+
+class Tool(NamedTuple):
+    target: str
+    definition: Json
+    held: Deferred | Denied | None
+
+    def call(
+        self, guard: Guard, link: Link, args: Json, ask: Callable[[Json], Awaitable[Json]]
+    ) -> McpCall:
+        if self.held:
+            raise self.held
+        name = self.definition["name"]
+        if odd := wire.lookalike(args, part(link.schemas[name], "properties")):
+            raise InvalidCall(f"The argument {odd} is spelt in the wrong case.")
+        kinds = maps.find(name, args, link.schemas, link.server.map)
+        return McpCall(guard, self.target, args, ask, guard.effect(link.name, name), kinds)
+
+
+class Catalog:
+    def __init__(self, link: Link, run: Run) -> None:
+        self.link, self._run = link, run
+        self.tools: dict[str, Tool] = {}
+        self._listing = asyncio.Lock()
+
+    @property
+    def is_stale(self) -> bool:
+        return time.monotonic() > self.link.due or self._listing.locked()
+
+    async def refresh(self, request: Json) -> Json:
+        """The server's own result. It changes `tools`."""
+        link = self.link
+        async with self._listing:
+            link.due = time.monotonic() + RELIST_SECONDS
+            try:
+                result = await link.listing(request, "tools")
+                named = {e["name"]: e for e in result["tools"] if isinstance(e.get("name"), str)}
+                if len(named) > SERVER_TOOLS:
+                    raise wire.Fault(wire.INTERNAL, f"{link.name} has over {SERVER_TOOLS} tools.")
+                pinned = [*map(pins.Pinned, named.values())]
+                if not link.is_ours:
+                    pinned = await pins.check(self._run.journal, link.name, [*named.values()])
+            except BaseException:
+                link.due = 0
+                raise
+            self.tools = {
+                name: Tool(f"{link.name}/{escape(name)}", *each)
+                for name, each in zip(named, pinned, strict=True)
+            }
+            link.schemas = {name: part(each, "inputSchema") for name, each in named.items()}
+        return result
+
+
+def escape(name: str) -> str:
+    """So that in a target it can't pass for another tool's name, or for a method."""
+    return quote(name, safe="")
+
+
+def beside(request: Json, method: str) -> Json:
+    """A request of our own, in the revision of the client's."""
+    meta = {k: v for k, v in part(request, "params", "_meta").items() if k.startswith(wire.META)}
+    return wire.compose(method, _meta=meta) if wire.is_stateless(request) else wire.compose(method)
+
+
+def permissible(run: Run, targets: list[str]) -> set[str]:
+    """Those for which some arguments, at some time, could pass the grants and the policy."""
+    journal, policy = run.journal, policies.in_force(run.policy)
+
+    def live(_: None) -> list[Grant]:
+        state = journal.state(run.pid)
+        return run.authority(state, journal.account(state), None).live()
+
+    def could(target: str) -> bool:
+        selected = [rule for rule in rules if rule.selector.selects("tool", target, False)]
+        for rule in (rule for rule in selected if rule.effect == "deny"):
+            conditions = (getattr(rule, name) for name in {*rule._fields} - plain)
+            if not (rule.selector.tests or any(conditions)):
+                return False
+        return policy.default != "deny" or any(rule.effect != "deny" for rule in selected)
+
+    grants, plain = journal.read(live), {"id", "effect", "selector", "reason"}
+    rules = [rule for rule in policy.rules if "tool" in rule.selector.ops]
+    return {each for each in targets if registry.covered(grants, "tool", each) and could(each)}
