@@ -1,0 +1,253 @@
+"""AutoGen: `govern(agent, "policy.yaml")`, for an AgentChat agent or team.
+
+The gate is where `AssistantAgent` executes a call, so it meets every workbench and handoff, and
+those of agents that a tool starts. Outside a governed run, the classes work as they did.
+"""
+
+import json
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from contextvars import ContextVar, copy_context
+from copy import copy
+from functools import cache, partial, wraps
+from inspect import iscoroutinefunction
+from typing import Any, TypeVar
+
+from autogen_agentchat import agents
+from autogen_agentchat.base import ChatAgent, Response, TaskResult, Team
+from autogen_agentchat.messages import ToolCallExecutionEvent
+from autogen_agentchat.teams import BaseGroupChat
+from autogen_core.code_executor import CodeExecutor
+from autogen_core.models import FunctionExecutionResult
+from autogen_core.tools import FunctionTool, StaticWorkbench
+from pydantic import ValidationError
+
+from libos.adapters.core import Sessions, Turn, active, explain, sandbox_tools, ungateable
+from libos.adapters.defaults import with_defaults
+from libos.errors import BadInput, Deferred, InvalidCall
+from libos.kernel.call import UNWINDING
+
+__all__ = ["govern", "sandbox_tools"]
+
+Runner = TypeVar("Runner", bound=ChatAgent | Team)
+_swallowed: ContextVar[list[Exception] | None] = ContextVar("libos.autogen", default=None)
+
+
+def govern(runner: Runner, policy: Any = None, **options: Any) -> Runner:
+    """The same agent or team, which is one session unless `conversation` names it."""
+    _install()
+    _members(runner)
+    sessions, id, is_team = (
+        Sessions(policy, **options),
+        os.urandom(8).hex(),
+        isinstance(runner, Team),
+    )
+    name = "run_stream" if is_team else "on_messages_stream"
+    start = getattr(runner, name)
+
+    async def stream(*args: Any, **more: Any) -> AsyncIterator[Any]:
+        task = args[0] if args else more.get("task" if is_team else "messages")
+        steps: Any = _repeatable(runner, partial(start, *args, **more))
+        async with aclosing(sessions.turn(id, goal=_goal(task)).astream(steps)) as held:  # type: ignore[type-var]
+            async for step in held:
+                if isinstance(step, Response | TaskResult):  # at which its reader may stop
+                    await anext(held, None)
+                yield step
+
+    async def on_messages(*args: Any, **more: Any) -> Any:
+        return [step async for step in stream(*args, **more)][-1]
+
+    vars(runner).update({name: stream} | ({} if is_team else {"on_messages": on_messages}))
+    return runner
+
+
+def _goal(task: Any) -> str:
+    last = task[-1] if isinstance(task, list | tuple) and task else task
+    if getattr(last, "source", None) == "user":
+        last = last.content
+    parts = last if isinstance(last, list) else [last]
+    return "\n".join(part for part in parts if isinstance(part, str))
+
+
+async def _repeatable(runner: Any, start: Any) -> AsyncIterator[Any]:
+    """A run that libos stops leaves the agents as they were, to be given the same task again."""
+    saved = [(each, await each.save_state()) for each in (runner, *_helpers(runner))]
+    try:
+        async with aclosing(start()) as steps:
+            async for step in steps:
+                yield step
+    except Exception as error:
+        stop = _waiting() or error  # of which a team passes on only the text
+        if isinstance(stop, UNWINDING):
+            for each, state in saved:
+                if isinstance(each, Team):
+                    await each.reset()
+                await each.load_state(state)
+        raise stop from stop.__cause__
+
+
+def _waiting() -> Deferred | None:
+    return turn.deferred if (turn := active()) else None
+
+
+def _members(runner: Any) -> list[Any]:
+    """Its assistants, but for those behind a tool. Raises if any part can't be gated."""
+    inner: list[Any] = []
+    if isinstance(runner, BaseGroupChat):
+        if not runner._embedded_runtime:
+            raise ungateable(f"the team {runner.name}", "it has a runtime of its own")
+        inner = runner._participants
+    elif isinstance(runner, agents.AssistantAgent):
+        if runner._execute_tool_call is not agents.AssistantAgent._execute_tool_call:
+            raise _own_means(runner)
+        for tool in _tools(runner):
+            _check_tool(tool)
+        return [runner]
+    elif isinstance(runner, agents.SocietyOfMindAgent):
+        inner = [runner._team]
+    elif isinstance(runner, agents.MessageFilterAgent):
+        inner = [runner._wrapped_agent]
+    elif not isinstance(runner, agents.UserProxyAgent):
+        raise _own_means(runner)
+    return [member for each in inner for member in _members(each)]
+
+
+def _own_means(what: Any) -> BadInput:
+    return BadInput(
+        f"libos can't gate a {type(what).__name__}, which acts by means of its own. Use an "
+        "AssistantAgent with function tools, and sandbox_tools() to run code."
+    )
+
+
+def _tools(agent: Any) -> Iterator[Any]:
+    static = (bench for bench in agent._workbench if isinstance(bench, StaticWorkbench))
+    return (tool for bench in static for tool in bench._tools)
+
+
+def _helpers(runner: Any) -> Iterator[Any]:
+    for tool in (tool for member in _members(runner) for tool in _tools(member)):
+        if helper := getattr(tool, "_task_runner", None):
+            yield from (helper, *_helpers(helper))
+
+
+def _check_tool(tool: Any) -> None:
+    if isinstance(getattr(tool, "_executor", None), CodeExecutor):
+        raise _own_means(tool)
+    if helper := getattr(tool, "_task_runner", None):
+        _members(helper)
+
+
+class _Halted(FunctionExecutionResult):
+    """Carries an error out of a tool call. One that is raised there hangs the agent."""
+
+    _error: BaseException
+
+
+@cache
+def _install() -> None:
+    kind: Any = agents.AssistantAgent
+    execute, process, run = kind._execute_tool_call, kind._process_model_result, FunctionTool.run
+    execute_code = agents.CodeExecutorAgent.execute_code_block
+
+    async def gated_execute(tool_call: Any, **how: Any) -> Any:
+        if not (turn := active()):
+            return await execute(tool_call, **how)
+        named = {"name": tool_call.name, "call_id": tool_call.id}
+        try:
+            text, failed = await _call(turn, execute, tool_call, how)
+        except (*UNWINDING, BadInput) as error:
+            halted = _Halted(content=str(error), is_error=True, **named)
+            halted._error = error
+            return tool_call, halted
+        except Exception as error:
+            text, failed = explain(error), True
+        return tool_call, FunctionExecutionResult(content=text, is_error=failed, **named)
+
+    async def halting_process(cls: Any, /, *, handoffs: Any, **how: Any) -> AsyncIterator[Any]:
+        handoffs = dict(handoffs)
+        async with aclosing(process.__func__(cls, handoffs=handoffs, **how)) as events:
+            async for event in events:
+                is_ours = active() and isinstance(event, ToolCallExecutionEvent)
+                for result in event.content if is_ours else ():
+                    if isinstance(result, _Halted):
+                        raise result._error
+                    if result.is_error:  # AutoGen would hand off all the same
+                        handoffs.pop(result.name, None)
+                yield event
+
+    @wraps(run)
+    async def run_in_context(tool: Any, *args: Any, **more: Any) -> Any:
+        """AutoGen would run a `def` on a thread that knows nothing of the turn."""
+        if active() and not iscoroutinefunction(function := tool._func):
+            tool = copy(tool)
+            tool._func = partial(copy_context().run, function)
+        return await run(tool, *args, **more)
+
+    @wraps(execute_code)
+    async def refuse_code(agent: Any, *args: Any, **more: Any) -> Any:
+        if active():
+            raise _own_means(agent)
+        return await execute_code(agent, *args, **more)
+
+    kind._execute_tool_call = staticmethod(gated_execute)
+    kind._process_model_result = classmethod(halting_process)
+    FunctionTool.run = run_in_context  # type: ignore[method-assign, assignment]
+    agents.CodeExecutorAgent.execute_code_block = refuse_code  # type: ignore[method-assign, assignment]
+    logging.getLogger("autogen_core").addFilter(  # to a team's runtime, a deferral is a crash
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], Deferred))
+    )
+
+
+@cache
+def _watch(kind: Any) -> None:
+    """A workbench turns an exception into text, but one may leave the tool's effect in doubt."""
+    if format_errors := getattr(kind, "_format_errors", None):
+
+        def noting(bench: Any, error: Exception) -> Any:
+            if (swallowed := _swallowed.get()) is not None:
+                swallowed.append(error)
+            return format_errors(bench, error)
+
+        kind._format_errors = noting
+
+
+async def _call(turn: Turn, execute: Any, call: Any, how: dict[str, Any]) -> Any:
+    """The text for the model, and whether it is an error."""
+    handoffs = [tool for tool in how["handoff_tools"] if tool.name == call.name]
+    bench, tool = (None, handoffs[0]) if handoffs else await _find(call.name, how["workbench"])
+    _check_tool(tool)
+    try:
+        args = json.loads(call.arguments)
+        if tool:
+            model = tool.args_type()
+            args = with_defaults(model, dict(model.model_validate(args)), args)
+    except (json.JSONDecodeError, ValidationError) as error:
+        raise InvalidCall(explain(error).removeprefix("Invalid call: ")) from None
+    if not isinstance(args, dict):
+        raise InvalidCall("The arguments must be one JSON object.")
+
+    async def run(_: Any) -> list[Any]:
+        _swallowed.set(swallowed := list[Exception]())  # in a task that is this call's alone
+        _, result = await execute(call, **how | {"workbench": [bench]})
+        if error := _waiting() or next(iter(swallowed), None):
+            raise error
+        return [result.content, result.is_error]
+
+    effect: Any = "idempotent" if handoffs or hasattr(tool, "_task_runner") else None
+    declared = getattr(tool, "_func", None) or getattr(tool, "run", None)
+    result = await turn.call(call.name, args, run, id=call.id, declared=declared, effect=effect)
+    return result if isinstance(result, list) else (str(result), False)
+
+
+async def _find(name: str, benches: Any) -> tuple[Any, Any]:
+    """The workbench that has it, and the tool itself unless that is a server's."""
+    for bench in benches:
+        if any(listed["name"] == name for listed in await bench.list_tools()):
+            _watch(bench.__class__)
+            if not isinstance(bench, StaticWorkbench):
+                return bench, None
+            own = bench._override_name_to_original.get(name, name)
+            return bench, next(tool for tool in bench._tools if tool.name == own)
+    raise InvalidCall(f"There is no tool {name!r}.")

@@ -1,0 +1,15 @@
+"""A tool's defaults are among the arguments that it runs with, so rules have to see them."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+
+def with_defaults(model: Any, args: Mapping[str, Any], given: Container[str]) -> dict[str, Any]:
+    """One that pydantic makes anew each time is left out, or no call would be the same twice."""
+    judged = dict(args)
+    for name, field in getattr(model, "model_fields", {}).items():
+        if field.default_factory is None and not field.is_required():
+            judged.setdefault(name, field.default)
+        elif field.default_factory and name not in given and not field.validation_alias:
+            judged.pop(name, None)
+    return judged
