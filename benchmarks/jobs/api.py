@@ -29,7 +29,8 @@ ACTIONS = [libos.Action("tool", "pay", order) for order in ORDERS]
 
 def run(folder):
     with ExitStack() as stack:
-        kernel = stack.enter_context(on_libos.kernel_at(folder / "libos"))
+        (folder / "policy.yaml").write_text(on_libos.POLICY)
+        kernel = stack.enter_context(libos.Kernel(folder / "policy.yaml", folder / "libos"))
         proc = stack.enter_context(kernel.attach("payer", tools=[on_libos.pay]))
         ours = start_libos(stack, kernel)
         sides = {

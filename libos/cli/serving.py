@@ -80,6 +80,7 @@ def _listen(
     import ipaddress
     import os
 
+    host = "127.0.0.1" if host.lower() == "localhost" else host
     try:
         is_local = ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -102,6 +102,6 @@ def revoke(
     with libos.Kernel() as kernel:
         left = [it for it in tokens.listed(kernel) if it.state != "revoked"]
         found = [it.id for it in left if id in (it.id, it.name)]
-        pid = only(found, id, "token that is not revoked", "agentctl token list")
+        pid = only(found, id, "unrevoked token", "agentctl token list")
         kernel.kill(pid, by)
     emit({"id": pid}, f"Revoked token {pid}.")

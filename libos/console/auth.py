@@ -16,7 +16,7 @@ def check_origin(request: Request, hosts: Container[str]) -> None:
     """A page of another site can reach loopback, under its own name if it rebinds that."""
     host = request.headers.get("host", "").lower()
     name, _, port = host.rpartition(":")
-    if (name if port.isdigit() else host) not in hosts:
+    if host not in hosts and not (port.isdigit() and name in hosts):
         raise Refused(421, "WrongHost", "That is not this server's name. See --allow-host.")
     if request.headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
         raise Refused(403, "WrongOrigin", "Pages of other sites can't use this server.")

@@ -11,7 +11,7 @@ from typing import Any
 from libos.audit.values import freeze, pair
 from libos.capabilities.action import Action
 from libos.capabilities.grants import find
-from libos.errors import BadInput, Diverged, ToolError
+from libos.errors import BadInput, Denied, Diverged, ToolError
 from libos.kernel import approvals, failures, gate, index, loans
 from libos.kernel.enclosure import check_present
 from libos.kernel.history import DEFERRED, EXTERNAL, LENT, OPEN, PERMITTED, UNKNOWN, Step
@@ -71,16 +71,18 @@ def lend(
     effect: str = EXTERNAL,
     permit: bool = False,
     seconds: float | None = None,
+    folder: bool = False,
+    refusal: Denied | None = None,
 ) -> Loan:
     """Judge the action, and if it may run, sync its intent. The same key rejoins it.
 
     It is then `lent`, with `seconds` to report in; or with `permit`, `permitted`, with `seconds`
-    to `redeem` it in.
+    to `redeem` it in. The lender of a `folder` judges its entries, and a `refusal` is its own.
     """
     run = proc.keyed(key).run
     seconds = seconds or (PERMIT_SECONDS if permit else REPORT_SECONDS)
     call = LentCall(run, key, action, effect, implied, seconds, permit)
-    call.parent = proc._within
+    call.parent, call.folder, call.refusal = proc._within, folder, refusal
 
     def job(_: None) -> Loan:
         state = run.journal.state(run.pid) if run.replaying else run.state()

@@ -26,6 +26,7 @@ Verdict = Literal["permit", "defer", "deny", "spent"]
 _VERDICTS: dict[str, Verdict] = {"permitted": "permit"}
 _VERDICTS |= dict.fromkeys(WAITING, "defer")
 _VERDICTS |= dict.fromkeys(("denied", "rejected", "cancelled"), "deny")
+_UNJUDGED = {"exec": "argv", "fs.write": "destination"}  # which libos's own calls do judge
 _NO_RECORD = 2**64 - 1  # a position, so that no seal in the log gives the permits' key away
 
 
@@ -56,6 +57,9 @@ class Decision(BaseModel):
 
 def submit(proc: Process, asked: Submission) -> Loan:
     """What is judged is read back from the digest's own text, in which 1.0 is 1."""
+    if (name := _UNJUDGED.get(asked.op)) in asked.args:
+        why = "would not be judged as a target. Submit each command or path as a `target`"
+        raise Refused(400, "BadInput", f"args.{name} {why}.")
     try:
         args = json.loads(rfc8785.dumps(asked.args))
         digest(action := Action(asked.op, asked.target, args))

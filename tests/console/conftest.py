@@ -1,7 +1,6 @@
 import base64
 import http.client
 import json
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -50,8 +49,8 @@ def kernel():
 def url(home):
     from libos.console import server
 
-    with ExitStack() as stack:
-        yield stack.enter_context(server.serving(home, server.listen("127.0.0.1", 0)))
+    with server.serving(home, server.listen("127.0.0.1", 0)) as url:
+        yield url
 
 
 @pytest.fixture

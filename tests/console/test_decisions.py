@@ -55,6 +55,20 @@ def test_a_long_poll_ends_with_the_answer_in_the_approvers_name(client, kernel):
     assert (refused["verdict"], refused["reason"]) == ("deny", "ann rejected this: Why?")
 
 
+def test_an_unreported_action_is_unknown_and_can_be_retried(client):
+    agent, bank, ann = client("agent"), client("executor"), client("approver")
+    first = agent.pay(key="k")
+    bank.redeem(first, seconds=1)
+    time.sleep(1)
+    doubt = agent.pay(key="k")
+    assert (doubt["verdict"], doubt["status"]) == ("defer", "unknown")
+    ann(f"requests/{doubt['request']}", {"answer": "retry"})
+    second = agent.pay(key="k")
+    bank.redeem(first, 403)
+    bank(f"actions/{first['id']}/outcome", {}, 409)
+    assert bank.redeem(second)["status"] == "lent"
+
+
 def test_each_route_needs_a_live_token_with_its_role(client, kernel, home):
     from libos.console.routing import ROUTES
     from libos.console.tokens import ROLES
@@ -154,6 +168,7 @@ def test_bad_requests_are_refused_and_record_nothing(client, kernel, url):
         assert why in agent("actions", body, 400)["error"]
     agent("actions", "", 413, **{"Content-Length": str(2**22 + 1)})
     agent("actions", iter([b" " * (2**22 + 1)]), 413)
+    agent("actions", {"op": "exec", "target": "ls", "args": {"argv": ["rm"]}}, 400)
     agent("keys", status=421, Host="rebound.example")
     for origin in ("http://other.example", "null", "http://127.0.0.1:1"):
         agent("keys", status=403, Origin=origin)

@@ -1,11 +1,13 @@
 """A `command:` agent's socket, with curl in the real sandbox."""
 
 import json
+import subprocess
 import textwrap
 
 import pytest
 
 import libos
+from tests.cli.shell import AGENTCTL, until
 from tests.needs import needs_bubblewrap, needs_program
 from tests.scripted_model import ScriptedModel
 from tests.test_docs import blocks
@@ -63,13 +65,14 @@ def test_its_calls_are_its_processs_own_and_replay(run, kernel, tmp_path):
         post calls/tool '{{"name": 5}}'
         post requests/0 '{{"answer": "approve"}}'
         post calls/kill '{{}}'
+        printf '%4194305s' | post calls/now @-
     """
     with ScriptedModel(["Hi."]):
         report = run(script, {"op": "model", "target": "openai:m"}, {"op": "spawn"})
     paid, again, said, child, *errors = replies(report)
     assert paid == again == {"result": "paid 5"}
     assert (said["result"]["message"]["content"], child["result"]["stdout"]) == ("Hi.", "hi\n")
-    kinds = ["TimeoutError", "Denied", "BadInput", "NotFound", "NotFound"]
+    kinds = ["TimeoutError", "Denied", "BadInput", "NotFound", "NotFound", "TooLarge"]
     assert [each["kind"] for each in errors] == kinds
     assert [step.parent for step in kernel.log(report.pid)] == [None] + [1] * 6
     assert kernel.replay(report.pid).result == report.result
@@ -87,10 +90,6 @@ def test_it_is_resumed_after_an_answer_and_an_approval(run, kernel, tmp_path):
 
 
 def test_a_crash_repeats_no_effect(run, kernel, tmp_path):
-    import subprocess
-
-    from tests.cli.shell import AGENTCTL, until
-
     script = f"{POST}{pay(5)}; post calls/recv ''"
     (tmp_path / "crash.yaml").write_text(json.dumps({"command": script, "tools": ["bank.py:pay"]}))
     pid = kernel.start("crash.yaml")

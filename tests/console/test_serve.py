@@ -1,5 +1,6 @@
 """The real `agentctl serve`, with the page's commands, the Node executor and the spec."""
 
+import base64
 import json
 import os
 import re
@@ -73,8 +74,6 @@ def test_the_executor_refuses_offline_and_pays_once(client, kernel, url, tmp_pat
     assert execute(permit, action, LIBOS_URL=url) == "paid 5 to é\n"
     assert "no permit to redeem" in execute(permit, action, LIBOS_URL=url)
     assert len((tmp_path / "ledger.jsonl").read_text().splitlines()) == 1
-    import base64
-
     heads = base64.b64decode(kernel.key().split("+", 2)[2])[1:]
     assert len(heads) == 32 and base64.urlsafe_b64decode(keys["keys"][0]["x"] + "=") != heads
 
