@@ -48,7 +48,7 @@ class Attempt:
                 value = self._function(args)
             except self._caught_kinds as error:
                 value = self._caught(error)
-        return self._awaited(value) if isinstance(value, Awaitable) else self._packed(value)
+        return self._awaited(value) if hasattr(type(value), "__await__") else self._packed(value)
 
     async def _awaiting(self, args: Args) -> Any:
         return await self._awaited(self._function(args))

@@ -17,14 +17,14 @@ from libos import errors
 from libos.errors import ToolError, Unrecordable
 
 TAG = "libos"  # starts a tuple, which no JSON from a model or a server can become
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _classes: dict[str, type] = {}  # met in this interpreter, so a function's own are found too
 
 
 def pack(value: Any, also: tuple[type, ...] = ()) -> Any:
     """Pydantic models, dataclasses, enums, paths and objects of the classes `also`."""
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return value
     if isinstance(value, dict):
         return {key: pack(item, also) for key, item in value.items()}

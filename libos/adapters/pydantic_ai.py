@@ -1,17 +1,17 @@
-"""Pydantic AI: `Agent(..., capabilities=[Governed("policy.yaml")])`.
+"""Pydantic AI: `agent = govern(Agent(...), "policy.yaml")`.
 
-The gate is where the tool manager calls a toolset. So it is inside every other capability's hooks,
+The gate is where the tool manager calls a toolset. So it is inside every capability's hooks,
 and meets the tools of agents that a tool starts. Outside a governed run, the classes work as they
 did.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-from copy import copy
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from functools import cache, wraps
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
-from pydantic_ai import DeferredToolRequests, RunContext, _output
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai import Agent, DeferredToolRequests, _output
+from pydantic_ai._agent_graph import resolve_conversation_id
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextContent, UserPromptPart
 from pydantic_ai.models import Model
@@ -19,37 +19,43 @@ from pydantic_ai.native_tools import AbstractNativeTool
 from pydantic_ai.tool_manager import ToolManager
 
 from libos.adapters.core import REFUSED, Sessions, Turn, active, explain, ungateable
-from libos.errors import Deferred
+from libos.errors import BadInput, Deferred
 
+Governed = TypeVar("Governed", bound=Agent[Any, Any])
 OWN_KINDS = ("tool_search", "memory")  # native tools whose work a function tool does
 
 
-class Governed(AbstractCapability[Any]):
-    """Makes each `conversation_id` a session. It takes the arguments of `Sessions`."""
+def govern(agent: Governed, policy: Any = None, **options: Any) -> Governed:
+    """The same agent, each of whose `conversation_id`s is a session. See `Sessions`."""
+    if not isinstance(agent, Agent):
+        raise BadInput(
+            f"govern() takes an Agent, not {agent!r:.80}. Govern it before it is wrapped."
+        )
+    _install()
+    _check(agent.root_capability.get_native_tools(), ())
+    sessions, start = Sessions(policy, **options), agent.iter
 
-    def __init__(self, policy: Any = None, **options: Any) -> None:
-        _install()
-        self.sessions = Sessions(policy, **options)
-
-    @classmethod
-    def get_serialization_name(cls) -> None:
-        return None
-
-    def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(position="outermost")
-
-    def for_agent(self, agent: Any) -> "Governed":
-        _check(agent.root_capability.get_native_tools(), ())
-        return self
-
-    async def wrap_run(self, ctx: RunContext[Any], *, handler: Callable[[], Any]) -> Any:
-        goal, resumed = _goal(ctx.prompt, ctx.messages)
-        async with self.sessions.turn(ctx.conversation_id, goal=goal, resumed=resumed) as turn:
+    @asynccontextmanager
+    async def held(user_prompt: Any = None, **more: Any) -> AsyncIterator[Any]:
+        if whole := more.get("conversation"):
+            history, id = whole.messages, whole.conversation_id
+        else:
+            history = more.get("message_history") or []
+            id = resolve_conversation_id(more.get("conversation_id"), history)
+            more["conversation_id"] = id
+        goal, resumed = _goal(user_prompt, history)
+        async with sessions.turn(id, goal=goal, resumed=resumed) as turn:
             if resumed:
-                turn.add_goal(_text(ctx.prompt))
-            result = await handler()
-            turn.paused = isinstance(result.output, DeferredToolRequests)
-            return result
+                turn.add_goal(_text(user_prompt))
+            async with start(user_prompt, **more) as run:
+                yield run
+            turn.paused = not run.result or isinstance(run.result.output, DeferredToolRequests)
+
+    def realtime(*_: Any, **__: Any) -> NoReturn:
+        raise ungateable("a realtime session", "it has no turns")
+
+    vars(agent).update(iter=held, realtime=realtime)
+    return agent
 
 
 def _text(content: Any) -> str:
@@ -103,8 +109,8 @@ def _install() -> None:
     @wraps(execute)
     async def gated(manager: Any, validated: Any, **how: Any) -> Any:
         if (turn := active()) and validated.tool.tool_def.kind != "output":
-            manager = copy(manager)
-            manager.toolset = _Gated(turn, manager.toolset)
+            real, manager = manager, object.__new__(type(manager))
+            vars(manager).update(vars(real), toolset=_Gated(turn, real.toolset))
         return await execute(manager, validated, **how)
 
     @wraps(output)

@@ -5,13 +5,13 @@ reply, and some give none. N counts the finished turns of that name, NTH the rep
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from hashlib import sha256
 from itertools import count
 from typing import Any
 
+from cbor2 import CBORError
 from pydantic import BaseModel, RootModel
 
 from libos.adapters import outcomes, sandbox
@@ -37,6 +37,8 @@ def digest(*values: Any) -> str:
 
 
 def _plain(args: Any) -> Any:
+    if type(args) is dict and outcomes.SCALARS.issuperset(map(type, args.values())):
+        return args
     return thaw(freeze(args, "args", _fields))
 
 
@@ -110,14 +112,9 @@ class Turn:
     def inner(self, resumed: bool) -> "Turn":
         return Turn(self._ledger, self.prefix, self._earlier, resumed, self)
 
-    @contextmanager
-    def running(self) -> Iterator["Turn"]:
-        tokens = [_active.set(self), *(it.set(value) for it, value in self.variables.items())]
-        try:
-            yield self
-        finally:
-            for token in tokens:
-                token.var.reset(token)
+    def running(self) -> "_Running":
+        """Within this it is the active turn, and the SDKs' model calls are its own."""
+        return _Running(self)
 
     def add_goal(self, text: str) -> None:
         """More of the user's own words. What a sub-agent is asked is a model's, and is left out."""
@@ -139,7 +136,9 @@ class Turn:
         ledger, same = self._ledger, f"{self.prefix}/{action}/"
         stem = f"{same}{at}/{id or ''}/"
         with ledger.lock:
-            key = next(key for n in count() if (key := f"{stem}{n}") not in ledger.taken)
+            repeats = 0
+            while (key := f"{stem}{repeats}") in ledger.taken:
+                repeats += 1
             if self._earlier and key not in self._earlier:
                 for other, is_open in self._earlier.items():
                     free = other not in ledger.taken and (is_open or not self._resumed)
@@ -186,8 +185,8 @@ class Turn:
             args = _plain(dict(args))
             action = sha256(canonical([name, args])).hexdigest()[:16]
             key = self.key(action, at, id and id.replace(">", "%3E"))
-        except Unrecordable as error:
-            raise InvalidCall(str(error)) from None
+        except (Unrecordable, UnicodeError, CBORError) as error:
+            raise InvalidCall(f"The arguments of {name} can't be recorded: {error}") from None
         if self.deferred and self._waits == key:
             self.deferred = None
         proc = self.proc.keyed(key)
@@ -222,3 +221,20 @@ class Turn:
         while turn:
             turn.paused, turn.deferred, turn._waits = True, deferred or turn.deferred, key
             turn = turn._outer
+
+
+class _Running:
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+
+    def __enter__(self) -> Turn:
+        variables = self._turn.variables
+        self._tokens = [
+            _active.set(self._turn),
+            *map(ContextVar.set, variables, variables.values()),
+        ]
+        return self._turn
+
+    def __exit__(self, *_: object) -> None:
+        for token in self._tokens:
+            token.var.reset(token)

@@ -104,7 +104,7 @@ def test_a_permitted_call_runs_and_a_denial_is_told_to_the_model(agent):
     assert agent.run() == "Done."
     assert agent.effects == ["ann 5"]
     assert all(text in agent.told for text in ("It is closed.", "paid 5 to ann", "ann has 7"))
-    assert [(step.target, step.verdict, step.effect) for step in agent.steps()] == [
+    assert [(it.target.split("/")[-1], it.verdict, it.effect) for it in agent.steps()] == [
         ("pay", "deny", "external"),
         ("pay", "permit", "external"),
         ("balance", "permit", "read"),

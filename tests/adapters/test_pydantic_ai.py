@@ -1,5 +1,7 @@
 """What is particular to Pydantic AI."""
 
+import asyncio
+from functools import partial
 from uuid import UUID, uuid4
 
 import pytest
@@ -21,12 +23,12 @@ def calls(name, **args):
 def make(model, governing):
     from pydantic_ai import Agent, DeferredToolRequests
 
-    from libos.adapters.pydantic_ai import Governed
+    from libos.adapters.pydantic_ai import govern
 
     def make(*tools, capabilities=(), output=str, workspace=None):
-        capabilities = [Governed(governing, workspace=workspace), *capabilities]
         outputs = [output, DeferredToolRequests]
-        return Agent(MODEL, tools=tools, capabilities=capabilities, output_type=outputs)
+        agent = Agent(MODEL, tools=tools, capabilities=capabilities, output_type=outputs)
+        return govern(agent, governing, workspace=workspace)
 
     return make
 
@@ -52,11 +54,11 @@ async def test_a_default_that_is_made_anew_asks_once(make, model, governing, pai
     class Note(BaseModel):
         id: UUID = Field(default_factory=uuid4)
 
-    def pay(amount: int, note: Note, id: UUID = Field(default_factory=uuid4)):  # noqa: B008
+    def pay(to: str, amount: int, note: Note, id: UUID = Field(default_factory=uuid4)):  # noqa: B008
         paid.append(amount)
 
     agent = make(pay)
-    model.script += [calls("pay", amount=500, note={}), "Done."]
+    model.script += [calls("pay", to="ann", amount=500, note={}), "Done."]
     result = await agent.run("Go.")
     governing.approve(governing.approvals()[0].id)
     assert ((await resume(agent, result)).output, paid) == ("Done.", [500])
@@ -70,6 +72,26 @@ async def test_a_toolset_given_to_a_stream_is_gated(make, model, pay, paid):
         assert await stream.get_output() == "Done."
     assert "It is closed." in model.results()[0]
     assert paid == []
+
+
+@pytest.mark.parametrize("way", ["run_sync", "run_stream", "run_stream_sync", "run_stream_events"])
+def test_each_way_to_run_is_gated_and_ends_its_turn(make, model, pay, paid, governing, way):
+    start = partial(getattr(make(pay, output=pay), way), "Go.", conversation_id="c")
+
+    async def streamed():
+        async with start() as run:
+            await run.get_output() if way == "run_stream" else [event async for event in run]
+
+    for _ in range(2):
+        model.script += [calls("pay", to="ann", amount=1), calls("final_result", to="b", amount=2)]
+        if way.endswith("sync"):
+            start().get_output() if "stream" in way else start()
+        else:
+            asyncio.run(streamed())
+    logged = [
+        step.args["amount"] for step in governing.log(governing.ps()[0].pid) if step.op == "tool"
+    ]
+    assert logged == [amount for _, amount in paid] == [1, 2, 1, 2]
 
 
 async def test_a_sub_agent_is_gated(make, model, governing, pay, paid, goals):
@@ -100,6 +122,8 @@ async def test_hosted_and_external_tools_are_refused_at_once_and_later(make, mod
         await make().run("Go.", capabilities=hosted, model="openai-responses:gpt-4o")
     with pytest.raises(libos.BadInput, match="external tool click"):
         await make().run("Go.", toolsets=[ExternalToolset([ToolDefinition(name="click")])])
+    with pytest.raises(libos.BadInput, match="realtime"):
+        make().realtime("openai:gpt-realtime")
     assert model.requests == []
 
 
@@ -151,8 +175,6 @@ async def test_special_results_are_equal_live_and_recorded(make, model, goals):
 
 
 async def test_a_timeout_is_a_doubt_and_no_retry(make, model, governing):
-    import asyncio
-
     from pydantic_ai import Tool
 
     async def send():

@@ -60,6 +60,11 @@ class HostedCall(HostCode):
         if isinstance(error, Paused):
             self.started = False
 
+    def conclude(self, state: State, recorded: bool) -> None:
+        """Spares the next keyed call reading this one's record back."""
+        if self.key and state.keyed[len(state.keys) :] == [self.step]:
+            state.keys[self.key] = self.number
+
     def succeed(self, value: Any) -> None:
         try:
             self.end(None, freeze(value, f"The result of {self.target}", simplify))

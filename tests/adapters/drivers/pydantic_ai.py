@@ -11,14 +11,10 @@ def run(job):
     from pydantic import TypeAdapter
     from pydantic_ai import Agent, DeferredToolRequests, ModelMessagesTypeAdapter
 
-    from libos.adapters.pydantic_ai import Governed
+    from libos.adapters.pydantic_ai import govern
 
-    agent = Agent(
-        "openai-chat:gpt-4o",
-        tools=job.tools,
-        output_type=[str, DeferredToolRequests],
-        capabilities=[Governed(job.policy)],
-    )
+    agent = Agent("openai-chat:gpt-4o", tools=job.tools, output_type=[str, DeferredToolRequests])
+    agent = govern(agent, job.policy)
     saved, paused = job.folder / "history", job.folder / "paused"
     history = ModelMessagesTypeAdapter.validate_json(saved.read_bytes()) if saved.exists() else []
     requests, given = TypeAdapter(DeferredToolRequests), {"user_prompt": job.prompt}
