@@ -61,8 +61,6 @@ class Document:
 
     def __init__(self, text: str | Mapping[str, Any], name: str) -> None:
         """A mapping stands for a file that is already parsed, and has no lines."""
-        import yaml
-
         self.name = name
         self.data: Any = None
         # Each container is kept beside its lines so that its id can't be reused.
@@ -74,6 +72,8 @@ class Document:
         if not isinstance(text, str):
             self.data = dict(text)
             return
+        import yaml
+
         raw = text.encode(errors="surrogatepass")
         try:
             # Events, because the C composer recurses and so can overflow the stack.

@@ -119,6 +119,6 @@ class Log(Records):
         self.tree.size, self.tree.nodes, self._seal, self.signed = mark
         self._rows = []
 
-    def _query(self, sql: str, position: int) -> list[Any]:
+    def _query(self, sql: str, *positions: int) -> list[Any]:
         self.flush()
-        return self.store.query(sql, (position,))
+        return self.store.query(sql, positions)

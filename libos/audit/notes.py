@@ -76,7 +76,9 @@ class Signer:
         self.verifier = Verifier(f"libos/{sha256(public).hexdigest()[:16]}", public)
 
     def sign_head(self, size: int, root: bytes) -> str:
+        return self.sign(f"{self.verifier.name}\n{size}\n{b64encode(root).decode()}\n")
+
+    def sign(self, text: str) -> str:
         name = self.verifier.name
-        text = f"{name}\n{size}\n{b64encode(root).decode()}\n"
         signature = self.verifier.id + crypto_sign(text.encode(), self._key)[:64]
         return f"{text}\n— {name} {b64encode(signature).decode()}\n"

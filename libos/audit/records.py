@@ -21,7 +21,10 @@ _CHAIN = f"""WITH RECURSIVE chain(position) AS (
         SELECT ? UNION ALL SELECT previous FROM records JOIN chain USING (position)
         WHERE previous < position)
     SELECT position, {_SEALED} FROM chain JOIN records r USING (position)"""
-_PAGE = f"SELECT position, {_SEALED} FROM records r WHERE position >= ? ORDER BY 1 LIMIT 1000"
+_LEAF = f"SELECT {_SEALED} FROM records r WHERE position = ?"
+_PAGE = """SELECT position, CAST(leaf AS BLOB), CAST(mac AS BLOB),
+        CASE WHEN length(payload) < 8192 THEN CAST(payload AS BLOB) END
+    FROM records WHERE position >= ? AND position < ? ORDER BY 1 LIMIT 1000"""
 _PAYLOAD = f"SELECT {_SEALED}, CAST(payload AS BLOB) FROM records r WHERE position = ?"
 
 
@@ -51,13 +54,29 @@ class Records:
 
     def scan(self) -> Iterator[tuple[int, Leaf]]:
         """Every record of the log."""
-        expected = 0
-        while rows := self._query(_PAGE, expected):
-            for row in rows:
-                if row[0] != expected:
-                    raise self.store.tampered(f"record {expected} is missing")
-                yield expected, self._unseal(*row)
-                expected += 1
+        return ((position, leaf) for position, leaf, _ in self.stream(0, 2**62))
+
+    def stream(self, start: int, stop: int) -> Iterator[tuple[int, Leaf, bytes | None]]:
+        """The records between two positions, each with its payload unless that is large."""
+        before = self.seal_at(start - 1)
+        while rows := self._query(_PAGE, start, stop):
+            for position, line, seal, payload in rows:
+                if position != start:
+                    raise self.store.tampered(f"record {start} is missing")
+                leaf = self._unseal(position, line, seal, before)
+                yield start, leaf, payload and open_payload(self.store, start, leaf, payload)
+                start, before = start + 1, seal
+        if start < stop and self._query("SELECT 1 FROM records WHERE position > ? LIMIT 1", start):
+            raise self.store.tampered(f"record {start} is missing")
+
+    def leaf(self, position: int) -> Leaf:
+        for row in self._query(_LEAF, position):
+            return self._unseal(position, *row)
+        raise self.store.tampered(f"record {position} is missing")
+
+    def seal_at(self, position: int) -> bytes:
+        rows = self._query("SELECT CAST(mac AS BLOB) FROM records WHERE position = ?", position)
+        return bytes(rows[0][0]) if rows else NO_SEAL
 
     def read(self, position: int) -> tuple[Leaf, Any]:
         """A record's leaf and the value of its payload."""
@@ -74,5 +93,5 @@ class Records:
         leaf: Leaf = orjson.loads(line)
         return leaf
 
-    def _query(self, sql: str, position: int) -> list[Any]:
-        return self.store.query(sql, (position,))
+    def _query(self, sql: str, *positions: int) -> list[Any]:
+        return self.store.query(sql, positions)

@@ -41,6 +41,11 @@ SCHEMA = (
     "CREATE UNIQUE INDEX versions ON objects (world, name, version)",
     f"CREATE VIRTUAL TABLE words USING {WORDS}",
     "CREATE TABLE types (digest TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID",
+    """CREATE TABLE stains (path TEXT, label TEXT, pid TEXT, PRIMARY KEY (path, label, pid))
+        WITHOUT ROWID""",
+    """CREATE TABLE tallies (id TEXT, stretch INTEGER, until INTEGER NOT NULL, mac BLOB NOT NULL,
+        data BLOB NOT NULL, PRIMARY KEY (id, stretch))""",
+    "CREATE INDEX tallies_by_age ON tallies (until)",
     f"PRAGMA user_version = {FORMAT}",
 )
 
@@ -58,7 +63,7 @@ class Store:
         self.lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         self._files = ExitStack()
-        self._writing = self.syncing = False
+        self.writing = self.syncing = False
         self._unsynced: OSError | None = None
         with _forking:
             _stores.add(self)
@@ -124,7 +129,7 @@ class Store:
 
     def write(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         """Run a statement once per row, inside a writing transaction."""
-        if self._db is None or not self._writing:
+        if self._db is None or not self.writing:
             raise RuntimeError("A write outside the store's lock")
         try:
             self._db.executemany(sql, rows)
@@ -138,7 +143,7 @@ class Store:
                 self._connect()
             if self._unsynced:
                 raise self._explain(self._unsynced)
-            self._writing = True
+            self.writing = True
             fcntl.flock(self._lock_file, fcntl.LOCK_EX)
         self.query("BEGIN IMMEDIATE" if write else "BEGIN")
 
@@ -151,8 +156,8 @@ class Store:
             if self._db and self._db.in_transaction:
                 self.query("ROLLBACK")
         finally:
-            if self._writing:
-                self._writing = False
+            if self.writing:
+                self.writing = False
                 fcntl.flock(self._lock_file, fcntl.LOCK_UN)
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -42,13 +42,51 @@ def texts(value: Any) -> list[str]:
     return items
 
 
+def reach(data: Any, steps: list[str]) -> list[Any]:
+    """The values at a field. Where there is none, MISSING."""
+    values = [data]
+    for step in steps:
+        if step in _OPENERS:
+            values = [inner for value in values for inner in _OPENERS[step](value)]
+        elif len(values) == 1 and type(values[0]) is dict:
+            values = [values[0].get(step, MISSING)]
+        else:
+            values = [v.get(step, MISSING) if isinstance(v, Mapping) else MISSING for v in values]
+    return values
+
+
+def reader(field: str) -> Callable[[Any], Any]:
+    """For a field that has one value."""
+    if "." not in field:
+        return lambda data: data.get(field, MISSING)
+    steps = field.split(".")
+    return lambda data: values[0] if len(values := reach(data, steps)) == 1 else MISSING
+
+
+def _json(value: Any) -> list[Any]:
+    from orjson import JSONDecodeError, loads
+
+    try:
+        return [loads(value)]
+    except JSONDecodeError:
+        return [MISSING]
+
+
+_OPENERS: dict[str, Callable[[Any], Iterable[Any]]] = {
+    "*": lambda value: value if isinstance(value, list | tuple | set | frozenset) else [value],
+    "$keys": lambda value: value if isinstance(value, Mapping) else [MISSING],
+    "$values": lambda value: value.values() if isinstance(value, Mapping) else [MISSING],
+    "$json": _json,
+}
+
+
 class ArgumentTest(ABC):
     """`field` is a name, `payee.iban` for a nested one, or `to.*` for the items of a list."""
 
     def __init__(self, field: str, name: str, operand: Any, wide: bool) -> None:
         self.field, self.name, self.operand, self.wide = field, name, operand, wide
         self.steps = field.split(".")
-        self.single = "*" not in self.steps
+        self.single = _OPENERS.keys().isdisjoint(self.steps)
 
     @abstractmethod
     def check(self, value: Any) -> bool | None:
@@ -65,16 +103,8 @@ class ArgumentTest(ABC):
     def answer(self, args: Any) -> bool | None:
         if self.single:
             return self.check(self.read(args))
-        values = [args]
-        for step in self.steps:
-            if step == "*":
-                values = [x for v in values for x in (v if isinstance(v, list | tuple) else [v])]
-            else:
-                values = [
-                    v.get(step, MISSING) if isinstance(v, Mapping) else MISSING for v in values
-                ]
         # One item is enough to trip a deny, and one is enough to spoil a permit.
-        answers = {self.check(value) for value in values}
+        answers = {self.check(value) for value in reach(args, self.steps)}
         return self.wide if self.wide in answers else None if None in answers else not self.wide
 
     def __str__(self) -> str:

@@ -80,7 +80,7 @@ class Account:
 
 
 class Ledger:
-    __slots__ = ("accounts", "grants", "holds", "revoked", "timed", "used")
+    __slots__ = ("accounts", "grants", "holds", "revoked", "risk", "timed", "used")
 
     def __init__(self) -> None:
         self.accounts: dict[str, Account] = {}  # by process
@@ -89,6 +89,7 @@ class Ledger:
         self.revoked: dict[str, set[Account]] = {}  # by grant: for whom
         self.holds: dict[str, dict[int, Mapping[str, Any]]] = {}  # intents, by process and step
         self.timed = False  # whether any of them has a `time` budget
+        self.risk: dict[str, list[int]] = {}  # by policy: when the score last rose, and to what
 
     def fold(self, leaf: Mapping[str, Any]) -> None:
         if (kind := leaf["kind"]) != "call" and kind != "outcome":
@@ -101,6 +102,9 @@ class Ledger:
                 for name, amount in leaf["charges"].items():
                     account.spent[name] = account.spent.get(name, 0) + amount
                 account = account.above
+        if "risk" in leaf:
+            for name, score in leaf["risk"].items():
+                self.risk[name] = max(score, self.risk.get(name, score))
         if "uses" in leaf:
             for grant in leaf["uses"]:
                 self.used[grant] = self.used.get(grant, 0) + 1

@@ -50,7 +50,7 @@ class Attendant:
     def _attend(self) -> None:
         try:
             while request := self._next():
-                if has_terminal():
+                if has_terminal() and not request.needs:  # which are for others to answer
                     with self._progress.held():
                         self._put(request)
                 else:
@@ -110,10 +110,11 @@ class Attendant:
             kernel.answer(id, self._read(request, "Your answer:"))
         elif request.kind == "approval":
             what = brief(action(request.op, request.target), 60)
-            if self._choose(request, f"Approve {what}?", "yes", "no") == "yes":
-                kernel.approve(id)
-            else:
+            words = ("yes", "no", *["remember"] * bool(request.remember))
+            if (word := self._choose(request, f"Approve {what}?", *words)) == "no":
                 kernel.reject(id)
+            else:
+                kernel.approve(id, remember=word == "remember")
         else:
             outcome = self._choose(request, "What became of it?", "done", "retry", "failed")
             if outcome == "done":

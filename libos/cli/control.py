@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import libos
-from libos.cli.arguments import AnyPid, By, Pid, parse_args, parse_json, parse_pairs
+from libos.cli.arguments import AnyPid, By, Note, Pid, parse_args, parse_json, parse_pairs
 from libos.cli.closing import advise_going_on
 from libos.cli.commands import app, command
 from libos.cli.output import emit, tell
@@ -51,13 +51,16 @@ def send(
     pid: Pid,
     value: Annotated[str, typer.Argument(metavar="VALUE", help="Text, unless --parse.")],
     parse: Annotated[bool, typer.Option("--parse", help="Read VALUE as JSON.")] = False,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Such as untrusted. Can be repeated.")
+    ] = None,
     by: By = None,
 ) -> None:
     """Put a message in a process's mailbox."""
     message = parse_json("--parse", value) if parse else value
     with libos.Kernel() as kernel:
         pid = kernel.find(pid)
-        kernel.send(pid, message, by)
+        kernel.send(pid, message, by, label or ())
         emit({"pid": pid, "sent": message}, f"Sent to {pid}.")
         advise_going_on(kernel, pid)
 
@@ -119,6 +122,27 @@ def revoke(
         kernel.revoke(pid, *grants, by=by)
         pid = kernel.show(pid).pid
     emit({"pid": pid, "revoked": grants}, f"Revoked {', '.join(grants)} from {pid}.")
+
+
+Labels = Annotated[list[str], typer.Argument(metavar="LABEL", help="Such as untrusted.")]
+
+
+@command(app)
+def label(pid: Pid, labels: Labels, by: By = None, note: Note = "") -> None:
+    """Give a process labels."""
+    with libos.Kernel() as kernel:
+        kernel.label(pid, *labels, by=by, note=note)
+        report = kernel.show(pid)
+    emit(report, f"Process {report.pid} is labelled {', '.join(report.labels)}.")
+
+
+@command(app)
+def release(pid: Pid, labels: Labels, by: By = None, note: Note = "") -> None:
+    """Take labels off a process and off what it has written, on record."""
+    with libos.Kernel() as kernel:
+        kernel.release(pid, *labels, by=by, note=note)
+        report = kernel.show(pid)
+    emit(report, f"Released {', '.join(labels)} from {report.pid}.")
 
 
 @command(app)

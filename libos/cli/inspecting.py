@@ -5,11 +5,20 @@ from typing import Annotated
 import typer
 
 import libos
-from libos.cli.arguments import Pid
+from libos.cli.arguments import AnyPid, Pid
 from libos.cli.closing import awaited, requests_text, why_paused
 from libos.cli.commands import app, command
 from libos.cli.output import emit, is_json, table
-from libos.cli.rendering import action, brief, exact, fields, local_time, one_line, to_json
+from libos.cli.rendering import (
+    action,
+    brief,
+    exact,
+    fields,
+    local_time,
+    one_line,
+    standing_text,
+    to_json,
+)
 
 SHOWN_CHILDREN = 20
 
@@ -41,6 +50,8 @@ def show(pid: Pid) -> None:
         notes += [f"used {grant.used}"] if "uses" in grant.spec else []
         notes += [f"expires {local_time(grant.expires)}"] if grant.expires else []
         rows.append(("grant", ", ".join(notes + ["revoked"] * grant.revoked)))
+    rows += [("remembers", f"{id} {standing_text(it)}") for id, it in report.remembered.items()]
+    rows += [("labels", ", ".join(report.labels))]
     rows += [("checkpoint", name) for name in report.checkpoints]
     rows += [("result", None if report.result is None else exact(report.result))]
     rows += [("error", report.error)]
@@ -78,25 +89,36 @@ def _row(step: "libos.StepReport") -> tuple[object, ...]:
         args = (f"{name}={brief(exact(value), 40)}" for name, value in step.args.items())
         text += brief("".join(f" {each}" for each in args), 120)
     text += f" (answered by {step.by})" if step.by else ""
+    if step.shadow:
+        text += f" [shadow: {' '.join([step.shadow['verdict'], *step.shadow['rules']])}]"
+    text += f" [risk {step.risk:.1f}]" if step.risk else ""
     text += f" -> {brief(step.error)}" if step.error else ""
     return step.step, step.verdict, step.outcome, ",".join(step.rules), text
 
 
 @command(app)
 def replay(
-    pid: Pid,
+    pid: AnyPid = None,
     policy: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Run nothing, and list what this policy would change."),
     ] = None,
+    all: Annotated[bool, typer.Option("--all", help="With --policy: every run.")] = False,
 ) -> None:
     """Run a program against its record, touching nothing."""
+    if all == (pid is not None) or (all and policy is None):
+        raise libos.BadInput("Give a PID, or both --all and --policy FILE.")
     with libos.Kernel() as kernel:
         if policy is None:
-            same = kernel.replay(pid)
+            same = kernel.replay(pid or "")
             emit(same, f"Process {same.pid} replays as recorded: {same.steps} steps, {same.state}.")
             return
         changed = kernel.what_if(pid, policy)
-    rows = [(c.step, c.was, c.now, ",".join(c.rules), action(c.op, c.target)) for c in changed]
-    header = ("STEP", "WAS", "NOW", "RULES", "ACTION")
-    emit({"changed": changed}, table([header, *rows]) if rows else "No verdict would change.")
+    rows = [
+        (c.pid, c.step, c.was, c.now, ",".join(c.rules), action(c.op, c.target)) for c in changed
+    ]
+    header = ("PID", "STEP", "WAS", "NOW", "RULES", "ACTION")
+    emit(
+        {"changed": changed},
+        table(row[not all :] for row in [header, *rows]) if rows else "No verdict would change.",
+    )

@@ -10,6 +10,7 @@ import libos
 
 _JOINERS = "\u200c\u200d"  # Persian and emoji need them, and they reorder nothing
 _INVISIBLE = "[\u034f\u115f\u1160\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+_UNITS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
 _INTEGER_BITS = 14_000  # Python reads and writes no more than 4,300 decimal digits
 
 
@@ -64,7 +65,29 @@ def request_text(request: "libos.Request") -> str:
             lines += [f"    {label}:", *(f"      | {line}" for line in block)]
         else:
             lines.append(f"    {label}: {exact(value)}")
+    lines += [f"  Labels: {', '.join(request.labels)}"] if request.labels else []
+    lines += [f"  Approvers: {needs_text(request)}"] if request.needs else []
+    lines += [f"  Remember: {standing_text(request.remember)}"] if request.remember else []
     return "\n".join(lines)
+
+
+def needs_text(request: "libos.Request") -> str:
+    roles = " and ".join(f"{each['quorum']} of {each['role']}" for each in request.needs)
+    so_far = f" So far: {one_line(', '.join(request.approvers))}." if request.approvers else ""
+    return f"it takes {roles}, other than whoever asked.{so_far}"
+
+
+def standing_text(rule: dict[str, Any]) -> str:
+    fixed = ", ".join(f"{exact(name)}: {exact(value)}" for name, value in rule["args"].items())
+    which = (
+        "these very arguments" if len(fixed) > 200 and rule["others"] == "none" else f"{{{fixed}}}"
+    )
+    if rule["others"] == "any":
+        which = f"{which} and any other arguments" if fixed else "any arguments"
+    seconds = rule["seconds"]
+    size, unit = next(it for it in _UNITS if not seconds % it[0])
+    what = action(rule["op"], rule["target"])
+    return f"{what} with {which}, in this process, for {seconds // size}{unit}"
 
 
 def _reads_as_it_is(line: str) -> bool:

@@ -10,7 +10,7 @@ from libos.cli.arguments import AnyPid, By, Id, Ids, Note, parse_json
 from libos.cli.closing import advise_going_on
 from libos.cli.commands import app, command
 from libos.cli.output import emit, is_json, tell
-from libos.cli.rendering import action, request_text
+from libos.cli.rendering import action, needs_text, request_text
 
 
 @command(app)
@@ -25,10 +25,17 @@ def approvals(pid: AnyPid = None) -> None:
 
 
 @command(app)
-def approve(ids: Ids, by: By = None, note: Note = "") -> None:
+def approve(
+    ids: Ids,
+    by: By = None,
+    note: Note = "",
+    remember: Annotated[
+        bool, typer.Option("--remember", help="Also allow what `approvals` shows after Remember.")
+    ] = False,
+) -> None:
     """Allow exactly these actions, once each."""
     with libos.Kernel() as kernel:
-        _confirm(kernel, "Approved", (kernel.approve(id, by, note) for id in ids))
+        _confirm(kernel, "Approved", (kernel.approve(id, by, note, remember) for id in ids))
 
 
 @command(app)
@@ -76,10 +83,14 @@ def _confirm(kernel: "libos.Kernel", verb: str, answers: Iterable["libos.Request
     for request in answers:
         answered.append(request)
         line = f"{verb} {request.id}: {action(request.op, request.target)}"
+        if verb == "Approved" and request.needs:
+            line += f". It still waits: {needs_text(request)}"
         if is_json():
             tell(line)
         else:
             emit(None, line)
     emit(answered)
-    for pid in dict.fromkeys(request.pid for request in answered):
+    for pid in dict.fromkeys(
+        request.pid for request in answered if verb != "Approved" or not request.needs
+    ):
         advise_going_on(kernel, pid)

@@ -1,21 +1,22 @@
 """What a person is asked, and what their answer allows."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import Any
 
-from libos import limits
 from libos.audit.records import Leaf
 from libos.audit.values import canonical, freeze, thaw
 from libos.capabilities.action import Action
 from libos.errors import BadInput, Denied, ToolError
-from libos.kernel import judge, loans
+from libos.kernel import judge, loans, people, policies, standing
 from libos.kernel.call import Call
 from libos.kernel.history import ASKING, DEFERRED, EXTERNAL, LENT, RUNNING, UNKNOWN, Step
 from libos.kernel.journal import Journal
 from libos.kernel.recorded import Recorded
 from libos.kernel.state import State
+from libos.policy.rules import ANYONE, Approval
 
 KINDS = {DEFERRED: "approval", ASKING: "question", UNKNOWN: "unknown", RUNNING: "unknown"}
 KINDS[LENT] = "unknown"
@@ -48,6 +49,14 @@ class Request:
     rules: list[str]
     reason: str
     time: int
+    needs: list[dict[str, Any]] = field(default_factory=list)
+    """If not just anyone may approve it: each `role`, with the `quorum` that it takes."""
+    approvers: list[str] = field(default_factory=list)
+    """Who has approved it so far."""
+    remember: dict[str, Any] | None = None
+    """What else `approve` with `remember` would allow this process: the `op` and `target`, with
+    these `args` and "any" or "none" `others`, for so many `seconds`."""
+    labels: list[str] = field(default_factory=list)
 
     @property
     def advice(self) -> str:
@@ -73,7 +82,54 @@ def describe(state: State, step: Step) -> Request:
         rules, reason = [], f"{_IN_DOUBT} {doubt}".rstrip() if kind == "unknown" else ""
     op, target, args = request.action()
     known = (step.request_id(state.pid), state.pid, state.spec["name"], step.number, kind)
-    return Request(*known, op, target, dict(args), rules, reason, request.leaf["time"])
+    needs, offer = request.notes.get("needs", []), request.notes.get("remember")
+    asked = (needs, [said["by"] for _, said in _votes(state, step)], offer)
+    more = (*(asked if kind == "approval" else ([], [], None)), request.leaf.get("labelled", []))
+    return Request(*known, op, target, dict(args), rules, reason, request.leaf["time"], *more)
+
+
+def _votes(state: State, step: Step) -> list[tuple[Leaf, Leaf]]:
+    return [*map(state.records.read, state.votes.get(step.call, ()))]
+
+
+def _needs(asked: list[Approval]) -> list[dict[str, Any]]:
+    roles = dict.fromkeys((each.role, each.quorum) for each in asked if each.role)
+    return [{"role": role, "quorum": quorum} for role, quorum in roles]
+
+
+def standing_id(position: int) -> str:
+    return f"r{position}"
+
+
+def approve(
+    journal: Journal,
+    state: State,
+    step: Step,
+    said: Leaf,
+    remember: bool,
+    bury: Callable[[Journal, State], None],
+) -> Request:
+    """The gate counts the approvers again, under the policy that it then has."""
+    request, asked = describe(state, step), [ANYONE]
+    if remember and not request.remember:
+        raise BadInput(f"Request {request.id} can't be remembered. Approve it just this once.")
+    if request.needs:
+        policy = policies.for_waking(journal.store, state.policy_path, state.policy_digest)
+        asked = people.demands(policy, request.rules)
+    oldest = journal.now - people.lifetime(asked)
+    votes = [(its, leaf["time"]) for leaf, its in _votes(state, step) if leaf["time"] > oldest]
+    people.check_approver(state, asked, said["by"], [its["by"] for its, _ in votes])
+    bury(journal, state)
+    votes.append((said := said | {"remember": remember}, journal.now))
+    names = [its["by"] for its, _ in votes]
+    if missing := people.unmet(state, asked, names):
+        journal.append(state, {"kind": "vote", "step": step.number}, freeze(said, "The answer"))
+        journal.make_durable()
+    else:
+        said |= {"approvers": names, "since": votes[0][1], "by": ", ".join(names)}
+        said["remember"] = all(its["remember"] for its, _ in votes) and request.remember
+        record_answer(journal, state, step, "approve", said)
+    return replace(request, needs=_needs(missing), approvers=names)
 
 
 def check_answer(request: Request, answer: str) -> None:
@@ -87,6 +143,7 @@ def record_answer(journal: Journal, state: State, step: Step, answer: str, said:
     if answer == "approve":
         said = {**said, "bound": Recorded(state, step).notes["bound"]}
     leaf = {"kind": "answer", "step": step.number, "answer": answer}
+    leaf |= {"remembered": 1} if said.get("remember") else {}
     journal.append(state, leaf, freeze(said, "The answer"))
     if step.lent and concludes(word := loans.Word(), state, step):  # nobody may ever rejoin it
         word.record(journal, state, step)
@@ -121,29 +178,43 @@ def attach(
     notes: Leaf,
 ) -> None:
     """Put the step's approval in the leaf if it covers exactly this. If not, prepare to ask."""
-    policy = call.run.policy
+    policy, journal = call.run.policy, call.run.journal
+    asked = people.demands(policy, ruling.rules)
     rules = [id if id in judge.REASONS else policy.fingerprint([id]) for id in ruling.rules]
     if policy.default == "defer" and set(rules) <= judge.REASONS.keys():
         rules.append(policy.fingerprint([]))
-    bound = {
-        "action": sha256(
-            canonical([(op, os.fsencode(at), args) for op, at, args in actions])
-        ).digest(),
-        "rules": rules,
-    }
+    whole = [(op, os.fsencode(at), args) for op, at, args in actions]
+    bound = {"action": sha256(canonical(whole)).digest(), "rules": rules}
     bound["state"] = call.binding(state) or ""
+
+    def stands(given: Leaf, said: Leaf) -> bool:
+        return (
+            set(rules) <= set(said["bound"]["rules"])
+            and journal.now - (said.get("since") or given["time"]) < people.lifetime(asked)
+            and not people.unmet(state, asked, said.get("approvers", [said["by"]]))
+        )
+
     if step and step.approval is not None:
         given, said = state.records.read(step.approval)
-        approved = said["bound"]
         if (
-            approved["action"] == bound["action"]
-            and set(rules) <= set(approved["rules"])
+            said["bound"]["action"] == bound["action"]
             # Once it has begun, what changes the state is the call itself.
-            and (approved["state"] == bound["state"] or not step.refused)
-            and call.run.journal.now - given["time"] < limits.APPROVAL_SECONDS * 1000
+            and (said["bound"]["state"] == bound["state"] or not step.refused)
+            and stands(given, said)
         ):
             leaf["approval"] = step.approval
             return
+    if offer := standing.offer(call, actions, ruling.rules):
+        offer["seconds"] = people.lifetime(asked) // 1000
+        for position in state.standing:
+            given, said = state.records.read(position)
+            kept = standing_id(position) not in journal.account(state)
+            if kept and canonical(said["remember"]) == canonical(offer) and stands(given, said):
+                leaf["approval"] = position
+                return
+        notes["remember"] = offer
     notes["bound"], notes["reason"] = bound, ruling.reason
+    if needs := _needs(asked):
+        notes["needs"] = needs
     if contents := call.contents(actions):
         notes["args"] = thaw(call.run.discreet(freeze(call.args | contents)))

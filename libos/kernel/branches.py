@@ -5,12 +5,15 @@ from bisect import bisect_right
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from libos.audit.records import Leaf
 from libos.audit.values import freeze
 from libos.errors import BadInput
-from libos.kernel import changesets, index
+from libos.kernel import changesets, index, labels
+from libos.kernel.failures import printable
 from libos.kernel.journal import Journal
 from libos.kernel.objects_reader import ObjectsReader
-from libos.kernel.operator import Operator, who
+from libos.kernel.operator import Operator
+from libos.kernel.people import who
 from libos.kernel.state import State
 from libos.kernel.trees import cut_of
 
@@ -114,7 +117,18 @@ class Branches(Operator, ObjectsReader):
 
         def job(journal: Journal, state: State) -> None:
             if applied.undone == any(id == applied.undo for id, _ in state.applied):
-                journal.append(state, leaf | {"undo": applied.undo}, freeze({"by": who(None)}))
+                said: Leaf = {"by": who(None)}
+                marked = (
+                    leaf
+                    | {"undo": applied.undo}
+                    | ({} if applied.undone else labels.carries(state))
+                )
+                if "carries" in marked:
+                    said["paths"] = [printable(str(_branch(state)[0] / at)) for at in applied.paths]
+                journal.append(state, marked, freeze(said))
+                if "carries" in marked:
+                    rows = labels.stain_rows(marked, said)
+                    journal.store.write("INSERT OR IGNORE INTO stains VALUES (?, ?, ?)", rows)
 
         self._write(pid, job)
 
@@ -141,7 +155,7 @@ class Branches(Operator, ObjectsReader):
             trees = {swaps.read(self.home, id).label.split()[1] for id in swaps.pending(self.home)}
             policies: set[str] = set()
             undos: set[str] = set()
-            kept = {"tree": trees, "before": trees, "aside": trees}
+            kept = {"tree": trees, "before": trees, "after": trees, "aside": trees}
             kept |= {"policy": policies, "undo": undos}
             for _, leaf in journal.log.scan():
                 for name in leaf.keys() & kept.keys():

@@ -40,6 +40,7 @@ class Call:
     is_async = False  # `perform` gives an awaitable at once; otherwise it needs a thread
     outlives = False  # even if it is aborted, it has something to put on record
     folder = False  # its target is a folder whose entries are judged one by one
+    staged = False  # it is a command that sees no more than a branch
     outward = False  # though it commits with its record, it reaches outside the fork that makes it
 
     # What the gate fills in
@@ -57,6 +58,7 @@ class Call:
     request_id: str | None = None  # what it waits for, if that is a person
     announced: str | None = None
     cancelled = False
+    marks: Leaf | None = None  # for its request's leaf, from being judged
     rang = False  # it has waited until its time
     deadline = 0  # when its `time` budget runs out, if it has one
     clamped = 0  # when its wait would have ended, if that deadline comes first

@@ -37,7 +37,7 @@ class ChangeSet(NamedTuple):
 
 def judge(actions: list[Action], authority: Authority) -> tuple[Ruling, list[str]]:
     """The ruling on the whole, and the paths that are not permitted."""
-    rulings = [authority.rule(action) for action in actions]
+    rulings = [*map(authority.in_turn, actions)]
     whole = merge(rulings)
     pairs = list(zip(actions, rulings, strict=True))
     held = [action.target for action, ruling in pairs if ruling.verdict != "permit"]

@@ -11,7 +11,7 @@ from libos.audit.records import Leaf
 from libos.capabilities.grants import Grant
 from libos.documents import Document, read_text, unknown
 from libos.errors import BadInput, Denied
-from libos.kernel import enclosure, images, registry, settings
+from libos.kernel import enclosure, images, labels, registry, settings
 from libos.kernel.images import Loaded
 from libos.kernel.run import Run
 from libos.kernel.state import State
@@ -98,7 +98,9 @@ class Source:
             spec["enclosure"] = {k: v for k, v in above["enclosure"].items() if k in kept}
         spec["enclosure"] |= enclosure.handed_down(above["enclosure"])
         spec["settings"] = above["settings"] | spec["settings"]
-        spec |= {name: above[name] for name in ("context", "workspace", "aliases", "born")}
+        spec |= {name: above[name] for name in ("context", "workspace", "aliases", "born", "user")}
+        names = parent.origin.actor.images  # one that an agent wrote can't pick its own rules
+        spec["images"] = [*dict.fromkeys([*names[: self.written], self.name, *names])]
         spec |= {"parent": parent.pid, "session": False, "grants_left_out": False}
         spec["policy"] = parent.policy.path and str(parent.policy.path)
         spec["borrowed"] = [name for name in lent if name not in parent.references]
@@ -164,7 +166,12 @@ def _on_branch(run: Run, state: State, path: str) -> bytes | None:
             branch = Branch(run.journal.store, run.workspace, state.tree)
             path = branch.resolve(os.path.join(state.cwd, path))
             if not run.authority(state, run.journal.account(state), None).veils(path, False):
-                return branch.read(path)
+                text = branch.read(path)
+                found = labels.of_entries(run.policy, run.origin.actor, "fs.read", [path])
+                applied = labels.stained(branch, path, lambda *_: False)
+                if marks := labels.marks(found - state.labels, applied - state.labels):
+                    run.journal.append(state, {"kind": "label", **marks})
+                return text
     return None
 
 

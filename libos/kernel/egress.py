@@ -132,7 +132,7 @@ class Egress(Outlet):
         grants = run.journal.read(lambda _: [*run.journal.state(run.pid).grants.values()])
         if policy not in _detailed_rules:
             _detailed_rules[policy] = [
-                each for rule in policy.rules for each in detailed(rule.selector, bool(rule.when))
+                each for it in policy.clauses() for each in detailed(it.selector, bool(it.terms))
             ]
         inspected = [*run.secrets.hosts, *_detailed_rules[policy]]
         for grant in lineage([*grants, *(run.ceiling or ())]):

@@ -41,11 +41,17 @@ class Family:
         grants: Specs | None = None,
         budget: Mapping[str, float | str] | None = None,
         cwd: str | None = None,
+        quarantine: Mapping[str, Any] | None = None,
     ) -> str:
-        """Start a child, and return its pid. `grants` replace the image's own."""
+        """Start a child, and return its pid. `grants` replace the image's own.
+
+        With `quarantine`, a schema of choices and numbers, `wait` gives only what fits that, and
+        not the child's label `untrusted`.
+        """
         from libos.kernel.primitives.spawn import Spawn
 
         args = {"goal": goal, "grants": grants, "budget": budget, "cwd": cwd}
+        args["quarantine"] = quarantine
         return cast(str, await self._make(Spawn(self.run, image, args)))
 
     async def wait(self, pid: str, timeout: float | None = None) -> Any:

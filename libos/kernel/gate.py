@@ -11,7 +11,7 @@ from libos.audit.values import canonical, freeze, pair, thaw
 from libos.capabilities.action import Action
 from libos.capabilities.ledger import Account
 from libos.errors import Denied, LibosError, StoreError
-from libos.kernel import approvals, failures, judge
+from libos.kernel import approvals, failures, judge, labels
 from libos.kernel.call import Call
 from libos.kernel.history import (
     ENDED,
@@ -27,6 +27,7 @@ from libos.kernel.history import (
 from libos.kernel.judge import Ruling
 from libos.kernel.matching import hold, is_spent, recall, rejoin
 from libos.kernel.recorded import Recorded
+from libos.kernel.situations import Weighing
 from libos.kernel.state import State
 
 _FREE = Ruling("permit", [])
@@ -65,6 +66,8 @@ def admit(call: Call) -> None:
     runs = ruling.verdict == "permit" or "approval" in leaf
     if runs and (call.judged or call.charged):
         _charge(leaf, ruling, step)
+    if state.labels or call.run.policy.historic:
+        _label(call, state, actions, leaf, runs)
     payload = pair(call.pack(state, leaf, notes), freeze(notes, "The call"))
     if call.deadline or call.clamped:
         _clamp(call, leaf)
@@ -86,6 +89,20 @@ def admit(call: Call) -> None:
             call.run.prepare_children(call, state)
         if call.leaves:
             journal.make_durable()
+
+
+def _label(call: Call, state: State, actions: list[Action], leaf: Leaf, runs: bool) -> None:
+    """An action labels its process from when it is admitted, as calls can be made inside it."""
+    run, policy = call.run, call.run.policy
+    leaf |= call.marks or {}
+    if state.labels and call.judged:
+        leaf["labelled"] = sorted(state.labels)
+    if runs and call.judged and policy.labels.ops:
+        situation = run.authority(state, run.journal.account(state), None).situation
+        found = labels.of_actions(policy, actions, run.journal.now, situation)
+        if call.op == "exec" and not call.staged:
+            found |= labels.on_files(policy).keys()
+        leaf |= labels.marks(found - state.labels, set())
 
 
 def _clamp(call: Call, leaf: Leaf) -> None:
@@ -175,10 +192,14 @@ def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ru
             return actions, late or short or _FREE
         account = run.journal.account(state)
         authority = run.authority(state, account, step.uses if step else None)
+        if weighing := run.policy.historic and Weighing(authority, actions, first=step is None):
+            authority.situation.again = step.time if step and step.uses is not None else 0
         if len(actions) == 1:
             ruling = authority.rule(actions[0], call.folder)
         else:
-            ruling = judge.combine(actions, authority.rule, call.target)
+            ruling = judge.combine(actions, authority.in_turn, call.target)
+        if weighing:
+            call.marks = weighing.marks(ruling, call.folder)
     except Denied as error:
         call.cause = error
         return actions, Ruling("deny", error.rules, error.reason, "call")
@@ -232,6 +253,8 @@ def _request(
         leaf["policy"] = call.run.policy.digest
     if ruling.by != "policy":
         leaf["by"] = ruling.by
+    if len(actions) > 1 and (ops := {action.op for action in actions} - {call.op}):
+        leaf["ops"] = sorted(ops)
     if call.parent:
         leaf["parent"] = call.parent.number
     if call.run.on_defer == "raise":
@@ -248,6 +271,8 @@ def _charge(leaf: Leaf, ruling: Ruling, step: Step | None) -> None:
     paid = step.uses if step else None
     if paid is None:
         leaf["charges"] = {"calls": 1}
+    elif step:
+        leaf["again"] = step.time
     if ruling.uses and (uses := [id for id in ruling.uses if id not in (paid or ())]):
         leaf["uses"] = uses
 

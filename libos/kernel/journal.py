@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from libos import limits
 from libos.audit.log import Log
@@ -24,6 +24,9 @@ from libos.errors import StoreError
 from libos.kernel import index
 from libos.kernel.owners import Owners
 from libos.kernel.state import State, fold_state
+
+if TYPE_CHECKING:
+    from libos.kernel.tallies import Tally
 
 T = TypeVar("T")
 IDLE_STATES = 64  # kept folded after their last use, for sessions that come back
@@ -50,6 +53,7 @@ class Journal:
         self.followers: dict[str, set[Callable[[], object]]] = {}  # told once, of its next record
         self.dispatchers: dict[Any, Any] = {}  # by event loop, for attached processes' children
         self.types: dict[str, Any] = {}  # a cache of declared schemas, by digest
+        self.tallies: dict[str, Tally] = {}  # by the counters of a policy
         self.opened = time.time_ns()
         self.committed = 0  # how many records came before this transaction
         self.now = 0  # ms; one time for a whole transaction
@@ -123,7 +127,7 @@ class Journal:
                 store.commit()
             except BaseException:
                 log.rewind(mark)
-                self._states, self._ledgers, self._behind = {}, {}, None
+                self._states, self._ledgers, self.tallies, self._behind = {}, {}, {}, None
                 raise
             finally:
                 store.end()
@@ -295,11 +299,22 @@ class Journal:
         state.fold(position, leaf)
         if ledger := self._ledgers.get(state.root):
             ledger.fold(leaf)
+        if state.tracker or self.tallies:
+            self._track(state, position, leaf, payload)
         self._written[pid] = state
         self._changed.add(pid)
         if state.requests_changed or leaf["kind"] not in ("call", "outcome"):
             self._moved.add(state)
         return position
+
+    def _track(self, state: State | None, position: int, leaf: Leaf, payload: bytes | None) -> None:
+        if state and state.tracker:
+            state.tracker.fold(position, leaf, payload)
+        for id, tally in [*self.tallies.items()]:
+            if tally.is_idle(position):
+                del self.tallies[id]
+            else:
+                tally.fold(position, leaf, payload)
 
     def create(self, leaf: Leaf, payload: bytes) -> State:
         """Append the first record of a new process."""
@@ -327,6 +342,7 @@ class Journal:
             self._changed.add(pid)
         if ledger := self._ledgers.get(leaf.get("root") or pid):
             ledger.fold(leaf)
+        self._track(state, position, leaf, None)
 
     def _after_fork(self) -> None:
         """The child owns nothing and has no threads. What was queued is the parent's to do."""

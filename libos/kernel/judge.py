@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Mapping
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from libos.capabilities.action import Action
@@ -13,9 +12,9 @@ from libos.capabilities.ledger import Account
 from libos.capabilities.narrowing import lineage
 from libos.errors import BudgetExceeded, Denied
 from libos.kernel.protected import Protected
-from libos.policy.policy import Policy
+from libos.policy.policy import STRICTNESS, Policy
+from libos.policy.situation import Situation
 
-STRICTNESS = ("permit", "defer", "deny")
 _NEEDS = {"spawn": ("calls", "processes")}
 
 # Rules of the kernel's own, which no policy can disable.
@@ -44,17 +43,33 @@ class Authority(NamedTuple):
     policy: Policy
     context: Mapping[str, Any]
     now: int
+    situation: Situation
 
     def rule(self, action: Action, folder: bool = False) -> Ruling:
-        grants, used, revoked, protected, policy, context, now = self
+        grants, used, revoked, protected, policy, context, now, situation = self
         if refusal := protected.refusal(action):
             return Ruling("deny", [refusal[0]], refusal[1], "kernel")
         named = action.op == "net" and self.names(action)  # then it spends a use of that grant
         grant = find(grants.values(), action, now, used, revoked, folder, named)
         if isinstance(grant, str):
             return Ruling("deny", [], grant, "grant")
-        verdict, rules, reason = policy.decide(action, context, now=now, folder=folder, named=named)
+        verdict, rules, reason = policy.decide(
+            action, context, now=now, folder=folder, named=named, situation=situation
+        )
         return Ruling(verdict, rules, reason, "policy", grant.spends)
+
+    def in_turn(self, action: Action, folder: bool = False) -> Ruling:
+        """For one of a call's several actions, which counts against those after it."""
+        ruling = self.rule(action, folder)
+        if self.policy.counters:
+            self.policy.counters.hold((*action, self.context, self.now, self.situation))
+        return ruling
+
+    def assuming(self, worst: bool) -> "Authority":
+        """Under the worst or the best that any history could bring."""
+        if self.situation.assume is worst or not self.policy.historic:
+            return self
+        return self._replace(situation=Situation(self.situation.actor, assume=worst))
 
     def names(self, action: Action) -> bool:
         """Whether a `net` action is within a live grant that spells out its host."""
@@ -68,11 +83,11 @@ class Authority(NamedTuple):
         return self.rule(Action("fs.read", path, {"do": "list" if folder else "read"}), folder)
 
     def hides(self, path: str, folder: bool) -> bool:
-        return self.reading(path, folder).verdict == "deny"
+        return self.assuming(worst=False).reading(path, folder).verdict == "deny"
 
     def veils(self, path: str, folder: bool) -> bool:
-        """Unless reading it needs no approval and spends no use, no search or command sees it."""
-        ruling = self.reading(path, folder)
+        """No search or command sees it unless reading it is free, whatever has happened."""
+        ruling = self.assuming(worst=True).reading(path, folder)
         return ruling.verdict != "permit" or bool(ruling.uses)
 
     def reaches(self, op: str) -> bool:
@@ -87,8 +102,9 @@ class Authority(NamedTuple):
             else None
             for g in lineage(reading)
         ]
-        clock = self.now if _reads_the_clock(self.policy) else 0
-        rest = self.protected.sealed, self.policy.digest, self.context, clock
+        clock = self.now if self.policy.uses("now fs.read") else 0
+        images = self.situation.actor.images if self.policy.uses("image") else ()
+        rest = self.protected.sealed, self.policy.digest, self.context, clock, images
         return ascii((purpose, grants, rest))
 
     def frozen(self) -> "Authority":
@@ -96,13 +112,9 @@ class Authority(NamedTuple):
         ids = [grant.id for grant in lineage(self.grants.values())]
         used = {id: self.used[id] for id in ids if id in self.used}
         revoked = {id for id in ids if id in self.revoked}
-        return self._replace(grants={**self.grants}, used=used, revoked=revoked)
-
-
-@lru_cache(maxsize=32)
-def _reads_the_clock(policy: Policy) -> bool:
-    rules = (rule for rule in policy.rules if "fs.read" in rule.selector.ops)
-    return any(rule.when and "now" in rule.when.text for rule in rules)
+        return self.assuming(worst=True)._replace(
+            grants={**self.grants}, used=used, revoked=revoked
+        )
 
 
 def combine(actions: list[Action], rule: Callable[[Action], Ruling], target: str) -> Ruling:

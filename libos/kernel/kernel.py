@@ -17,11 +17,12 @@ from libos.kernel.branches import Branches
 from libos.kernel.callers import forget_loops
 from libos.kernel.hosting import Foreground, hand_over, serve
 from libos.kernel.inspector import PathLike
-from libos.kernel.operator import who
+from libos.kernel.people import who
 from libos.kernel.primitives.model import close_clients
 from libos.kernel.process import Process
-from libos.kernel.replay import Changed, Replayed, replay, what_if
+from libos.kernel.replay import Replayed, replay
 from libos.kernel.reports import Report
+from libos.kernel.review import Changed, what_if
 from libos.kernel.run import Run, Watch
 from libos.kernel.runner import Program
 from libos.kernel.settings import Settings
@@ -221,10 +222,10 @@ class Kernel(Branches):
         _check_no_loop()
         return self._block(self.replay_async(pid, program, tools))
 
-    def what_if(self, pid: str, policy: Policy | PathLike) -> list[Changed]:
-        """The steps that another policy would have judged otherwise. No program runs."""
-        other = policies.load(policy)
-        return self._read(pid, lambda _, state: what_if(state, other))
+    def what_if(self, pid: str | None, policy: Policy | PathLike) -> list[Changed]:
+        """The steps of one run, or of all, that another policy would have judged otherwise."""
+        other = policies.load(policy, draft=True)
+        return [*what_if(self._existing(), other, None if pid is None else self.find(pid))]
 
     def _block(self, work: Coroutine[Any, Any, T]) -> T:
         async def main() -> T:

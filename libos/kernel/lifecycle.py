@@ -18,13 +18,18 @@ from libos.kernel import failures
 from libos.kernel.enclosure import check_present
 from libos.kernel.journal import Journal
 from libos.kernel.judge import Authority
+from libos.kernel.labels import carries
+from libos.kernel.people import who
 from libos.kernel.protected import Protected
 from libos.kernel.recorded import Recorded
+from libos.kernel.review import relabel
 from libos.kernel.run import Run
 from libos.kernel.state import OVER, State
 from libos.kernel.tape import Tape
 from libos.kernel.tools import HostTool, simplify
+from libos.kernel.tracking import origin_of
 from libos.policy.policy import Policy
+from libos.policy.situation import Situation
 
 log = logging.getLogger("libos")
 Specs = Sequence[Mapping[str, Any]]
@@ -89,6 +94,7 @@ def prepared(journal: Journal, spec: Leaf, policy: Policy) -> Iterator[tuple[Lea
     leaf |= {"budget": parse_budget(spec["budget"]), "charges": {"processes": 1}}
     leaf |= {"rest": "ready"} if spec.get("detached") else {}
     spec = {**spec, "policy": policy.path and str(policy.path), "born": time.time_ns()}
+    spec["user"] = who(None)
     payload = freeze(spec, "The process")
     secrets = check_present(spec["enclosure"])
     with ExitStack() as held:
@@ -98,7 +104,8 @@ def prepared(journal: Journal, spec: Leaf, policy: Policy) -> Iterator[tuple[Lea
 
             folder = Path(spec["workspace"])
             protected = Protected(folder, [journal.store.home, *secrets.files], ())
-            reader = Authority(grants, {}, (), protected, policy, spec["context"], now)
+            best = Situation(origin_of("", "", spec).actor, assume=False)
+            reader = Authority(grants, {}, (), protected, policy, spec["context"], now, best)
             held.enter_context(pinned(journal.store))
             leaf["tree"] = snapshot(journal.store, folder, reader.hides, reader.view("snapshot"))
         yield leaf, payload
@@ -139,6 +146,7 @@ def claim(journal: Journal, state: State, run: Run, top: bool) -> None:
     path = run.policy.path and str(run.policy.path)
     if run.policy.digest != state.policy_digest:
         keep_policy(journal, run.policy)
+        relabel(journal, state, run.policy)
     run.epoch = state.epoch + 1
     leaf = {"kind": "own", "owner": journal.owners.enrol(), "epoch": run.epoch}
     leaf |= {"policy": run.policy.digest} | ({"top": 1} if top else {})
@@ -201,7 +209,8 @@ def _resting(state: State, how: str | None) -> Leaf:
 def tell_parent(journal: Journal, state: State) -> None:
     """That it has ended, or that it runs again after it failed."""
     if state.parent and (parent := journal.state(state.parent)).ended not in OVER:
-        end = {"as": state.ended, "at": state.ending} if state.ended else {}
+        end = {"as": state.ended, "at": state.ending, **carries(state)} if state.ended else {}
+        end |= {"bound": state.first} if "quarantine" in state.spec and not state.source else {}
         journal.append(parent, {"kind": "child", "child": state.pid, **end})
 
 

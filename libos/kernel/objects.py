@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from libos import limits
-from libos.audit.records import Leaf
 from libos.capabilities.targets import compile_pattern
 from libos.documents import Problem
 from libos.errors import BadInput
@@ -12,6 +11,7 @@ from libos.kernel import index
 from libos.kernel.history import NEVER
 from libos.kernel.journal import Journal
 from libos.kernel.state import State
+from libos.kernel.tracking import opening
 from libos.memory.objects import Layers, Objects
 
 Schemas = Mapping[str, dict[str, Any]]
@@ -81,7 +81,7 @@ def seen_by(journal: Journal, state: State | None) -> Objects:
 def _layers(journal: Journal, pid: str) -> Layers:
     layers, cut = [], NEVER
     while True:
-        leaf = _opening(journal, pid)
+        leaf = opening(journal, pid)[0]
         if leaf["kind"] == "fork":
             layers.append((pid, cut))
             pid, cut = leaf["source"], min(cut, leaf["cut"])
@@ -89,14 +89,6 @@ def _layers(journal: Journal, pid: str) -> Layers:
             pid = leaf["fork"]
         else:
             return [*layers, ("", cut)]
-
-
-def _opening(journal: Journal, pid: str) -> Leaf:
-    for row in index.listed(journal.store, "pid = ?", pid):
-        leaf = journal.log.read(row.first)[0]
-        if (leaf.get("pid"), leaf.get("seq")) == (pid, 0):
-            return leaf
-    raise journal.store.tampered(f"its index does not lead to process {pid}")
 
 
 def check_type(journal: Journal, state: State, key: str, value: Any) -> None:

@@ -1,35 +1,25 @@
 """What an operator does to a process, from any OS process. Each is one record, synced."""
 
-import getpass
-import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from libos.audit.values import freeze, thaw
 from libos.errors import BadInput
-from libos.kernel import approvals, index, lifecycle, trees
+from libos.kernel import approvals, index, labels, lifecycle, trees
 from libos.kernel.approvals import Request
 from libos.kernel.failures import printable
 from libos.kernel.history import Step
 from libos.kernel.inspector import asking, is_orphaned
 from libos.kernel.journal import Journal
 from libos.kernel.listing import Listing
+from libos.kernel.people import who
 from libos.kernel.primitives.ambient import checkpoint_problem
 from libos.kernel.state import OVER, State
 from libos.kernel.tools import simplify
 
 T = TypeVar("T")
 KILL_BATCH = 1000
-
-
-def who(by: str | None) -> str:
-    if by is not None and not (isinstance(by, str) and by.strip()):
-        raise BadInput("`by` names the person who decides. Leave it out for the current user.")
-    try:
-        return by or getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return f"uid {os.getuid()}"
 
 
 class Operator(Listing):
@@ -44,9 +34,15 @@ class Operator(Listing):
 
         return journal.write(durable)
 
-    def approve(self, id: str, by: str | None = None, note: str = "") -> Request:
-        """Allow one exact action, once. It is judged again when it runs."""
-        return self._answer(id, "approve", by, note)
+    def approve(
+        self, id: str, by: str | None = None, note: str = "", remember: bool = False
+    ) -> Request:
+        """Allow one exact action, once. It is judged again when it runs.
+
+        While the request that this returns still `needs` someone, it stays open. `remember` also
+        allows, for that process, all that the request's `remember` covers.
+        """
+        return self._answer(id, "approve", by, note, remember=remember)
 
     def reject(self, id: str, by: str | None = None, note: str = "") -> Request:
         """The agent gets `Denied`, with the note."""
@@ -69,7 +65,13 @@ class Operator(Listing):
         return self._answer(id, outcome, by, note, result)
 
     def _answer(
-        self, id: str, answer: str, by: str | None, note: str, value: Any = None
+        self,
+        id: str,
+        answer: str,
+        by: str | None,
+        note: str,
+        value: Any = None,
+        remember: bool = False,
     ) -> Request:
         journal, prefix = self._existing(), printable(str(id)).strip().lower()
         said = {"by": who(by), "note": note, "value": thaw(freeze(value, "result", simplify))}
@@ -88,6 +90,8 @@ class Operator(Listing):
             state, step = find(None)
             request = approvals.describe(state, step)
             approvals.check_answer(request, answer)
+            if answer == "approve":
+                return approvals.approve(journal, state, step, said, remember, lifecycle.bury)
             lifecycle.bury(journal, state)
             approvals.record_answer(journal, state, step, answer, said)
             return request
@@ -117,12 +121,24 @@ class Operator(Listing):
         payload = freeze({"by": who(by)})
 
         def job(journal: Journal, state: State) -> None:
-            if not ids or (set(ids) - state.grants.keys()):
-                known = ", ".join(state.grants) or "none"
+            held = [*state.grants, *map(approvals.standing_id, state.standing)]
+            if not ids or (set(ids) - {*held}):
+                known = ", ".join(held) or "none"
                 raise BadInput(f"Name grants of process {state.pid} to revoke. It has: {known}.")
             journal.append(state, {"kind": "revoke", "revoked": list(ids)}, payload)
 
         self._write(pid, job)
+
+    def label(self, pid: str, *names: str, by: str | None = None, note: str = "") -> None:
+        """Give a process labels, as for a goal that a stranger wrote."""
+        leaf = {"kind": "label", "labels": labels.check_names(names), "given": 1}
+        payload = freeze({"by": who(by), "note": note})
+        self._write(pid, lambda journal, state: journal.append(state, leaf, payload))
+
+    def release(self, pid: str, *names: str, by: str | None = None, note: str = "") -> None:
+        """Take labels off a process, and off the messages, objects and files that it wrote."""
+        lifted, said = labels.check_names(names), {"by": who(by), "note": note}
+        self._write(pid, lambda journal, state: labels.release(journal, state, lifted, said))
 
     def pause(self, pid: str, by: str | None = None) -> None:
         """Calls that have started finish. No other starts, in it or below it, until a resume."""
@@ -168,10 +184,14 @@ class Operator(Listing):
         starts = range(0, len(rows), KILL_BATCH)
         return [pid for at in starts for pid in journal.write(job, rows[at : at + KILL_BATCH])]
 
-    def send(self, pid: str, value: Any, by: str | None = None) -> None:
-        """Put a message from outside in a process's mailbox."""
+    def send(
+        self, pid: str, value: Any, by: str | None = None, labelled: Sequence[str] = ()
+    ) -> None:
+        """Put a message from outside in a process's mailbox. Receiving it brings its labels."""
+        names = [labelled] if isinstance(labelled, str) else labelled
+        leaf = {"carries": labels.check_names(names)} if names else {}
         payload = freeze({"value": value, "by": who(by)}, "The message", simplify)
-        self._write(pid, lambda journal, state: trees.deliver(journal, state, {}, payload))
+        self._write(pid, lambda journal, state: trees.deliver(journal, state, leaf, payload))
 
     def checkpoint(self, pid: str, name: str) -> None:
         """Name the process's present point, for `fork`."""

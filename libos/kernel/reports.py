@@ -1,13 +1,13 @@
 """A process and its steps as an operator sees them. Built inside a job, from checked records."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from libos.capabilities.budget import SCALE
 from libos.capabilities.ledger import Account
 from libos.kernel import failures
-from libos.kernel.approvals import Request, describe, waiting
+from libos.kernel.approvals import Request, describe, standing_id, waiting
 from libos.kernel.history import ENDED, EXTERNAL, MAIL, NEVER, OPEN, RUNNING, UNKNOWN, WAITING, Step
 from libos.kernel.loans import shown_status
 from libos.kernel.recorded import Recorded
@@ -81,6 +81,9 @@ class Report(Summary):
     """Whether it has been left for a server to take up."""
     wake: int | None
     """When the first of its timers runs out."""
+    labels: list[str]
+    remembered: dict[str, dict[str, Any]]
+    """The approvals that stand, by an id for `revoke`, each as a request's `remember`."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,12 @@ class StepReport:
     parent: int | None
     key: str | None
     time: int
+    labels: list[str] = field(default_factory=list)
+    """Those that the process had when this was judged."""
+    shadow: dict[str, Any] | None = None
+    """The `verdict` and `rules` that it would have had without shadow mode, if that differs."""
+    risk: float | None = None
+    """What the tree's score rose to."""
 
 
 def shown_state(state: str, orphaned: bool, in_doubt: bool) -> str:
@@ -151,6 +160,12 @@ def report(state: State, account: Account, orphaned: bool) -> Report:
         paused=None if state.ended else state.paused,
         detached=bool(state.rest) and not state.ended,
         wake=min(timers, default=None),
+        labels=sorted(state.labels),
+        remembered={
+            standing_id(at): state.records.read(at)[1]["remember"]
+            for at in state.standing
+            if standing_id(at) not in account
+        },
     )
 
 
@@ -180,9 +195,11 @@ def report_step(state: State, step: Step, orphaned: bool = False) -> StepReport:
     request = Recorded(state, step)
     op, target, args = request.action(whole=False)
     outcome, result, error = _status(step, orphaned), None, None
+    shadow, risk = request.leaf.get("shadow"), request.leaf.get("risk", {})
     answer = step.answer or request.leaf.get("approval")
     if step.outcome is not None:
         leaf, (value, notes) = state.records.read(step.outcome)
+        shadow, risk = leaf.get("shadow", shadow), leaf.get("risk", risk)
         answer, outcome, result = leaf.get("answer", answer), "ok", value
         if kind := leaf.get("error"):
             result, error = notes, str(failures.decode(kind, value))
@@ -203,6 +220,9 @@ def report_step(state: State, step: Step, orphaned: bool = False) -> StepReport:
         parent=step.parent or None,
         key=request.key,
         time=step.time,
+        labels=request.leaf.get("labelled", []),
+        shadow=shadow,
+        risk=max(score for _, score in risk.values()) / 1000 if risk else None,
     )
 
 

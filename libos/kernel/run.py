@@ -21,11 +21,15 @@ from libos.kernel.judge import Authority
 from libos.kernel.progress import Progress
 from libos.kernel.protected import protected_for
 from libos.kernel.reports import StepReport, report_step
+from libos.kernel.review import relabel
 from libos.kernel.scheduler import Share, share_settings
+from libos.kernel.situations import situation_of
 from libos.kernel.state import State
 from libos.kernel.tape import Tape
+from libos.kernel.tracking import origin_of
 from libos.network.secrets import NONE, Secrets
 from libos.policy.policy import Policy
+from libos.policy.situation import Situation
 
 if TYPE_CHECKING:
     from libos.kernel.dispatcher import Dispatcher
@@ -69,14 +73,12 @@ class Run:
         self.pid, self.spec, self.epoch = state.pid, state.spec, state.epoch
         self.parent = state.spec.get("parent")
         self.goal: Any = state.spec["goal"]  # or the state that it last restarted with
-        self.workspace = Path(state.spec["workspace"]) if state.spec["workspace"] else None
+        self.origin = origin_of(state.origin, state.root, state.spec)
+        self.workspace, self._no_history = self.origin.workspace, Situation(self.origin.actor)
         # What no grant of this process reads, or writes. Both hold for its descendants too.
         self.sealed = [*map(str, secrets.files), *state.spec.get("sealed", ())]
-        files = [*state.spec.get("guarded", ()), *loaded, *([policy.path] if policy.path else [])]
-        self.guarded = [*dict.fromkeys(map(str, files))]
-        self.protected = protected_for(
-            self.workspace, journal.store.home, self.sealed, self.guarded
-        )
+        self.guarded: list[str] = []
+        self._guard([*state.spec.get("guarded", ()), *loaded, *policy.files])
         self.policy_due = 0  # when its policy's file is next looked at
         self.tools: dict[str, HostTool] = {}
         self.references: dict[str, str] = {}  # FILE:FUNCTION, for those that came from an image
@@ -103,6 +105,11 @@ class Run:
         self.performing: set[Call] = set()
         self.stopped: LibosError | None = None
         self.notify: Callable[[], object] = lambda: None  # it has been stopped
+
+    def _guard(self, files: Iterable[str | Path]) -> None:
+        self.guarded = [*dict.fromkeys(map(str, [*self.guarded, *files]))]
+        home = self.journal.store.home
+        self.protected = protected_for(self.workspace, home, self.sealed, self.guarded)
 
     @property
     def share(self) -> Share:
@@ -217,8 +224,9 @@ class Run:
         if self.ceiling is not None:
             first = dict([*grants.items()][: len(self.spec["grants"])])
             grants = grants | narrowing.restrict(first, self.ceiling)
-        context, now = self.spec["context"], self.journal.now
-        return Authority(grants, used, account, self.protected, self.policy, context, now)
+        policy, context, now = self.policy, self.spec["context"], self.journal.now
+        situation = situation_of(self, state, account) if policy.historic else self._no_history
+        return Authority(grants, used, account, self.protected, policy, context, now, situation)
 
     def reload_policy(self, state: State, at_once: bool) -> None:
         """An answer can take days, and the action then runs under the policy in force."""
@@ -228,6 +236,8 @@ class Run:
         if self.policy.digest != state.policy_digest:
             journal.store.put_blobs({self.policy.digest: self.policy.text.encode()})
             journal.append(state, {"kind": "policy", "policy": self.policy.digest})
+            self._guard(self.policy.files)
+            relabel(journal, state, self.policy)
 
     def prepare_children(self, call: Call, state: State) -> None:
         """An interrupted call runs again against the records of the calls made inside it."""

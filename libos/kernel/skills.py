@@ -14,6 +14,7 @@ from libos.kernel.call import Call
 from libos.kernel.failures import printable
 from libos.kernel.state import State
 from libos.policy.policy import Policy
+from libos.policy.situation import Situation
 
 _NAME = re.compile(r"(?=.{1,64}$)[^\W_]+(-[^\W_]+)*")
 _HEAD = re.compile(r"---[ \t]*\r?\n.*?^(?=---[ \t]*\r?$)", re.S | re.M)
@@ -92,7 +93,8 @@ def _ruled_out(call: Call, file: Path) -> bool:
     if not (run.workspace and file.is_relative_to(run.workspace)):
         return False
     action = Action("fs.read", str(file.relative_to(run.workspace)), {"do": "read"})
-    verdict, rules, _ = run.policy.decide(action, run.spec["context"], now=call.step.time)
+    context, worst = run.spec["context"], Situation(run.origin.actor, assume=True)
+    verdict, rules, _ = run.policy.decide(action, context, now=call.step.time, situation=worst)
     return verdict != "permit" and bool(rules)
 
 

@@ -1,7 +1,7 @@
 """All that is known of one process, as a fold over its records and those of its source."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from libos.audit.records import Leaf, Records
 from libos.capabilities import narrowing
@@ -9,6 +9,9 @@ from libos.capabilities.grants import Grant
 from libos.errors import StoreError
 from libos.kernel.history import NEVER, WAITING, History
 from libos.kernel.transcript import Transcript
+
+if TYPE_CHECKING:
+    from libos.kernel.tracking import Tracker
 
 ENDS = ("done", "failed", "killed")
 OVER = ("done", "killed")  # a failed process can still be resumed
@@ -47,6 +50,11 @@ class State(History):
         self.rehearsal = False  # that fork's external effects defer
         self.eras: list[tuple[int, str]] = []  # the pid that its past had, up to each fork
         self.keys: dict[str, int] = {}  # a cache of the keys of `keyed`
+        self.labels: frozenset[str] = frozenset()
+        self.lifted: dict[str, int] = {}  # by label: where a person last released it
+        self.votes: dict[int, list[int]] = {}  # by request's record: approvals short of a quorum
+        self.standing: list[int] = []  # the approvals that are remembered
+        self.tracker: Tracker | None = None  # a cache of what its policy makes of its steps
 
     @property
     def state(self) -> str:
@@ -82,6 +90,8 @@ class State(History):
         if transition is None:
             raise StoreError(f"Record {position} is of a kind that needs a newer libos.")
         transition(self, position, leaf)
+        if "labels" in leaf:
+            self.labels = self.labels.union(leaf["labels"])
         self.last, self.seq, self.time = position, leaf["seq"], leaf["time"]
 
     def on_start(self, position: int, leaf: Leaf) -> None:
@@ -101,7 +111,7 @@ class State(History):
 
     def on_fork(self, position: int, leaf: Leaf) -> None:
         self.cut()
-        self.applied = []
+        self.applied, self.standing, self.votes, self.labels = [], [], {}, frozenset()
         self.eras.append((position, self.pid))
         self.pid, self.source = leaf["pid"], leaf["source"]
         self.first, self.started, self.top = position, leaf["time"], leaf.get("top") or self.pid
@@ -161,6 +171,17 @@ class State(History):
     def on_policy(self, position: int, leaf: Leaf) -> None:
         self.policy_digest = leaf["policy"]
 
+    def on_label(self, position: int, leaf: Leaf) -> None:
+        self.labels = self.labels.difference(leaf.get("lifted", ()))
+        self.lifted |= dict.fromkeys(leaf.get("lifted", ()), position)
+
+    def on_vote(self, position: int, leaf: Leaf) -> None:
+        self.votes.setdefault(self.steps[leaf["step"] - 1].call, []).append(position)
+
+    def on_answer(self, position: int, leaf: Leaf) -> None:
+        super().on_answer(position, leaf)
+        self.standing += [position] if "remembered" in leaf else []
+
     def on_goal(self, position: int, leaf: Leaf) -> None:
         self.goal = position
 
@@ -198,7 +219,9 @@ class State(History):
         "salvage": on_salvage,
         "cancel": History.on_cancel,
         "interrupt": History.on_interrupt,
-        "answer": History.on_answer,
+        "answer": on_answer,
+        "vote": on_vote,
+        "label": on_label,
         "checkpoint": History.on_checkpoint,
         "start": on_start,
         "fork": on_fork,
@@ -226,7 +249,10 @@ def _parse(leaf: Leaf, payload: dict[str, Any]) -> dict[str, Grant]:
     return {id: Grant.parse(spec, id, leaf["time"]) for id, spec in pairs}
 
 
-def fold_state(records: Records, chain: Callable[[str], list[tuple[int, Leaf]]], pid: str) -> State:
+Chain = Callable[[str], list[tuple[int, Leaf]]]
+
+
+def inherited(records: Records, chain: Chain, pid: str) -> list[tuple[int, Leaf]]:
     """A fork's past is its source's records up to the cut, and so on back to the first process."""
     parts = [chain(pid)]
     cut = parts[0][-1][0]
@@ -238,8 +264,11 @@ def fold_state(records: Records, chain: Callable[[str], list[tuple[int, Leaf]]],
             raise records.store.tampered(f"records of process {opening['source']} are missing")
         parts.append([record for record in source if record[0] <= cut])
         opening = source[0][1]
+    return [record for part in reversed(parts) for record in part]
+
+
+def fold_state(records: Records, chain: Chain, pid: str) -> State:
     state = State(records)
-    for part in reversed(parts):
-        for position, leaf in part:
-            state.fold(position, leaf)
+    for position, leaf in inherited(records, chain, pid):
+        state.fold(position, leaf)
     return state

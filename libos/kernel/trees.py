@@ -106,6 +106,7 @@ def fork(
     leaf: Leaf = {"kind": "fork", "source": state.pid, "root": state.root, "cut": cut_of(state, at)}
     leaf |= {"policy": state.policy_digest, "charges": {"processes": 1}}
     leaf |= {"restrictions": [*state.restrictions]} | ({"live": 1} if live else {})
+    leaf |= {"labels": sorted(state.labels)} if state.labels else {}
     leaf |= {"parent": parent.pid, "top": parent.top} if parent else {}
     return journal.create(leaf, freeze(state.policy_path)).pid
 

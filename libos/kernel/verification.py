@@ -8,7 +8,7 @@ from libos.audit.records import Leaf, Records
 from libos.audit.store import Store
 from libos.audit.verify import Verified, verify_log
 from libos.errors import BadInput
-from libos.kernel import index
+from libos.kernel import index, labels
 from libos.kernel.state import fold_state
 from libos.memory import objects_audit
 
@@ -23,6 +23,7 @@ def verify(home: Path, key: str | None, head: str | None) -> Verified:
     last: dict[str, int] = {}
     blobs: set[str] = set()
     versions: list[int] = []
+    staining: list[int] = []
 
     def visit(position: int, previous: int | None, leaf: Leaf, payload: bytes) -> None:
         if previous != last.get(leaf.get("pid", "")):
@@ -31,6 +32,8 @@ def verify(home: Path, key: str | None, head: str | None) -> Verified:
             last[leaf["pid"]] = position
         if leaf["kind"] == "object":
             versions.append(position)
+        if "lifted" in leaf or (leaf["kind"] == "apply" and "carries" in leaf):
+            staining.append(position)
         blobs.update(leaf[name] for name in ("policy", "tree", "aside") if name in leaf)
 
     # A connection of its own, as a log that fails its checks can't be opened for use.
@@ -40,7 +43,19 @@ def verify(home: Path, key: str | None, head: str | None) -> Verified:
             raise store.tampered(f"blob {min(missing)[:12]} is missing")
         _check_indexes(store, last)
         objects_audit.check(Records(store, None), versions)
+        _check_stains(Records(store, None), staining)
     return verified
+
+
+def _check_stains(records: Records, positions: list[int]) -> None:
+    rows: set[tuple[str, str, str]] = set()
+    for leaf, said in map(records.read, positions):
+        if "lifted" in leaf:
+            rows = {row for row in rows if row[2] != leaf["pid"] or row[1] not in leaf["lifted"]}
+        else:
+            rows.update(labels.stain_rows(leaf, said))
+    if rows != set(records.store.query("SELECT path, label, pid FROM stains")):
+        raise records.store.tampered("its index of labelled files differs from the records")
 
 
 def _check_indexes(store: Store, last: dict[str, int]) -> None:

@@ -4,6 +4,7 @@ import errno
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,6 +69,18 @@ class Branch:
         entry = view.find(path)
         beneath = view.descend(path, entry, live or entry.live)
         return (step for step, found in beneath if found.kind != "folder")
+
+    def explore(self, path: str, enters: Callable[[str], bool]) -> Iterator[tuple[str, bool]]:
+        """Each entry, live ones too, with whether it is a folder. It `enters` only some."""
+        view = self._view()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            stack = [(path, view.find(path))]
+            while stack:
+                path, entry = stack.pop()
+                yield path, entry.kind == "folder"
+                if entry.kind == "folder" and enters(path):
+                    with suppress(PermissionError, FileNotFoundError, NotADirectoryError):
+                        stack += view.children(path, entry).items()
 
     def write(self, path: str, data: bytes) -> "Branch":
         if len(data) > limits.FILE_BYTES:

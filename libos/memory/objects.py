@@ -29,6 +29,10 @@ class Version:
     step: int
     time: int
     deleted: bool
+    record: int
+    """Its place in the log."""
+    labels: list[str]
+    """Those that its writer had."""
     value: Any = None
     """Left out of a listing or a history. From a search, a snippet."""
 
@@ -56,6 +60,7 @@ class Found(NamedTuple):
 
     def describe(self, value: Any = None) -> Version:
         made = {field: self.leaf[field] for field in ("version", "pid", "step", "time")}
+        made |= {"record": self.position, "labels": self.leaf.get("carries", [])}
         return Version(self.key, **made, deleted=self.deleted, value=value)
 
 

@@ -3,35 +3,36 @@
 import math
 import re
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from functools import cache
 from typing import Any
+from uuid import UUID
 
 from libos import limits
 from libos.capabilities.commands import Command
 from libos.errors import BadInput
+from libos.policy.situation import Facts
 
 _TEXT = re.compile(
     r"""[rR](\"\"\"|'''|"|').*?\1|(\"\"\"|'''|"|')(?:\\.|[^\\])*?\2|//[^\n]*""", re.DOTALL
 )
 _LOOP = re.compile(r"\.\s*(?:all|exists|exists_one|map|filter)\s*\([\s(]*(\w+)")
 
-Facts = tuple[str, str, Mapping[str, Any], Mapping[str, Any], int]
-"""The op, the canonical target, the arguments, the context and the time in milliseconds."""
-
 
 class Condition:
-    def __init__(self, text: object) -> None:
+    def __init__(self, text: object, extra: str = "") -> None:
+        """`extra` names one more variable."""
         if not isinstance(text, str) or not 0 < len(text.strip()) <= limits.PATTERN_CHARS:
             raise BadInput(f"must be CEL in quotes, of 1 to {limits.PATTERN_CHARS} characters")
         self.text = text.strip()
         try:
-            self._program = _environment().compile(self.text)
+            self._program = _environment(extra).compile(self.text)
         except RuntimeError as error:
             first = re.sub(r"^[A-Z_]+: (ERROR: <input>:)?", "", str(error).partition("\n")[0])
             first = first.replace(" (in container '')", "")
-            raise BadInput(f"{first} (CEL can use op, target, args, context and now)") from None
+            known = f"{extra}, " * bool(extra) + "op, target, args, context and now"
+            raise BadInput(f"{first} (CEL can use {known})") from None
         if self._program.return_type().name() not in ("BOOL", "DYN"):
             raise BadInput("must be true or false; add a comparison")
         code = _TEXT.sub(" ", self.text)
@@ -41,28 +42,29 @@ class Condition:
         if math.prod(max(1, words.count(name) - 1) for name in loops) > limits.WHEN_GROWTH:
             raise BadInput("has too many loops; split it into several rules")
         self._loops = len(loops)
-        self._reads = [name for name in ("args", "context") if name in words]
-        self._timed = "now" in words
+        self._reads = [name for name in ("args", "context", extra) if name in words]
+        self.timed = "now" in words
         self._targeted = "target" in words
 
-    def answer(self, facts: Facts) -> bool | None:
-        op, target, args, context, now = facts
+    def answer(self, facts: Facts, extra: Any = None) -> bool | None:
+        op, target, args, context, now, _ = facts
         if self._targeted and isinstance(target, Command) and target.unknown:
             return None
         data: dict[str, Any] = {"op": op, "target": str(target)}
         size = [0, len(target)]
         try:
             for name in self._reads:
-                data[name] = _plain(args if name == "args" else context, size)
+                given = args if name == "args" else context if name == "context" else extra
+                data[name] = _plain(given, size)
             if (
                 self._loops
                 and min(size[0] ** self._loops, limits.WHEN_TURNS) * sum(size) > limits.WHEN_WORK
             ):
                 return None
-            if self._timed:
+            if self.timed:
                 data["now"] = datetime.fromtimestamp(now / 1000, UTC)
             value = self._program.eval(data=data).value()
-        except (RuntimeError, ValueError):
+        except (RuntimeError, ValueError, TypeError, OverflowError):
             return None
         return value if type(value) is bool else None  # an error comes back as truthy text
 
@@ -80,13 +82,14 @@ def _plain(value: Any, size: list[int]) -> Any:
         return [_plain(item, size) for item in value]
     elif type(value) is dict or (type(value) is not int and isinstance(value, Mapping)):
         return {_plain(key, size): _plain(item, size) for key, item in value.items()}
-    return value
+    return str(value) if type(value) in (date, time, UUID) else value
 
 
 @cache
-def _environment() -> Any:
+def _environment(extra: str) -> Any:
     from cel_expr_python import cel
 
     text, fields = cel.Type.STRING, cel.Type.Map(cel.Type.STRING, cel.Type.DYN)
     variables = {"op": text, "target": text, "args": fields, "context": fields}
+    variables |= {extra: cel.Type.DYN} if extra else {}
     return cel.NewEnv(variables={**variables, "now": cel.Type.TIMESTAMP})

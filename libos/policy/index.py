@@ -3,16 +3,23 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+from libos import limits
 from libos.capabilities.action import OPS
-from libos.capabilities.commands import Command
+from libos.capabilities.commands import Command, parts
 from libos.capabilities.globs import Pattern
 from libos.capabilities.targets import EVERYTHING, canonical, outline, selects
+from libos.policy.clauses import Clause
 from libos.policy.clues import Clues
-from libos.policy.rules import EFFECTS, Rule
+from libos.policy.situation import Facts
 from libos.policy.tree import Entry, Node
 
+T = TypeVar("T")
+EFFECTS = ("deny", "defer", "permit")
+"""The strongest first."""
+
+CACHED_CHARS = 512  # a longer target is looked up afresh, so that the cache stays small
 _CACHED_TARGETS = 4096
 _EFFORT = 16  # patterns tried at load for each target that is spelt out, on average
 
@@ -27,16 +34,19 @@ class _Group(NamedTuple):
 
 
 class Index:
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(
+        self, rules: Sequence[tuple[str, Clause]], room: int = limits.DECIDING_RULES
+    ) -> None:
+        """Each rule is an effect and a clause. Of those that fire, it finds at least `room`."""
         alike: dict[tuple[str, str, Pattern, tuple[Pattern, ...]], list[Entry]] = defaultdict(list)
-        for position, rule in enumerate(rules):
-            entry = Entry(position, rule.selector.tests, rule.when)
-            for op, (patterns, exceptions) in rule.selector.patterns.items():
+        for position, (effect, (selector, _, guard)) in enumerate(rules):
+            entry = Entry(position, selector.tests, guard)
+            for op, (patterns, exceptions) in selector.patterns.items():
                 for pattern in set(patterns):
-                    alike[op, rule.effect, pattern, exceptions].append(entry)
+                    alike[op, effect, pattern, exceptions].append(entry)
         self._groups: dict[str, list[_Group]] = {op: [] for op in OPS}
         for (op, effect, pattern, exceptions), entries in alike.items():
-            node = Node(entries, effect != "permit")
+            node = Node(entries, effect != "permit", room)
             node.split()
             self._groups[op].append(_Group(effect, pattern, exceptions, node))
         self._clues = {
@@ -47,9 +57,11 @@ class Index:
         self.spelt = {op: self._select_ahead(op, rules) for op in OPS if op not in ("exec", "net")}
         """By op, the selection for canonical targets that rules spell out."""
 
-    def _select_ahead(self, op: str, rules: Sequence[Rule]) -> dict[str, Selection]:
+    def _select_ahead(self, op: str, rules: Sequence[tuple[str, Clause]]) -> dict[str, Selection]:
         """Stops short if many patterns meet each target, so that loading stays linear."""
-        selectors = (rule.selector for rule in rules if op in rule.selector.ops)
+        if not self._groups[op]:
+            return {}
+        selectors = (clause.selector for _, clause in rules if op in clause.selector.ops)
         targets = dict.fromkeys(t for each in selectors for t in each.targets if "*" not in t)
         effort, selections = _EFFORT * len(targets), {}
         for target in targets:
@@ -73,3 +85,45 @@ class Index:
             if selects(pattern, exceptions, target, effect != "permit", folder):
                 found.setdefault(effect, []).append(node)
         return tuple((effect, tuple(found[effect])) for effect in EFFECTS if effect in found)
+
+
+class Matcher(Generic[T]):
+    """Finds every item whose clause an action fits. It never raises: an error is a doubt."""
+
+    def __init__(self, items: Sequence[tuple[Clause, T]]) -> None:
+        self.items = items
+        self.ops = frozenset(op for clause, _ in items for op in clause.selector.ops)
+        effects = [("deny" if it.selector.wide else "permit", it) for it, _ in items]
+        self._index = Index(effects, len(items))
+        self._cached = lru_cache(_CACHED_TARGETS)(self._nodes)
+
+    def _nodes(self, op: str, written: str, incidental: bool = False) -> tuple[str, list[Node]]:
+        target = canonical(OPS[op], written)
+        selected = () if target is None else self._index.select(op, target, False, incidental)
+        return target or written, [node for _, nodes in selected for node in nodes]
+
+    def matching(self, facts: Facts) -> Sequence[tuple[T, Facts]]:
+        """Each with the facts that it was matched on, whose target is canonical."""
+        op, written = facts[0], facts[1]
+        if op not in self.ops:
+            return ()
+        try:
+            if op == "exec":
+                commands = parts(written, facts[2])
+                return [it for each in commands for it in self._on(self._nodes(op, *each), facts)]
+            found = (self._cached if len(written) <= CACHED_CHARS else self._nodes)(op, written)
+            return self._on(found, facts) if found[1] else ()
+        except Exception:
+            wide = (it for it in self.items if it[0].selector.wide and op in it[0].selector.ops)
+            return [(item, facts) for _, item in wide]
+
+    def _on(self, found: tuple[str, list[Node]], facts: Facts) -> Sequence[tuple[T, Facts]]:
+        target, nodes = found
+        if target != facts[1] or type(target) is not str:
+            facts = facts[0], target, *facts[2:]
+        hits: list[int] = []
+        for node in nodes:
+            node.collect(facts[2], facts, hits)
+        if len(hits) < 2:
+            return ((self.items[hits[0]][1], facts),) if hits else ()
+        return [(self.items[at][1], facts) for at in sorted(set(hits))]

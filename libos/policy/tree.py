@@ -7,11 +7,10 @@ from math import isfinite
 from sys import intern
 from typing import Any, NamedTuple
 
-from libos import limits
 from libos.capabilities.arguments import MISSING, ArgumentTest, Glob, OneOf, Range, number
 from libos.capabilities.globs import fold
 from libos.policy.clues import Clues
-from libos.policy.conditions import Condition, Facts
+from libos.policy.situation import Facts, Test
 
 _FEW = 2  # so few rules are quicker to try than to look up
 
@@ -19,7 +18,7 @@ _FEW = 2  # so few rules are quicker to try than to look up
 class Entry(NamedTuple):
     position: int
     tests: tuple[ArgumentTest, ...]  # those that the path through the tree has not settled
-    when: Condition | None
+    guard: Test | None
 
     def without(self, test: ArgumentTest) -> "Entry":
         return self._replace(tests=tuple(each for each in self.tests if each is not test))
@@ -28,27 +27,27 @@ class Entry(NamedTuple):
 _Members = list[tuple[Entry, Any]]
 _Branch = Callable[[Mapping[str, Any], Facts, list[int]], None]
 _Check = tuple[str, set[Hashable] | None, Any, Any, ArgumentTest]  # field, texts, low, high, test
-_Row = tuple[int, tuple[_Check, ...], Condition | None]
+_Row = tuple[int, tuple[_Check, ...], Test | None]
 _Plan = tuple[tuple[int, ...], tuple[_Branch, ...], tuple[_Row, ...]]  # sure, looked up, tried
 
 
 class Node:
     """Rules of one effect. Inner nodes split on first use: `in` lists make a whole tree huge."""
 
-    __slots__ = ("_entries", "_plan", "_wide")
+    __slots__ = ("_entries", "_plan", "_room", "_wide")
 
-    def __init__(self, entries: list[Entry], wide: bool) -> None:
-        self._entries, self._wide = entries, wide
+    def __init__(self, entries: list[Entry], wide: bool, room: int) -> None:
+        self._entries, self._wide, self._room = entries, wide, room
         self._plan: _Plan | None = None
 
     def collect(self, args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
-        """Adds the positions of rules that fire: at least as many as a decision names."""
+        """Adds the positions of rules that fire: at least as many as it has room for."""
         certain, branches, rest = self._plan or self.split()
         hits += certain
         for branch in branches:
             branch(args, facts, hits)
-        room = limits.DECIDING_RULES
-        for position, checks, when in rest:
+        room = self._room
+        for position, checks, guard in rest:
             for field, texts, low, high, test in checks:
                 # Text against a list and a number against bounds, without the test's five calls.
                 value: Any = args.get(field) if type(args) is dict else None
@@ -62,8 +61,7 @@ class Node:
                 elif not test.holds(args):
                     break
             else:
-                answer = True if when is None else when.answer(facts)
-                if answer or (answer is None and self._wide):
+                if guard is None or guard(facts):
                     hits.append(position)
                     if not (room := room - 1):
                         return
@@ -77,12 +75,14 @@ class Node:
             if shared := [(axis, test) for axis, test in axes if counts[axis] > _FEW]:
                 axis, test = max(shared, key=lambda offer: counts[offer[0]])
                 members[axis].append((entry, test))
-            elif entry.tests or entry.when:
-                rest.append((entry.position, tuple(map(_check, entry.tests)), entry.when))
+            elif entry.tests or entry.guard:
+                rest.append((entry.position, tuple(map(_check, entry.tests)), entry.guard))
             else:
                 certain.append(entry.position)
-        branches = [_BRANCHES[type(each[0][1])](each, self._wide) for each in members.values()]
-        self._plan = tuple(certain[: limits.DECIDING_RULES]), tuple(branches), tuple(rest)
+        branches = [
+            _BRANCHES[type(each[0][1])](each, self._wide, self._room) for each in members.values()
+        ]
+        self._plan = tuple(certain[: self._room]), tuple(branches), tuple(rest)
         return self._plan
 
 
@@ -102,18 +102,18 @@ def _axis(entry: Entry, test: ArgumentTest) -> Hashable:
     if isinstance(test, OneOf):
         return test.field, test.sorts
     if isinstance(test, Range):  # only as the last test, when being in range is enough to fire
-        return (test.field, "range") if len(entry.tests) == 1 and not entry.when else None
+        return (test.field, "range") if len(entry.tests) == 1 and not entry.guard else None
     return (test.field, "glob") if isinstance(test, Glob) else None
 
 
-def _by_value(members: _Members, wide: bool) -> _Branch:
+def _by_value(members: _Members, wide: bool, room: int) -> _Branch:
     probe = members[0][1]
     lists: dict[Hashable, list[Entry]] = defaultdict(list)
     for entry, test in members:
         settled = entry.without(test)
         for key in (*test.keys, MISSING) if wide else test.keys:
             lists[key].append(settled)
-    nodes = {key: Node(entries, wide) for key, entries in lists.items()}
+    nodes = {key: Node(entries, wide, room) for key, entries in lists.items()}
 
     def branch(args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
         if node := nodes.get(probe.key(probe.read(args))):
@@ -122,7 +122,7 @@ def _by_value(members: _Members, wide: bool) -> _Branch:
     return branch
 
 
-def _by_range(members: _Members, wide: bool) -> _Branch:
+def _by_range(members: _Members, wide: bool, room: int) -> _Branch:
     """Sweeps the number line once, noting after each bound the first rules that then fire."""
     probe = members[0][1]
     events = [(test.low, entry.position, True) for entry, test in members]
@@ -135,9 +135,9 @@ def _by_range(members: _Members, wide: bool) -> _Branch:
             insort(active, position)
         else:
             del active[bisect_right(active, position) - 1]
-        firing.append(active[: limits.DECIDING_RULES])
+        firing.append(active[:room])
     bounds = [event[0] for event in events]
-    in_doubt = [entry.position for entry, _ in members[: limits.DECIDING_RULES] if wide]
+    in_doubt = [entry.position for entry, _ in members[:room] if wide]
 
     def branch(args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
         value = number(probe.read(args))
@@ -146,14 +146,16 @@ def _by_range(members: _Members, wide: bool) -> _Branch:
     return branch
 
 
-def _by_glob(members: _Members, wide: bool) -> _Branch:
+def _by_glob(members: _Members, wide: bool, room: int) -> _Branch:
     probe = members[0][1]
     alike: dict[str, _Members] = defaultdict(list)
     for entry, test in members:
         alike[repr(test.operand)].append((entry.without(test), test))
-    choices = [(each[0][1], Node([entry for entry, _ in each], wide)) for each in alike.values()]
+    choices = [
+        (each[0][1], Node([entry for entry, _ in each], wide, room)) for each in alike.values()
+    ]
     clues = Clues((pattern, (pattern, node)) for test, node in choices for pattern in test.patterns)
-    in_doubt = Node([entry.without(test) for entry, test in members if wide], wide)
+    in_doubt = Node([entry.without(test) for entry, test in members if wide], wide, room)
 
     def branch(args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
         value = probe.read(args)
@@ -167,7 +169,7 @@ def _by_glob(members: _Members, wide: bool) -> _Branch:
     return branch
 
 
-_BRANCHES: dict[type, Callable[[_Members, bool], _Branch]] = {
+_BRANCHES: dict[type, Callable[[_Members, bool, int], _Branch]] = {
     OneOf: _by_value,
     Range: _by_range,
     Glob: _by_glob,

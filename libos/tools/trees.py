@@ -38,6 +38,11 @@ class Spawn(InTree):
         "Left out, an image has its own, and a copy has none.",
     )
     calls: int | None = Field(None, ge=1, description="The most calls that it may make.")
+    quarantine: dict[str, Any] | None = Field(
+        None,
+        description="To have it read untrusted text in your place: a JSON Schema for its answer, "
+        "of an enum, a boolean, a number with minimum and maximum, or an object of those.",
+    )
 
     @classmethod
     def describe(cls, catalog: Json) -> str:
@@ -60,7 +65,9 @@ class Spawn(InTree):
             raise InvalidCall("`image` is a bare name such as worker, and never a path or a file.")
         elif self.instructions:
             raise InvalidCall("An image has its own instructions. Put yours in `goal`.")
-        return await proc.spawn(image, self.goal, grants=grants, budget=budget)
+        return await proc.spawn(
+            image, self.goal, grants=grants, budget=budget, quarantine=self.quarantine
+        )
 
 
 class Wait(InTree):

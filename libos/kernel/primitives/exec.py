@@ -14,13 +14,14 @@ from libos.audit.values import freeze
 from libos.capabilities import allowances
 from libos.capabilities.action import Action
 from libos.errors import Conflict, Denied, InvalidCall, StoreError
-from libos.kernel import changesets
+from libos.kernel import changesets, labels
 from libos.kernel.call import Call
 from libos.kernel.changesets import ChangeSet
 from libos.kernel.failures import printable
 from libos.kernel.history import IDEMPOTENT, INTERNAL
 from libos.kernel.primitives.fs import also, recordable
 from libos.kernel.run import Run
+from libos.kernel.situations import Weighing
 from libos.kernel.state import State
 from libos.memory.branch import Branch
 
@@ -61,7 +62,7 @@ class ExecCall(Call):
 
     op = "exec"
     effect = IDEMPOTENT
-    outlives = True
+    outlives = staged = True
     inherit = False  # it uses this OS process's own streams
     has_portal = False  # it can make its process's calls, through a socket
     deferred: ChangeSet | None = None
@@ -100,6 +101,7 @@ class ExecCall(Call):
             if branch.kind(branch.resolve(state.cwd)) != "folder":
                 raise InvalidCall(f"The working folder {state.cwd} is missing. Write a file in it.")
         self._tree, self._authority = state.tree, run.authority(state, account, None).frozen()
+        self._labels = state.labels
         return commands.actions(args.get("argv", self.target), args)
 
     def annotate(self, actions: list[Action], notes: Leaf) -> None:
@@ -117,6 +119,7 @@ class ExecCall(Call):
         with ExitStack() as stack:
             if run.workspace is None or self._tree is None:
                 return self._run(sandbox, Path("/tmp"), [], claim(stack, store.home), [])
+            self._take_labels(Branch(store, run.workspace, self._tree))
             stage = stack.enter_context(self._stage(sandbox, run.workspace, self._tree))
             hidden = [*map(printable, stage.hid[: limits.EXEC_LISTED_PATHS])]
             if hidden and run.watch.hidden:
@@ -132,6 +135,14 @@ class ExecCall(Call):
             skipped = [*stage.skipped.items()][: limits.EXEC_LISTED_PATHS]
             value["notes"] += [printable(f"{path} was not kept: {why}") for path, why in skipped]
             return value
+
+    def _take_labels(self, branch: Branch) -> None:
+        """Of all that it can see, before it can send any of that anywhere."""
+        run, veils, held = self.run, self._authority.veils, self._labels
+        sourced = labels.beneath(self._authority.policy, run.origin.actor, branch, ".", veils, held)
+        if marks := labels.marks(sourced, labels.stained(branch, ".", veils) - held):
+            leaf = {"kind": "label", "step": self.number, **marks}
+            run.journal.write(lambda _: run.journal.append(run.state(), leaf))
 
     def _collect(self, stage: "Stage", folder: Path, before: str) -> None:
         try:
@@ -229,7 +240,12 @@ class ExecCall(Call):
             return
         run, changes = self.run, self._changes
         authority = run.authority(state, run.journal.account(state), None)
+        weighing = Weighing(authority, self._writes, first=True)
         ruling, held = changesets.judge(self._writes, authority)
+        judged: Leaf = {"before": changes.before, "after": changes.after, "verdict": ruling.verdict}
+        judged |= weighing.marks(ruling) | (
+            {"labelled": sorted(state.labels)} if state.labels else {}
+        )
         why = ruling.reason
         if not recorded or state.ended or "error" in self.extras:
             why = "The command was interrupted."
@@ -239,12 +255,12 @@ class ExecCall(Call):
             self.end(None, freeze(self._value), {"deferred": [*changes]})
         elif ruling.verdict == "deny":
             self._refuse(why, ruling.rules)
+            self.extras |= judged if ruling.by == "policy" else {}
         else:
             try:
                 tree = changes.onto(run.journal.store, state.tree)
-                return self.extras.update(
-                    {"tree": tree}, **{"uses": ruling.uses} if ruling.uses else {}
-                )
+                uses = {"uses": ruling.uses} if ruling.uses else {}
+                return self.extras.update(judged, tree=tree, **uses)
             except Conflict as conflict:
                 why = f"Another call changed {printable(', '.join(conflict.paths[:5]))} meanwhile."
                 self._refuse(why, [])
@@ -292,7 +308,9 @@ class Commit(Call):
         authority = self.run.authority(
             state := self.run.state(), self.run.journal.account(state), None
         )
-        asked = [action.target for action in actions if authority.rule(action).verdict != "permit"]
+        asked = [
+            action.target for action in actions if authority.in_turn(action).verdict != "permit"
+        ]
         paths = [*map(printable, asked[: limits.EXEC_LISTED_PATHS])]
         notes["args"] = {**self.args, "changes": len(actions), "held": len(asked), "paths": paths}
         notes["also"] = also(actions)

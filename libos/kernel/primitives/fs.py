@@ -6,6 +6,7 @@ from typing import Any
 
 from libos.capabilities.action import Action
 from libos.errors import Denied, InvalidCall
+from libos.kernel import labels
 from libos.kernel.call import Call
 from libos.kernel.failures import printable
 from libos.kernel.history import INTERNAL
@@ -35,6 +36,7 @@ class FileCall(Call):
                 raise InvalidCall(f"{name} must be text, not {type(value).__name__}.")
         self.branch = Branch(run.journal.store, run.workspace, state.tree)
         self.path = recordable(self.branch.resolve(_from(state.cwd, self.target), follow))
+        self.held = state.labels
         self.authority = run.authority(state, run.journal.account(state), None).frozen()
 
     def annotate(self, actions: list[Action], notes: dict[str, Any]) -> None:
@@ -72,16 +74,27 @@ class FileRead(FileCall):
 
     def perform(self) -> Any:
         branch, path = self.branch, self.path
+        policy, actor, veils = self.authority.policy, self.run.origin.actor, self.authority.veils
+        if self.args["do"] == "list":
+            above, hides = "" if path == "." else f"{path}/", self.authority.hides
+            shown = {
+                above + name: printable(name) + "/" * (kind == "folder")
+                for name, kind in branch.list(path)
+                if not hides(above + name, kind == "folder")
+            }
+            # Whoever can add a file chooses its name. That of a labelled folder is the user's.
+            named = [each for each, name in shown.items() if not name.endswith("/")]
+            stains = labels.stains(branch.store, branch.folder, path)
+            applied = {label for each, label in stains if each in shown}
+            self.extras |= labels.marks(labels.of_entries(policy, actor, self.op, named), applied)
+            return [*shown.values()]
+        if not self.folder:
+            self.extras |= labels.marks(set(), labels.stained(branch, path, lambda *_: False))
+        else:
+            sourced = labels.beneath(policy, actor, branch, path, veils, self.held)
+            self.extras |= labels.marks(sourced, labels.stained(branch, path, veils))
         if self.args["do"] == "read":
             return branch.read(path)
-        if self.args["do"] == "list":
-            above = "" if path == "." else f"{path}/"
-            return [
-                printable(name) + "/" * (kind == "folder")
-                for name, kind in branch.list(path)
-                if not self.authority.hides(above + name, kind == "folder")
-            ]
-        veils = self.authority.veils
         files = (file for file in branch.walk(path) if not (self.folder and veils(file, False)))
         found = search(branch, files, self.args["pattern"])
         return [{**match, "path": printable(match["path"])} for match in found]
@@ -139,6 +152,8 @@ class FileWrite(FileCall):
 
     def perform(self) -> None:
         branch, path, args = self.branch, self.path, self.args
+        if args["do"] in ("edit", "move"):
+            self.extras |= labels.marks(set(), labels.stained(branch, path, lambda *_: False))
         match args["do"]:
             case "write":
                 data = args["data"]

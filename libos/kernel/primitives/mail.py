@@ -6,7 +6,7 @@ from libos.audit.records import Leaf
 from libos.audit.values import freeze
 from libos.capabilities.action import Action
 from libos.errors import BadInput, InvalidCall
-from libos.kernel import trees
+from libos.kernel import labels, trees
 from libos.kernel.call import Call
 from libos.kernel.history import INTERNAL, MAIL
 from libos.kernel.primitives.ambient import Waiting
@@ -38,7 +38,7 @@ class Send(Addressed):
     op = "send"
 
     def perform(self) -> None:
-        message = {"from": self.run.pid, "sent": self.number}
+        message = {"from": self.run.pid, "sent": self.number, **labels.carries(self.run.state())}
         payload = self.run.discreet(freeze({"value": self.args["value"]}))
         trees.deliver(self.run.journal, self.other, message, payload)
 
@@ -53,4 +53,5 @@ class Receive(Waiting):
             raise TimeoutError(f"No message came within {self.args['seconds']:g} s.")
         leaf, said = state.records.read(state.mail[0])
         self.extras["took"] = state.mail[0]
+        labels.hear(self, leaf.get("from", ""), state.mail[0], leaf.get("carries", ()))
         return [leaf.get("from"), said["value"]]

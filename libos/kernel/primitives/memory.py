@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,7 +11,7 @@ from libos.audit.records import Leaf
 from libos.audit.values import freeze, thaw
 from libos.capabilities.action import Action
 from libos.errors import BadInput, Conflict, InvalidCall, LibosError, StoreError
-from libos.kernel import objects
+from libos.kernel import labels, objects
 from libos.kernel.call import Call
 from libos.kernel.history import INTERNAL, READ
 from libos.kernel.primitives.fs import FileRead, FileWrite, PathLike
@@ -53,10 +54,15 @@ def _write(call: Call, name: str, value: Any, how: Leaf) -> int:
     elif not current:
         return 0
     leaf = {"kind": "object", "step": call.number, "world": seen.layers[0][0], **how}
-    leaf["version"] = number + 1
+    leaf |= {"version": number + 1, **labels.carries(state)}
     payload = freeze({"name": name} | ({} if how else {"value": value}))
     seen.add(Found(journal.append(state, leaf, payload), leaf, name), value)
     return int(number + 1)
+
+
+def _heard(call: Call, versions: Iterable[Version | None]) -> None:
+    for each in filter(None, versions):
+        labels.hear(call, each.pid, each.record, each.labels)
 
 
 class MemoryCall(Call):
@@ -90,6 +96,7 @@ class Get(MemoryCall):
     def perform(self) -> Leaf | None:
         seen = objects.seen_by(self.run.journal, self.run.state())
         found = seen.read(self.name, self.args.get("version"))
+        _heard(self, [found])
         return vars(found) if found else None
 
     def present(self, value: Any, notes: Any) -> Version | None:
@@ -117,10 +124,17 @@ class Browse(MemoryCall):
         return ruling.verdict == "permit" and not ruling.uses
 
     def perform(self) -> list[Any]:
-        entries, more = self.run.journal.read(self._page)
+        entries, more = self.run.journal.read(self._show)
         return [[*map(vars, entries)], more]
 
-    def _page(self, _: None) -> Page:
+    def _show(self, _: None) -> Page:
+        run, page = self.run, self._page()
+        _heard(self, page.entries)
+        keys = (each.key for each in page.entries if self.judged)
+        labels.take(self, labels.of_entries(run.policy, run.origin.actor, self.op, keys))
+        return page
+
+    def _page(self) -> Page:
         seen = objects.seen_by(self.run.journal, self.run.state())
         paging = self.args.get("after"), self.args.get("limit", limits.PAGE_ENTRIES)
         if self.args["do"] == "history":
@@ -170,6 +184,8 @@ class Load(FileRead):
         return thaw(self.run.discreet(freeze(value, self.path)))
 
     def perform(self) -> int:
+        if marks := labels.marks(set(), labels.stained(self.branch, self.path, lambda *_: False)):
+            self.run.journal.append(self.run.state(), {"kind": "label", **marks})
         return _write(self, self._name, self._content(), {})
 
 
@@ -199,6 +215,7 @@ class Save(FileWrite):
     def perform(self) -> None:
         if self._found is None:
             raise ValueError(f"There is no object {self.args['from']}.")
+        _heard(self, [self._found])
         if (data := self._data) is None:
             raise ValueError(f"{self.args['from']} is not text, bytes or JSON, as a file must be.")
         branch = self.branch.write(self.path, data.encode() if isinstance(data, str) else data)

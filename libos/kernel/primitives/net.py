@@ -28,7 +28,7 @@ _pools: weakref.WeakKeyDictionary[Run, Pool] = weakref.WeakKeyDictionary()
 
 
 def guards_private(policy: Policy) -> bool:
-    return policy.fingerprint([PRIVATE_NET]) == Policy.permissive().fingerprint([PRIVATE_NET])
+    return policy.rule(PRIVATE_NET) is not None
 
 
 class NetCall(Call):

@@ -51,7 +51,7 @@ class RegisterTool(RunsTool):
             raise Denied(f"{name} is the name of a host or built-in tool. Choose another.")
         # A plain `tool` grant is how a registered tool is allowed. Terms were set for another one.
         grants = state.grants.values()
-        rules = [rule.selector for rule in run.policy.rules]
+        rules = [clause.selector for clause in run.policy.clauses()]
         terms = [g.selector for g in grants if g.uses is not None or g.selector.tests]
 
         def named(op: str, selectors: list[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from libos.capabilities.budget import parse_budget
 from libos.capabilities.grants import Grant
 from libos.capabilities.ledger import Account
 from libos.errors import BadInput, BudgetExceeded, Conflict, Denied, InvalidCall, ProcessError
-from libos.kernel import children, judge, lifecycle
+from libos.kernel import children, judge, labels, lifecycle, quarantine
 from libos.kernel.call import Call
 from libos.kernel.changesets import ChangeSet
 from libos.kernel.dispatcher import dispatcher_of
@@ -27,6 +28,7 @@ from libos.kernel.primitives.ambient import Ambient, Waiting
 from libos.kernel.primitives.fs import also
 from libos.kernel.run import Run
 from libos.kernel.scheduler import share_settings
+from libos.kernel.situations import hand_down
 from libos.kernel.state import State
 
 
@@ -72,6 +74,8 @@ class Spawn(Call):
         run, args = self.run, self.args
         if not all(isinstance(args.get(name, ""), str) for name in ("goal", "cwd")):
             raise InvalidCall("A child's goal and working folder are text.")
+        if "quarantine" in args:
+            quarantine.check(args["quarantine"])
         try:
             self._source = children.find(run, state, args.get("image", self.target))
             self._budget = parse_budget({**self._source.default_budget, **args.get("budget", {})})
@@ -123,6 +127,9 @@ class Spawn(Call):
         run, journal = self.run, self.run.journal
         spec, loaded, tools = self._source.spec(run, self._grants)
         spec |= {"goal": self.args.get("goal", ""), "cwd": self._cwd}
+        if schema := self.args.get("quarantine"):
+            spec["quarantine"] = schema
+            spec["goal"] += quarantine.instruction(schema) if spec["image"]["model"] else ""
         spec["share"] = share_settings(run.spec)
         if prices := run.spec["settings"].get("prices"):  # those of a budget's owner stand
             spec["settings"] |= {"prices": {**spec["settings"]["prices"], **prices}}
@@ -134,7 +141,11 @@ class Spawn(Call):
         leaf |= {"charges": {"processes": 1}, "spawned": self.number}
         marks = {"tree": state.tree, "paused": state.paused and "tree"}
         marks |= {"fork": state.fork, "rehearsal": state.fork if state.rehearsal else None}
-        child = journal.create(leaf | {key: mark for key, mark in marks.items() if mark}, payload)
+        leaf |= {
+            key: mark for key, mark in (marks | {"labels": sorted(state.labels)}).items() if mark
+        }
+        child = journal.create(leaf, payload)
+        hand_down(state, child, leaf)
         process = process_for(journal, child, run.policy, secrets, loaded, tools)
         process.run.images, process.run.references = run.images, run.references | loaded.references
         lifecycle.claim(journal, child, process.run, top=False)
@@ -181,10 +192,24 @@ class Wait(Waiting):
         if (end := state.children[pid]) is None:
             raise TimeoutError(f"Process {pid} did not end within {self.args['seconds']:g} s.")
         said = state.records.read(end["at"])[1]
+        carried = frozenset(end.get("carries", ()))
+        if "bound" in end:
+            self.extras["bound"] = 1
+            labels.hear(self, pid, end["at"], carried - self.run.policy.quarantined)
+            return _bound(pid, end, state.records.read(end["bound"])[1]["quarantine"], said)
+        labels.hear(self, pid, end["at"], carried)
         if end["as"] != "done":
             verb = "failed" if end["as"] == "failed" else "was stopped"
             raise ProcessError(f"Process {pid} {verb}: {said['error']}")
         return said["result"]
+
+
+def _bound(pid: str, end: Leaf, schema: Leaf, said: Leaf) -> Any:
+    """Even its error could carry an instruction."""
+    with suppress(ValueError):
+        if end["as"] == "done":
+            return quarantine.answer(schema, said["result"])
+    raise ProcessError(f"Process {pid} is quarantined, and gave no answer that fits its schema.")
 
 
 class Merge(Call):
@@ -202,6 +227,7 @@ class Merge(Call):
         child = journal.state(pid)
         if not (child.tree and child.trees):
             raise Denied("No grant reaches any file: this process has no workspace.")
+        labels.hear(self, pid, child.last, child.labels)  # a refusal too names paths that it chose
         self._changes = ChangeSet(state.merged.get(pid, child.trees[0][1]), child.tree)
         self._writes = self._changes.actions(journal.store, Path(self.run.spec["workspace"]))
         return self._writes

@@ -8,7 +8,7 @@ from typing import Any
 
 from libos import limits
 from libos.errors import BadInput, ProcessError
-from libos.kernel import trees
+from libos.kernel import labels, trees
 from libos.kernel.dispatcher import dispatcher_of
 from libos.kernel.history import READ, Step
 from libos.kernel.primitives.mail import Addressed
@@ -81,6 +81,7 @@ class Follow(Addressed):
         if not (changed or state.ended):
             journal.followers.setdefault(state.pid, set()).add(tell)
             return None
+        labels.hear(self, state.pid, state.last, state.labels)
         steps = [vars(report_step(state, step)) for _, step in changed]
         return {"pid": state.pid, "steps": steps, "after": changed[-1][0] if changed else None}
 

@@ -1,0 +1,139 @@
+"""How a process comes by labels: from its own actions, from files, and from other processes."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from libos.audit.records import Leaf
+from libos.audit.store import Store
+from libos.audit.values import freeze
+from libos.capabilities.action import Action
+from libos.capabilities.globs import Pattern
+from libos.errors import BadInput
+from libos.kernel.failures import printable
+from libos.kernel.state import State
+from libos.memory.branch import Branch
+from libos.policy.policy import Policy
+from libos.policy.rules import NAMING, is_name
+from libos.policy.situation import Actor, Situation
+from libos.policy.trial import facts_of
+
+if TYPE_CHECKING:
+    from libos.kernel.call import Call
+    from libos.kernel.journal import Journal
+
+Veils = Callable[[str, bool], bool]
+
+
+def of_actions(policy: Policy, actions: Iterable[Action], now: int, how: Situation) -> set[str]:
+    found = (policy.labels.matching(facts) for facts in facts_of(actions, now, how))
+    return {label for each in found for label, _ in each}
+
+
+def of_entries(policy: Policy, actor: Actor, op: str, names: Iterable[str]) -> set[str]:
+    """Of the files or objects that a call shows without naming them."""
+    do = {"do": "read" if op == "fs.read" else "get"}
+    actions = (Action(op, name, do) for name in (names if op in policy.labels.ops else ()))
+    return of_actions(policy, actions, 0, Situation(actor, assume=True))
+
+
+def on_files(policy: Policy) -> dict[str, list[Pattern]]:
+    patterns: dict[str, list[Pattern]] = {}
+    for clause, label in policy.labels.items:
+        if "fs.read" in clause.selector.ops:
+            patterns.setdefault(label, []).extend(clause.selector.patterns["fs.read"][0])
+    return patterns
+
+
+def beneath(
+    policy: Policy, actor: Actor, branch: Branch, path: str, veils: Veils, held: frozenset[str]
+) -> set[str]:
+    """Those that it lacks, of all that a command or a search could see."""
+    wanted = {label: each for label, each in on_files(policy).items() if label not in held}
+
+    def leads_on(folder: str) -> bool:
+        return any(pattern.reaches(folder) for each in wanted.values() for pattern in each)
+
+    found: set[str] = set()
+    for entry, is_folder in branch.explore(path, leads_on) if wanted else ():
+        near = any(pattern.matches(entry) for each in wanted.values() for pattern in each)
+        if near and not veils(entry, is_folder):
+            found |= of_entries(policy, actor, "fs.read", [entry])
+            wanted = {label: each for label, each in wanted.items() if label not in found}
+    return found - held
+
+
+def stains(store: Store, workspace: Path, path: str) -> Iterator[tuple[str, str]]:
+    """Each file at or beneath a path that a labelled process has applied, with a label."""
+    top = printable(str(workspace / path))
+    sql = "SELECT path, label FROM stains WHERE path = ?1 OR path > ?2 || '/' AND path < ?2 || '0'"
+    for name, label in store.query(sql, (top, top.rstrip("/"))):
+        yield name.removeprefix(printable(str(workspace))).lstrip("/"), label
+
+
+def stained(branch: Branch, path: str, veils: Veils) -> set[str]:
+    found: set[str] = set()
+    for name, label in stains(branch.store, branch.folder, path):
+        with suppress(OSError):
+            if (
+                label not in found
+                and ("\\" in name or branch.kind(name))
+                and not veils(name, False)
+            ):
+                found.add(label)
+    return found
+
+
+def marks(sourced: set[str], applied: set[str]) -> Leaf:
+    """For the leaf with which a process takes these."""
+    found = {"labels": sourced | applied, "stained": applied}
+    return {key: sorted(each) for key, each in found.items() if each}
+
+
+def carries(state: State) -> Leaf:
+    """For the leaf of what a process passes on."""
+    return {"carries": sorted(state.labels)} if state.labels else {}
+
+
+# Inside a job
+
+
+def hear(call: "Call", pid: str, position: int, carried: Iterable[str]) -> None:
+    """The call hands its process what `pid` wrote at that position."""
+    journal, extras = call.run.journal, call.extras
+    if pid != call.run.pid:
+        extras["heard"] = heard = {**extras.get("heard", {})}
+        heard[pid] = max(position, heard.get(pid, 0))
+    held = journal.state(call.run.pid).labels
+    if new := [label for label in carried if label not in held]:
+        lifted = journal.state(pid).lifted if pid else {}
+        take(call, {label for label in new if lifted.get(label, 0) <= position})
+
+
+def take(call: "Call", labels: set[str]) -> None:
+    """With the call's outcome."""
+    if labels:
+        call.extras["labels"] = sorted(labels.union(call.extras.get("labels", ())))
+
+
+def check_names(names: Sequence[str]) -> list[str]:
+    for name in names or [""]:
+        if not is_name(name):
+            raise BadInput(f"{name!r} can't be a label: {NAMING}.")
+    return sorted(set(names))
+
+
+def release(journal: "Journal", state: State, names: list[str], said: Leaf) -> None:
+    """It also vouches for the messages, objects and files that the process has written so far."""
+    if missing := [name for name in names if name not in state.labels]:
+        has = ", ".join(sorted(state.labels)) or "none"
+        raise BadInput(f"Process {state.pid} has no label {missing[0]}. It has: {has}.")
+    journal.append(state, {"kind": "label", "lifted": names}, freeze(said))
+    rows = [(state.pid, name) for name in names]
+    journal.store.write("DELETE FROM stains WHERE pid = ? AND label = ?", rows)
+
+
+def stain_rows(leaf: Leaf, said: Leaf) -> list[tuple[str, str, str]]:
+    """For the record of an `apply`."""
+    return [(path, label, leaf["pid"]) for path in said["paths"] for label in leaf["carries"]]

@@ -1,0 +1,245 @@
+"""Recorded runs under another policy. No program runs.
+
+Each call is judged as it was asked: what the agent would have done next can't be known.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+from libos.audit.records import Leaf
+from libos.capabilities.action import Action
+from libos.kernel import judge, labels, tracking
+from libos.kernel.history import IDEMPOTENT
+from libos.kernel.journal import Journal
+from libos.kernel.recorded import Recorded
+from libos.kernel.state import State, inherited
+from libos.kernel.tallies import first_after
+from libos.kernel.tracking import Tracker, is_admitted, judged, value_of
+from libos.memory.branch import Branch
+from libos.policy.policy import Policy
+from libos.policy.trial import Trial
+
+Timeline = list[tuple[int, frozenset[str]]]
+
+
+@dataclass(frozen=True)
+class Changed:
+    """A step that another policy would have judged otherwise."""
+
+    step: int
+    was: str
+    now: str
+    rules: list[str]
+    op: str
+    target: str
+    pid: str
+    reason: str
+
+
+class Relabelling(Tracker):
+    """Works out a process's labels, where a `Tracker` takes those on record."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        policy = self.trial.policy
+        self.ops |= policy.labels.ops | ({"exec"} if "fs.read" in policy.labels.ops else set())
+        self.tree: str | None = None
+        self._explored: set[tuple[str | None, str]] = set()
+
+    def fold(self, position: int, leaf: Leaf, payload: bytes | None) -> None:
+        super().fold(position, leaf, payload)
+        self.note(leaf)
+
+    def note(self, leaf: Leaf) -> None:
+        self.tree = leaf.get("tree", self.tree)
+        if "stained" in leaf or "given" in leaf:
+            self.subject.labels |= {*leaf["labels" if "given" in leaf else "stained"]}
+        if "lifted" in leaf:
+            self.subject.labels -= {*leaf["lifted"]}
+            self._explored.clear()
+
+    def admit(self, leaf: Leaf, actions: Sequence[Action], notes: Leaf) -> None:
+        subject, policy, op = self.subject, self.trial.policy, leaf.get("op")
+        line, again = notes.get("target"), leaf.get("again", 0)
+        self.trial.admit(subject, leaf["step"], actions, leaf["time"], line, again)
+        if op == "exec" and leaf["effect"] != IDEMPOTENT:
+            subject.labels |= labels.on_files(policy).keys()
+        elif (op == "exec" or "folder" in notes) and self.tree and self.origin.workspace:
+            path = "." if op == "exec" else actions[0].target
+            if (self.tree, path) not in self._explored:
+                self._explored.add((self.tree, path))
+                branch = Branch(self.journal.store, self.origin.workspace, self.tree)
+                subject.labels |= labels.beneath(
+                    policy, subject.actor, branch, path, self._denies, subject.labels
+                )
+
+    def _denies(self, path: str, folder: bool) -> bool:
+        reading, policy = Action("fs.read", path, {"do": "read"}), self.trial.policy
+        best = self.trial.situation(self.subject)
+        best.assume = False
+        return (
+            policy.decide(reading, best.actor.context, folder=folder, situation=best)[0] == "deny"
+        )
+
+
+def relabel(journal: Journal, state: State, policy: Policy) -> None:
+    """A source that a new policy names has labelled those who have read it already."""
+    if policy.labels.ops and (state.steps or state.parent):
+        found = Relabelling.of(journal, policy, state.pid).subject.labels - state.labels
+        if found:
+            journal.append(state, {"kind": "label", "labels": sorted(found)})
+
+
+class Review:
+    """Goes through the log in order. It judges one family of processes, or else all."""
+
+    def __init__(self, journal: Journal, policy: Policy, root: str | None = None) -> None:
+        self._journal, self._policy, self._root = journal, policy, root
+        self._trial = Trial(policy)
+        self._origin = lru_cache(4096)(partial(tracking.find_origin, journal))
+        self._trackers: dict[str, Relabelling] = {}
+        self._labels: dict[str, Timeline] = {}
+        self._steps: dict[str, int] = {}  # by process: the latest that has been judged
+        self._refused: set[tuple[str, int]] = set()
+        modelled = (it for it in policy.clauses() if "model" in it.selector.ops)
+        self._reads_prompts = any(it.selector.tests or it.terms for it in modelled)
+
+    def fold(self, position: int, leaf: Leaf, payload: bytes | None) -> Changed | None:
+        pid, kind = leaf.get("pid", ""), leaf["kind"]
+        if self._root not in (None, leaf.get("root", pid)) or not pid:
+            self._count(position, leaf, payload)
+            return None
+        if kind == "start" or kind == "fork":
+            self._trackers[pid] = self._begin(position, leaf, payload)
+        tracker = self._trackers.get(pid) or self._trackers.setdefault(
+            pid, self._again(pid, position)
+        )
+        changed = None
+        if kind == "call":
+            changed = self._call(tracker, position, leaf, payload) if "policy" in leaf else None
+        elif kind == "outcome":
+            changed = self._outcome(tracker, position, leaf, payload)
+        else:
+            tracker.fold(position, leaf, payload)
+        if (held := tracker.subject.labels) or pid in self._labels:
+            timeline = self._labels.setdefault(pid, [])
+            timeline += [] if timeline and timeline[-1][1] == held else [(position, held)]
+        if kind == "kill" or leaf.get("as") == "done" and kind == "release":  # noqa: RUF021
+            del self._trackers[pid]
+        return changed
+
+    def _begin(self, position: int, leaf: Leaf, payload: bytes | None) -> Relabelling:
+        if leaf["kind"] == "fork":
+            return self._again(leaf["pid"], position, leaf["source"])
+        spec, parent = value_of(self._journal, position, payload), leaf.get("parent")
+        above = parent and (self._trackers.get(parent) or self._again(parent, position))
+        tracker: Relabelling = Relabelling.started(self._journal, self._trial, leaf, spec, above)
+        return tracker
+
+    def _again(self, pid: str, position: int, source: str | None = None) -> Relabelling:
+        """For a fork, whose past is another's as it once was, or for one that has ended."""
+        tracker: Relabelling = Relabelling.of(self._journal, self._policy, pid, position - 1)
+        tracker.trial, tracker.subject.labels = self._trial, self._held(source or pid, position)
+        return tracker
+
+    def _held(self, pid: str, position: int) -> frozenset[str]:
+        earlier = [held for since, held in self._labels.get(pid, ()) if since <= position]
+        return earlier[-1] if earlier else frozenset()
+
+    def _call(
+        self, tracker: Relabelling, position: int, leaf: Leaf, payload: bytes | None
+    ) -> Changed | None:
+        pid, step, by = leaf["pid"], leaf["step"], leaf.get("by")
+        first, self._steps[pid] = step > self._steps.get(pid, 0), max(step, self._steps.get(pid, 0))
+        if by == "call" or (by and not self._policy.historic):
+            return None
+        args, notes = value_of(self._journal, position, payload)
+        actions = judged(leaf["op"], args, notes)
+        if leaf["op"] == "model" and self._reads_prompts:
+            state = self._journal.state(pid)
+            actions = [Recorded(state, state.steps[step - 1]).action()]
+        if not actions:
+            return None
+        how = {flag: True for flag in ("folder", "named") if flag in notes}
+        now, rules, reason = self._trial.judge(
+            tracker.subject, actions, leaf["time"], first, leaf.get("again", 0), bool(by), how
+        )
+        if by:  # refused whatever the policy says
+            return None
+        if now == "permit" and not judge.REASONS.keys().isdisjoint(leaf["rules"]):
+            now = "defer"
+        # What was put to a person counts once they agreed. What would newly be, counts at once.
+        if is_admitted(leaf) and now != "deny" or now == "permit" and leaf["verdict"] == "deny":  # noqa: RUF021
+            tracker.admit(leaf, actions, notes)
+        told = (pid, step) in self._refused
+        if now == leaf["verdict"] or told:
+            return None
+        self._refused.add((pid, step))
+        target = notes.get("resolved", notes["target"])
+        return Changed(step, leaf["verdict"], now, rules, leaf["op"], target, pid, reason)
+
+    def _outcome(
+        self, tracker: Relabelling, position: int, leaf: Leaf, payload: bytes | None
+    ) -> Changed | None:
+        changed, subject = None, tracker.subject
+        if "verdict" in leaf and (actions := tracking.writes(self._journal, tracker.origin, leaf)):
+            now, rules, reason = self._trial.judge(subject, actions, leaf["time"])
+            if now != "deny":
+                tracker.admit(leaf, actions, {})
+            if now != leaf["verdict"]:
+                changed = Changed(
+                    leaf["step"], leaf["verdict"], now, rules, "fs.write", ".", leaf["pid"], reason
+                )
+        for pid, at in leaf.get("heard", {}).items():
+            ours = pid and (self._root is None or self._origin(pid).actor.tree == self._root)
+            carried = self._held(pid, at) if ours else frozenset(leaf.get("labels", ()))
+            subject.labels |= carried - self._policy.quarantined if "bound" in leaf else carried
+        tracker.end(position, leaf, payload)
+        tracker.note(leaf)
+        return changed
+
+    def _count(self, position: int, leaf: Leaf, payload: bytes | None) -> None:
+        """Another family's action counts against a limit as it did."""
+        if counters := self._policy.counters:
+            for time, id, key, amount in tracking.counted(
+                self._journal, counters, self._origin, position, leaf, payload
+            ):
+                self._trial.windows[id].add(time, key, amount)
+
+
+def what_if(journal: Journal, policy: Policy, pid: str | None) -> Iterator[Changed]:
+    """Rules in shadow mode count as in force. It holds the store for one page at a time."""
+    policy = policy.shadow or policy
+    start, stop, root, own = journal.read(lambda _: _span(journal, policy, pid))
+    review = Review(journal, policy, root)
+
+    def page(first: int) -> list[tuple[int, Changed | None]]:
+        return [
+            (it[0], review.fold(*it)) for it in journal.log.stream(first, min(first + PAGE, stop))
+        ]
+
+    if own is not None and not policy.historic:
+        chosen = journal.read(lambda _: [review.fold(*record, None) for record in own.items()])
+        yield from filter(None, chosen)
+        return
+    for first in range(start, stop, PAGE):
+        for position, changed in journal.read(page, first):
+            if changed and (own is None or position in own):
+                yield changed
+
+
+PAGE = 2000
+
+
+def _span(
+    journal: Journal, policy: Policy, pid: str | None
+) -> tuple[int, int, str | None, dict[int, Leaf] | None]:
+    if pid is None:
+        return 1, journal.log.tree.size, None, None
+    own, root = dict(inherited(journal.log, journal.chain, pid)), journal.state(pid).root
+    start, began = journal.state(root).first, journal.state(root).started
+    if policy.counters:
+        start = min(start, first_after(journal, began - policy.counters.longest))
+    return start, max(own) + 1, root, own

@@ -1,0 +1,150 @@
+"""`over`: counts and sums of the actions that were admitted within a length of time."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from decimal import ROUND_CEILING, Decimal
+from hashlib import sha256
+from typing import Any
+
+from libos.capabilities.arguments import number, reach, reader
+from libos.capabilities.globs import fold
+from libos.policy.clauses import Clause
+from libos.policy.index import Matcher
+from libos.policy.provenance import as_text
+from libos.policy.situation import Facts
+
+UNIT = 10**9  # sums are kept in whole billionths, so that 0.1 + 0.2 is not over 0.3
+LARGEST = 10**24
+SCOPES = ("store", "tree", "process")
+Entry = tuple[str, Hashable, int]
+"""What one action adds: to which window, under which key, and how much."""
+
+
+def units(value: Any) -> int | None:
+    """None for what is negative, not finite or not a number."""
+    if type(value) is int:
+        return None if value < 0 else value * UNIT
+    if (value := number(value)) is None or value < 0:
+        return None
+    exact = Decimal(str(min(value, LARGEST)))
+    return int((exact * UNIT).to_integral_value(ROUND_CEILING))
+
+
+def _size(value: Any) -> int | None:
+    if isinstance(value, str | bytes):
+        return len(value if isinstance(value, bytes) else value.encode()) * UNIT
+    return 0 if value is None else None
+
+
+class Window:
+    __slots__ = ("_entries", "_per", "_totals")
+
+    def __init__(self, per: int) -> None:
+        self._per = per
+        self._entries: deque[tuple[int, Hashable, int]] = deque()  # each with the time that it ends
+        self._totals: dict[Hashable, int] = {}
+
+    def add(self, time: int, key: Hashable, amount: int) -> None:
+        self._totals[key] = self.total(key, time) + amount
+        self._entries.append((time + self._per, key, amount))
+
+    def total(self, key: Hashable, now: int) -> int:
+        entries, totals = self._entries, self._totals
+        while entries and entries[0][0] <= now:
+            _, old, amount = entries.popleft()
+            if left := totals.pop(old) - amount:
+                totals[old] = left
+        return totals.get(key, 0)
+
+
+class Over:
+    def __init__(
+        self, counted: Any, measure: str, field: str, most: int, per: int, scope: str, by: list[str]
+    ) -> None:
+        """`counted` says which actions count. Rules that differ only in `most` share a window."""
+        self.id = sha256(ascii([counted, measure, field, per, scope, by]).encode()).hexdigest()[:16]
+        self.most, self.per = most, per
+        self._measure = {"sum": units, "bytes": _size}.get(measure)
+        self._steps = field.split(".")
+        self._read = None if "*" in self._steps else reader(field)
+        self._by = [*map(_key_part, by), *([_SCOPES[scope]] if scope != "store" else [])]
+
+    def amount(self, facts: Facts) -> int | None:
+        if self._measure is None:
+            return UNIT
+        if self._read:
+            return self._measure(self._read(facts[2]))
+        amounts = [*map(self._measure, reach(facts[2], self._steps))]
+        return None if None in amounts else sum(filter(None, amounts))
+
+    def key(self, facts: Facts) -> Hashable:
+        """None if a value that it goes by is missing."""
+        if len(by := self._by) == 1:
+            return by[0](facts)
+        parts = tuple([part(facts) for part in by])
+        return None if None in parts else parts
+
+    def exceeded(self, facts: Facts) -> bool:
+        amount, key, now, situation = self.amount(facts), self.key(facts), facts[4], facts[5]
+        if amount is None or key is None:
+            return True
+        if situation.again and now - situation.again < self.per:
+            amount = 0  # it is in the window already
+        elif situation.pending:
+            amount += situation.pending.get((self.id, key), 0)
+        window = situation.windows.get(self.id)
+        return amount + (window.total(key, now) if window else 0) > self.most
+
+
+_SCOPES: dict[str, Callable[[Facts], str | None]] = {
+    "tree": lambda facts: facts[5].actor.tree,
+    "process": lambda facts: facts[5].actor.process,
+}
+
+
+def _key_part(name: str) -> Callable[[Facts], str | None]:
+    """Two spellings of one name must not get a limit each."""
+    if name == "target":
+        return lambda facts: fold(facts[1])
+    at = 3 if name.startswith("context.") else 2
+    read = reader(name.removeprefix("context." if at == 3 else "args."))
+
+    def part(facts: Facts) -> str | None:
+        value = read(facts[at])
+        text = value if type(value) is str else as_text(value)
+        return text and fold(text.strip())
+
+    return part
+
+
+class Counters:
+    """Every `over` of a policy."""
+
+    def __init__(self, counted: Iterable[tuple[Clause, Over]]) -> None:
+        distinct = {over.id: (clause, over) for clause, over in counted}
+        self._matcher = Matcher([*distinct.values()])
+        self._pers = {id: over.per for id, (_, over) in distinct.items()}
+        self.ops = self._matcher.ops
+        self.id = sha256(" ".join(sorted(distinct)).encode()).hexdigest()[:32]
+        self.longest = max(self._pers.values(), default=0)
+
+    def windows(self) -> dict[str, Window]:
+        return {id: Window(per) for id, per in self._pers.items()}
+
+    def entries(self, facts: Facts) -> Sequence[Entry]:
+        """An amount that trips a rule may still be approved. It never takes anything off."""
+        found = []
+        now, again = facts[4], facts[5].again
+        for over, judged in self._matcher.matching(facts):
+            amount, key = over.amount(judged), over.key(judged)
+            if amount and key is not None and not (again and now - again < over.per):
+                found.append((over.id, key, amount))
+        return found
+
+    def hold(self, facts: Facts) -> None:
+        """Count an action against those that follow it in the same call."""
+        situation = facts[5]
+        pending = situation.pending if isinstance(situation.pending, dict) else {}
+        for id, key, amount in self.entries(facts):
+            pending[id, key] = pending.get((id, key), 0) + amount
+        situation.pending = pending
