@@ -1,4 +1,4 @@
-"""`agentctl policy`: trying a policy without running anything."""
+"""A policy's verdict on one action."""
 
 import time
 from typing import Annotated
@@ -7,22 +7,9 @@ import typer
 
 import libos
 from libos.cli.arguments import Context, parse_args, parse_pairs
-from libos.cli.commands import command, group
+from libos.cli.commands import command
 from libos.cli.output import emit
-
-policy = group("policy", "Check and try a policy file.")
-File = Annotated[str, typer.Argument(metavar="FILE", help="Such as policy.yaml.")]
-
-
-@command(policy)
-def check(file: File) -> None:
-    """List every problem in a policy, with its line."""
-    loaded = libos.Policy.load(file)
-    count = len(loaded.rules)
-    emit(
-        {"ok": True, "rules": count, "default": loaded.default, "digest": loaded.digest},
-        f"{file} is valid: {count} rule{'s' * (count != 1)}, and the default is {loaded.default}.",
-    )
+from libos.cli.policy.group import File, policy
 
 
 @command(policy)

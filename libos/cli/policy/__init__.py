@@ -1,0 +1,6 @@
+"""`agentctl policy`: writing and trying a policy without running anything."""
+
+from importlib import import_module
+
+for _name in ("check", "explain", "signing"):
+    import_module(f"{__name__}.{_name}")
