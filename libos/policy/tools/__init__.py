@@ -1,0 +1,1 @@
+"""For those who write policies. No decision depends on anything here."""
