@@ -6,7 +6,7 @@ a governed run, the classes work as they did.
 """
 
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, closing, contextmanager
+from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
 from inspect import getclosurevars, iscoroutinefunction, signature
@@ -45,31 +45,33 @@ def govern(graph: Graph, policy: Any = None, **options: Any) -> Graph:
     _check(graph)
     sessions, kind = Sessions(policy, **options), type(graph)
 
-    def hold(self: Any, input: Any, config: Any) -> Hold:
-        thread = ensure_config(merge_configs(self.config, config))["configurable"].get("thread_id")
+    def hold(input: Any, config: Any) -> Hold:
+        thread = ensure_config(config)["configurable"].get("thread_id")
         if input is None or (isinstance(input, Command) and input.resume is not None):
             return sessions.turn(thread, resumed=True)
         return sessions.turn(thread, goal=_goal(input))
 
     def stream(self: Any, input: Any, config: Any = None, **more: Any) -> Iterator[Any]:
-        held = hold(self, input, config)
+        config, more = _settled(self, config, more)
+        held = hold(input, config)
 
         def steps() -> Iterator[Any]:
-            waiting = _is_bare_resume(self, input) and self.get_state(config).interrupts
-            with closing(kind.stream(self, _unless_ours(input, waiting), config, **more)) as run:  # type: ignore[type-var]
-                yield from run
+            given = _next(input, self.get_state(config)) if _may_wait(self, input) else input
+            yield from kind.stream(self, given, config, **more)
 
         yield from held.stream(steps())
 
     async def astream(self: Any, input: Any, config: Any = None, **more: Any) -> AsyncIterator[Any]:
+        config, more = _settled(self, config, more)
+
         async def steps() -> AsyncIterator[Any]:
-            waiting = _is_bare_resume(self, input) and (await self.aget_state(config)).interrupts
-            run: Any = kind.astream(self, _unless_ours(input, waiting), config, **more)
+            given = _next(input, await self.aget_state(config)) if _may_wait(self, input) else input
+            run: Any = kind.astream(self, given, config, **more)
             async with aclosing(run):
                 async for step in run:
                     yield step
 
-        held: Any = hold(self, input, config).astream(steps())
+        held: Any = hold(input, config).astream(steps())
         async with aclosing(held):
             async for step in held:
                 yield step
@@ -77,6 +79,14 @@ def govern(graph: Graph, policy: Any = None, **options: Any) -> Graph:
     governed = graph.copy()
     governed.__class__ = type(kind.__name__, (kind,), {"stream": stream, "astream": astream})
     return governed
+
+
+def _settled(graph: Any, config: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A model's reply is saved before its calls run, or a crash could have it asked anew."""
+    if graph.checkpointer and not options.get("durability"):
+        options = options | {"durability": "sync"}
+    named = {"configurable": (graph.config or {}).get("configurable", {})}
+    return (merge_configs(named, config) if named["configurable"] else config), options  # type: ignore[arg-type]
 
 
 def _goal(input: Any) -> str:
@@ -92,15 +102,19 @@ def _goal(input: Any) -> str:
     return "".join(message.text for message in last if isinstance(message, HumanMessage))
 
 
-def _is_bare_resume(graph: Any, input: Any) -> bool:
-    bare = isinstance(input, Command) and not (input.update or input.goto)
-    return bare and bool(graph.checkpointer) and not _config()
+def _may_wait(graph: Any, input: Any) -> bool:
+    turn = active()
+    return bool(input is not None and graph.checkpointer and not _config() and turn and turn.waits)
 
 
-def _unless_ours(input: Any, waiting: Any) -> Any:
-    """A value for our pause means nothing, and must not answer a later `interrupt()`."""
-    ours = waiting and all(isinstance(i.value, dict) and KEY in i.value for i in waiting)
-    return None if ours else input
+def _next(input: Any, state: Any) -> Any:
+    """What a thread that may be at a pause of ours goes on with."""
+    ours = [it.value for it in state.interrupts if isinstance(it.value, dict) and KEY in it.value]
+    if ours and not isinstance(input, Command):  # LangGraph would drop the call, unanswered
+        raise Deferred(f"{ours[0]['reason']} Then resume with the input None.", ours[0][KEY])
+    if ours and len(ours) == len(state.interrupts) and not (input.update or input.goto):
+        return None  # a value means nothing to our pause, and must not answer a later `interrupt()`
+    return input
 
 
 def _config() -> Any:

@@ -14,7 +14,7 @@ import agents
 from agents import FunctionTool, RunState, ToolApprovalItem
 from agents.agent_tool_state import peek_agent_tool_run_result
 from agents.run_context import _ApprovalRecord
-from agents.run_internal import tool_execution
+from agents.run_internal import prompt_cache_key, tool_execution
 from agents.tool import (
     FunctionToolResult,
     _FailureHandlingFunctionToolInvoker,
@@ -26,6 +26,7 @@ from agents.tool_context import ToolContext
 
 from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, ungateable
 from libos.adapters.defaults import with_defaults
+from libos.adapters.turns import digest
 from libos.errors import Deferred, LibosError
 
 MARK = "libos "  # of an empty approval record, by which a saved RunState names its turn
@@ -140,6 +141,13 @@ def _install() -> None:
         except Deferred:
             return _interruption(self, how["func_tool"], how["task_state"].tool_run.tool_call)
 
+    def steady_grouping(**ids: Any) -> Any:
+        """A run with no session gets a random cache key, which no replay would send again."""
+        (kind, value), turn = grouping(**ids), active()
+        return kind, digest(turn.prefix) if turn and kind == "run" else value
+
+    grouping = vars(prompt_cache_key)["resolve_run_grouping"]
+    vars(prompt_cache_key)["resolve_run_grouping"] = steady_grouping
     agents.Agent.get_all_tools = checked_tools  # type: ignore[method-assign, assignment]
     run_module["start_streaming"] = held_streaming
     module._invoke_function_tool_with_metadata = gated_invoke

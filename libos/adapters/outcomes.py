@@ -101,5 +101,6 @@ def revive(error: ToolError) -> BaseException:
 
 
 def _subclasses(kind: type, wanted: Callable[[type], bool]) -> set[type]:
-    below: list[type] = [each for each in type.__subclasses__(kind) if each.__module__ != __name__]
+    direct: list[type] = type.__subclasses__(kind)
+    below = [each for each in direct if each.__module__ != __name__]
     return {*filter(wanted, below)}.union(*(_subclasses(each, wanted) for each in below))

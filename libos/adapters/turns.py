@@ -105,6 +105,11 @@ class Turn:
         return self.proc.name.partition(":")[2]
 
     @property
+    def waits(self) -> bool:
+        """Whether a call of any turn had no outcome when this one began."""
+        return any(self._ledger.open.values())
+
+    @property
     def in_tool(self) -> bool:
         """Whether it is a tool's, or that of an agent which a tool has started."""
         return self.prefix.endswith(">")

@@ -64,7 +64,10 @@ def test_the_arguments_are_judged_as_the_tool_gets_them(make, model, governing, 
 
 def test_a_default_is_judged_and_a_copy_is_governed(make, model, pay, paid):
     model.script += [calls("pay", to="ann")]
-    assert "__interrupt__" in make([pay]).with_config(THREAD).invoke(ASK)
+    agent = make([pay]).with_config(THREAD)
+    assert "__interrupt__" in agent.invoke(ASK)
+    with pytest.raises(libos.Deferred, match="input None"):  # a new message would drop the call
+        agent.invoke({"messages": [("user", "Hello?")]})
     assert paid == []
 
 
@@ -102,7 +105,7 @@ def test_a_tool_that_goes_round_its_run_is_refused(make, model, paid):
 def test_a_streams_reader_can_resume_it(make, model, governing, pay, paid):
     agent = make([pay])
     model.script += [calls("pay", to="ann"), "Done."]
-    for update in agent.stream(ASK, THREAD, durability="sync"):
+    for update in agent.stream(ASK, THREAD):
         for pause in update.get("__interrupt__", ()):
             governing.approve(pause.value["libos"])
             agent.invoke(None, THREAD)

@@ -3,7 +3,7 @@
 import pytest
 
 import libos
-from libos.adapters.core import sandbox_tools
+from libos.adapters.core import sandbox_tools, within
 from tests.scripted_model import Fail, Say
 
 pytestmark = pytest.mark.slow
@@ -136,6 +136,22 @@ async def test_special_results_are_equal_live_and_recorded(runner, model):
     await runner.run(agent(text, broken), "Go.", session=SQLiteSession("c"))
     assert live == model.results() == ["typed", "ValueError: out of stock"]
     assert sorted(ran) == [1, 2]
+
+
+async def test_a_run_with_no_session_replays(runner, model, governing, monkeypatch):
+    from agents import OpenAIResponsesModel
+
+    async def program(proc, goal):
+        with within(proc):
+            answers.append((await runner.run(agent(), "Go.")).final_output)
+
+    # As it is for OpenAI's own server
+    monkeypatch.setattr(OpenAIResponsesModel, "_supports_default_prompt_cache_key", lambda _: True)
+    model.script += ["Done."]
+    answers = [(await runner.run(agent(), "Go.")).final_output]
+    await governing.replay_async(governing.ps(all=True)[0].pid, program)
+    [request] = model.requests
+    assert request.body["prompt_cache_key"] and answers == ["Done."] * 2
 
 
 async def test_a_lost_answer_waits_for_a_person(runner, model, governing):

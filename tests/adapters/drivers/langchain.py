@@ -25,5 +25,5 @@ def run(job):
         given = {"messages": [{"role": "user", "content": job.prompt}]}
         if job.resume:
             given = Command(resume="approve") if agent.get_state(config).interrupts else None
-        state = agent.invoke(given, config, durability="sync")
+        state = agent.invoke(given, config)
     return None if "__interrupt__" in state else state["messages"][-1].text

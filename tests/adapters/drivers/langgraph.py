@@ -30,5 +30,5 @@ async def run(job):
     async with AsyncSqliteSaver.from_conn_string(str(job.folder / "checkpoints")) as saver:
         graph = govern(builder.compile(checkpointer=saver), job.policy)
         given = None if job.resume else {"messages": [("user", job.prompt)]}
-        updates = [update async for update in graph.astream(given, config, durability="sync")]
+        updates = [update async for update in graph.astream(given, config)]
     return None if "__interrupt__" in updates[-1] else updates[-1]["think"]["messages"][0].text

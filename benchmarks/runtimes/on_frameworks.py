@@ -1,0 +1,279 @@
+"""Each framework with and without its adapter, around a model that answers at once.
+
+A function here gives `run(governed)`, which makes one turn. A sample is the time from one request
+to the model until the next, between which lies one tool call.
+"""
+
+import asyncio
+import json
+import os
+import statistics
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from benchmarks.timing import expect, race
+
+CALLS, ROUNDS = 20, 25
+POLICY = """
+rules:
+  - {id: small, effect: permit, op: tool, target: pay, args: {amount: {le: 1000000}}}
+"""
+QUIET = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "CREWAI_DISABLE_VERSION_CHECK": "true",
+    "OTEL_SDK_DISABLED": "true",
+    "ENABLE_INSTRUMENTATION": "false",
+}
+asked, paid = [], []
+
+
+def order():
+    """The id and arguments of the model's next call, or None when it is time to answer."""
+    asked.append(time.perf_counter())
+    n = len(asked)
+    return (f"call_{n}", {"to": f"acct{n}", "amount": n}) if n <= CALLS else None
+
+
+def pay(to: str, amount: int) -> str:
+    """Pay an account.
+
+    Args:
+        to: The account.
+        amount: How much.
+    """
+    paid.append(amount)
+    return f"Paid {amount} to {to}."
+
+
+async def pay_async(to: str, amount: int) -> str:
+    """Pay an account."""
+    return pay(to, amount)
+
+
+pay_async.__name__ = "pay"
+
+
+def langchain(kernel):
+    from langchain.agents import create_agent
+    from langchain_core.language_models import GenericFakeChatModel
+    from langchain_core.messages import AIMessage
+
+    from libos.adapters.langchain import govern
+
+    class Model(GenericFakeChatModel):
+        def bind_tools(self, *_, **__):
+            return self
+
+    def reply():
+        calls = [{"name": "pay", "id": it[0], "args": it[1]}] if (it := order()) else []
+        return AIMessage("Done.", tool_calls=calls)
+
+    plain = create_agent(Model(messages=iter(reply, None)), [pay])
+    agents = plain, govern(plain, kernel)
+    return lambda governed: agents[governed].invoke({"messages": [("user", "Pay.")]})
+
+
+def openai_agents(kernel):
+    import agents
+    from openai.types import responses
+
+    from libos.adapters.openai_agents import governed_runner
+
+    class Model(agents.Model):
+        stream_response = None
+
+        async def get_response(self, *_, **__):
+            if it := order():
+                item = responses.ResponseFunctionToolCall(
+                    type="function_call", name="pay", call_id=it[0], arguments=json.dumps(it[1])
+                )
+            else:
+                text = {"type": "output_text", "text": "Done.", "annotations": []}
+                item = responses.ResponseOutputMessage(
+                    id="m", type="message", role="assistant", status="completed", content=[text]
+                )
+            return agents.ModelResponse([item], agents.Usage(), None)
+
+    agent = agents.Agent("payer", model=Model(), tools=[agents.function_tool(pay_async)])
+    runners = agents.Runner, governed_runner(kernel)
+
+    async def run(governed):
+        await runners[governed].run(agent, "Pay.", max_turns=CALLS + 1)
+
+    return run
+
+
+def pydantic_ai(kernel):
+    from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
+    from pydantic_ai.models.function import FunctionModel
+
+    from libos.adapters.pydantic_ai import govern
+
+    async def reply(*_):
+        part = ToolCallPart("pay", it[1], it[0]) if (it := order()) else TextPart("Done.")
+        return ModelResponse([part])
+
+    model = FunctionModel(reply)
+    agents = [Agent(model, tools=[pay_async]) for _ in range(2)]
+    govern(agents[1], kernel)
+
+    async def run(governed):
+        await agents[governed].run("Pay.")
+
+    return run
+
+
+def autogen(kernel):
+    from autogen_agentchat.agents import AssistantAgent
+    from autogen_core import FunctionCall
+    from autogen_core.models import CreateResult, RequestUsage
+    from autogen_ext.models.replay import ReplayChatCompletionClient
+
+    from libos.adapters.autogen import govern
+
+    class Model(ReplayChatCompletionClient):
+        async def create(self, *_, **__):
+            calls = (it := order()) and [FunctionCall(it[0], json.dumps(it[1]), "pay")]
+            usage = RequestUsage(0, 0)
+            return CreateResult(
+                finish_reason="stop", content=calls or "Done.", usage=usage, cached=False
+            )
+
+    model = Model([])
+    model.model_info["function_calling"] = True
+
+    async def run(governed):
+        agent = AssistantAgent("payer", model, tools=[pay_async], max_tool_iterations=CALLS + 1)
+        await (govern(agent, kernel) if governed else agent).run(task="Pay.")
+
+    return run
+
+
+def agent_framework(kernel):
+    import agent_framework as it
+
+    from libos.adapters.agent_framework import govern
+
+    class Model(it.FunctionInvocationLayer, it.BaseChatClient):
+        async def _inner_get_response(self, **_):
+            call = order()
+            said = call and it.Content.from_function_call(call[0], "pay", arguments=call[1])
+            return it.ChatResponse(messages=[it.Message("assistant", [said or "Done."])])
+
+    agents = [it.Agent(Model(), tools=[pay_async]) for _ in range(2)]
+    govern(agents[1], kernel)
+
+    async def run(governed):
+        await agents[governed].run("Pay.")
+
+    return run
+
+
+def smolagents(kernel):
+    import smolagents as it
+
+    from libos.adapters.smolagents import govern
+
+    class Model(it.Model):
+        def generate(self, *_, **__):
+            call = order()
+            name, args = ("pay", call[1]) if call else ("final_answer", {"answer": "Done."})
+            function = {"name": name, "arguments": args}
+            calls = [{"id": call[0] if call else "end", "type": "function", "function": function}]
+            return it.ChatMessage("assistant", "", tool_calls=calls)
+
+    def run(governed):
+        agent = it.ToolCallingAgent([tool], Model(), max_steps=CALLS + 1, verbosity_level=-1)
+        (govern(agent, kernel) if governed else agent).run("Pay.")
+
+    tool = it.tool(pay)
+    return run
+
+
+def crewai(kernel):
+    from crewai import Agent, BaseLLM, Crew, Task
+    from crewai.tools import tool
+
+    from libos.adapters.crewai import govern
+
+    class Model(BaseLLM):
+        def supports_function_calling(self):
+            return True
+
+        def call(self, *_, **__):
+            if not (it := order()):
+                return "Done."
+            return [{"id": it[0], "function": {"name": "pay", "arguments": json.dumps(it[1])}}]
+
+    def run(governed):
+        given = {"llm": Model(model="instant"), "tools": [tool(pay)], "max_iter": CALLS + 1}
+        agent = Agent(role="Payer", goal="Pay", backstory="Careful", **given)
+        task = Task(description="Pay.", expected_output="A word", agent=agent)
+        crew = Crew(agents=[agent], tasks=[task])
+        (govern(crew, kernel) if governed else crew).kickoff()
+
+    return run
+
+
+FRAMEWORKS = {
+    "LangChain": langchain,
+    "OpenAI Agents": openai_agents,
+    "Pydantic AI": pydantic_ai,
+    "AutoGen": autogen,
+    "Microsoft Agent Framework": agent_framework,
+    "smolagents": smolagents,
+    "CrewAI": crewai,
+}
+
+
+def bare_blocking(kernel):
+    with kernel.attach("bare", tools=[pay]) as proc:
+        while it := order():
+            proc.call_sync("pay", **it[1])
+
+
+async def bare_awaiting(kernel):
+    async with kernel.attach("bare", tools=[pay_async]) as proc:
+        while it := order():
+            await proc.call("pay", **it[1])
+
+
+def measure(name, folder):
+    import libos
+
+    os.environ.update(QUIET)
+    with (
+        asyncio.Runner() as loop,
+        libos.Kernel(libos.Policy.parse(POLICY), folder / name) as kernel,
+    ):
+        run = FRAMEWORKS[name](kernel)
+        is_async = asyncio.iscoroutinefunction(run)
+
+        def side(function, argument):
+            def sample():
+                del asked[:], paid[:]
+                loop.run(function(argument)) if is_async else function(argument)
+                expect("payments", paid, [*range(1, CALLS + 1)])
+                return statistics.median(after - before for before, after in pairwise(asked))
+
+            return sample
+
+        bare = side(bare_awaiting if is_async else bare_blocking, kernel)
+        print(f" {name}", file=sys.stderr)
+        medians = race(
+            {"bare": bare, "plain": side(run, False), "governed": side(run, True)}, ROUNDS
+        )
+        steps = [step for each in kernel.ps(all=True) for step in kernel.log(each.pid)]
+        expect(
+            "calls in the log", sum(it.target == "pay" for it in steps), 2 * CALLS * (ROUNDS + 1)
+        )
+    return medians
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], Path(sys.argv[2]))))
