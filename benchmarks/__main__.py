@@ -29,6 +29,7 @@ JOBS = {
     "waking": "from an approval to its action",
     "fairness": "trees that share one model server",
     "api": "a permit over HTTP",
+    "adapters": "what each framework adapter adds to a tool call",
     "imports": "import time",
 }
 
