@@ -55,20 +55,24 @@ def govern(runner: Runner, policy: Any = None, **options: Any) -> Runner:
     _install()
     _check(runner)
     run: Any = runner.run
-    sessions, is_workflow = Sessions(policy, **options), isinstance(runner, Workflow)
+    sessions = Sessions(policy, **options)
+    own_id = None if isinstance(runner, RawAgent) else runner.id  # a workflow keeps its state
 
     @wraps(run)
     def governed(*args: Any, stream: bool = False, **more: Any) -> Any:
-        given = args[0] if args else more.get("message" if is_workflow else "messages")
+        given = args[0] if args else more.get("messages", more.get("message"))
         goal, answers = _read(given, more)
-        id = runner.id if is_workflow else getattr(more.get("session"), "session_id", None)
-        resumed = bool(answers or more.get("checkpoint_id"))
+        id = getattr(more.get("session"), "session_id", own_id)
+        paused = (_marks(answer).get(f"{KEY}.turn") for answer in answers.values())
+        resumed = next(filter(None, paused), bool(answers or more.get("checkpoint_id")))
         hold, results = sessions.turn(id, goal="" if resumed else goal, resumed=resumed), []
 
         async def steps() -> AsyncIterator[Any]:
             _check(runner)
             stretch = digest(sorted(answers), more.get("checkpoint_id"))
             _stretches[hold.turn] = stretch, Counter()
+            if resumed:
+                hold.turn.add_goal(goal)
             for answer in answers.values():
                 _withdraw_if_declined(sessions.kernel, hold.turn, answer)
             try:
@@ -81,6 +85,8 @@ def govern(runner: Runner, policy: Any = None, **options: Any) -> Runner:
                 if isinstance(error.__cause__, LibosError):  # which the framework has wrapped
                     raise error.__cause__ from None
                 raise
+            if hold.turn.deferred and id is None:  # the framework would ignore an answer
+                raise hold.turn.deferred
             hold.turn.paused |= bool(_requests(results[0]))
 
         async def whole() -> Any:
@@ -109,6 +115,10 @@ def _read(given: Any, more: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return goal, found | dict(more.get("responses") or {})
 
 
+def _marks(answer: Any) -> Any:
+    return getattr(getattr(answer, "function_call", None), "additional_properties", {})
+
+
 def _requests(result: Any) -> Any:
     return (
         getattr(result, "user_input_requests", None)
@@ -118,8 +128,7 @@ def _requests(result: Any) -> Any:
 
 def _withdraw_if_declined(kernel: Kernel, turn: Turn, answer: Any) -> None:
     """The framework ends that call by itself, so an approver need not see it any more."""
-    if isinstance(answer, Content) and answer.function_call and not answer.approved:
-        id = answer.function_call.additional_properties.get(KEY)
+    if (id := _marks(answer).get(KEY)) and not answer.approved:
         for request in kernel.approvals():
             if (request.id, request.pid) == (id, turn.proc.pid) and request.kind != "unknown":
                 kernel.reject(request.id, by="user")
@@ -240,17 +249,18 @@ async def _call(turn: Turn, tool: FunctionTool, invoke: Any, kwargs: Mapping[str
     except (*REFUSED, *UNWINDING, BadInput) as error:
         if call is None:  # the framework's loop is not the caller
             raise
-        raise _signal(error, call, at) from error
+        raise _signal(error, call, turn, at) from error
     return [*map(Content.from_dict, result.parts)] if isinstance(result, _Contents) else result
 
 
-def _signal(error: LibosError, call: Content, at: str) -> Exception:
+def _signal(error: LibosError, call: Content, turn: Turn, at: str) -> Exception:
     if isinstance(error, REFUSED):
         return _Refusal(explain(error))
     if not isinstance(error, Deferred):
         return MiddlewareFailure(str(error))
     call = deepcopy(call)
-    call.additional_properties |= {KEY: error.id, f"{KEY}.at": at}
+    name = turn.prefix.partition("/")[0]
+    call.additional_properties |= {KEY: error.id, f"{KEY}.turn": name, f"{KEY}.at": at}
     request = Content.from_function_approval_request(
         str(call.id or call.call_id), call, additional_properties={"reason": str(error)}
     )

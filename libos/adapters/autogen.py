@@ -4,6 +4,7 @@ The gate is where `AssistantAgent` executes a call, so it meets every workbench 
 those of agents that a tool starts. Outside a governed run, the classes work as they did.
 """
 
+import asyncio
 import json
 import logging
 import os
@@ -19,12 +20,14 @@ from autogen_agentchat import agents
 from autogen_agentchat.base import ChatAgent, Response, TaskResult, Team
 from autogen_agentchat.messages import ToolCallExecutionEvent
 from autogen_agentchat.teams import BaseGroupChat
+from autogen_agentchat.teams._group_chat._base_group_chat_manager import BaseGroupChatManager
 from autogen_core.code_executor import CodeExecutor
 from autogen_core.models import FunctionExecutionResult
-from autogen_core.tools import FunctionTool, StaticWorkbench
+from autogen_core.tools import BaseTool, FunctionTool, StaticWorkbench
 from pydantic import ValidationError
 
-from libos.adapters.core import Sessions, Turn, active, explain, sandbox_tools, ungateable
+from libos.adapters import core
+from libos.adapters.core import Sessions, Turn, active, explain, ungateable
 from libos.adapters.defaults import with_defaults
 from libos.errors import BadInput, Deferred, InvalidCall
 from libos.kernel.call import UNWINDING
@@ -61,6 +64,20 @@ def govern(runner: Runner, policy: Any = None, **options: Any) -> Runner:
 
     vars(runner).update({name: stream} | ({} if is_team else {"on_messages": on_messages}))
     return runner
+
+
+def sandbox_tools(*names: str) -> list[BaseTool[Any, str]]:
+    """libos's own tools: those named, or all."""
+    return [*map(_SandboxTool, core.sandbox_tools(*names))]
+
+
+class _SandboxTool(BaseTool[Any, str]):
+    def __init__(self, function: Any) -> None:
+        super().__init__(function.__libos_builtin__, str, function.__name__, function.__doc__)
+        self._func = function
+
+    async def run(self, args: Any, cancellation_token: Any) -> Any:
+        return self._func()
 
 
 def _goal(task: Any) -> str:
@@ -150,13 +167,18 @@ def _install() -> None:
     kind: Any = agents.AssistantAgent
     execute, process, run = kind._execute_tool_call, kind._process_model_result, FunctionTool.run
     execute_code = agents.CodeExecutorAgent.execute_code_block
+    manager: Any = BaseGroupChatManager
+    end_with_error = manager._signal_termination_with_error
 
     async def gated_execute(tool_call: Any, **how: Any) -> Any:
         if not (turn := active()):
             return await execute(tool_call, **how)
         named = {"name": tool_call.name, "call_id": tool_call.id}
         try:
-            text, failed = await _call(turn, execute, tool_call, how)
+            task = asyncio.ensure_future(_call(turn, execute, tool_call, how))
+            text, failed = await how["cancellation_token"].link_future(task)
+        except asyncio.CancelledError:  # every call needs a result, or the next request is refused
+            text, failed = "Error: The call was cancelled, and may have had its effect.", True
         except (*UNWINDING, BadInput) as error:
             halted = _Halted(content=str(error), is_error=True, **named)
             halted._error = error
@@ -191,12 +213,19 @@ def _install() -> None:
             raise _own_means(agent)
         return await execute_code(agent, *args, **more)
 
+    async def forgetting_speakers(self: Any, error: Any) -> None:
+        """Or the team's next run would wait for the agent that was stopped."""
+        if active():
+            self._active_speakers.clear()
+        await end_with_error(self, error)
+
+    manager._signal_termination_with_error = forgetting_speakers
     kind._execute_tool_call = staticmethod(gated_execute)
     kind._process_model_result = classmethod(halting_process)
     FunctionTool.run = run_in_context  # type: ignore[method-assign, assignment]
     agents.CodeExecutorAgent.execute_code_block = refuse_code  # type: ignore[method-assign, assignment]
     logging.getLogger("autogen_core").addFilter(  # to a team's runtime, a deferral is a crash
-        lambda record: not (record.exc_info and isinstance(record.exc_info[1], Deferred))
+        lambda record: not (record.exc_info and _waiting())
     )
 
 

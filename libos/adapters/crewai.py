@@ -15,7 +15,7 @@ from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from crewai import Agent, Crew
+from crewai import Agent, BaseLLM, Crew
 from crewai.agents import step_executor
 from crewai.agents.agent_executor import AgentExecutor
 from crewai.agents.cache.cache_handler import CacheHandler
@@ -116,7 +116,7 @@ def _entry(method: Any, parameter: str) -> Any:
         if turn or active():
             _check(runner)
         given = args[0] if args else more.get(parameter or "task")
-        if not turn or active():
+        if not turn:
             return None
         after = None if parameter else getattr(given, "description", given)
         return turn(goal=_goal(given) if parameter else "", after=after)  # type: ignore[no-any-return]
@@ -171,7 +171,8 @@ def _install() -> None:
         step_executor.execute_single_native_tool_call,
     )
     invoke, ainvoke, read = CrewStructuredTool.invoke, CrewStructuredTool.ainvoke, CacheHandler.read
-    before_model = agent_utils._setup_before_llm_call_hooks
+    before_step = agent_utils._setup_before_llm_call_hooks
+    before_model = BaseLLM._invoke_before_llm_call_hooks
 
     def gated_execute(executor: Any, call: Any) -> Any:
         with _calling(call, executor._available_functions):
@@ -194,14 +195,14 @@ def _install() -> None:
         return await asyncio.to_thread(gated_invoke, tool, *args, **more)
 
     def checked(executor: Any, *args: Any, **more: Any) -> Any:
-        if turn := active():
-            try:
-                _check_model(getattr(executor, "llm", None))
-            except BadInput as error:
-                _halts[turn] = error
-        if halt := _halt():
-            raise HookAborted(str(halt))  # the one error after which an agent doesn't try again
-        return before_model(executor, *args, **more)
+        if not active() and (crew := getattr(executor, "crew", None)) and _private(crew).get(KEY):
+            raise HookAborted("A task of a governed crew runs only in that crew's kickoff.")
+        _before_asking(getattr(executor, "llm", None))
+        return before_step(executor, *args, **more)
+
+    def checked_model(llm: Any, *args: Any, **more: Any) -> Any:
+        _before_asking(llm)
+        return before_model(llm, *args, **more)
 
     def uncached(handler: Any, *args: Any, **more: Any) -> Any:
         return None if active() else read(handler, *args, **more)
@@ -210,7 +211,18 @@ def _install() -> None:
     step_executor.execute_single_native_tool_call = gated_step
     CrewStructuredTool.invoke, CrewStructuredTool.ainvoke = gated_invoke, gated_ainvoke
     agent_utils._setup_before_llm_call_hooks, CacheHandler.read = checked, uncached
+    BaseLLM._invoke_before_llm_call_hooks = checked_model
     Crew.copy, Agent.copy = _sharing(Crew.copy), _sharing(Agent.copy)
+
+
+def _before_asking(llm: Any) -> None:
+    if turn := active():
+        try:
+            _check_model(llm)
+        except BadInput as error:
+            _halts[turn] = error
+    if halt := _halt():
+        raise HookAborted(str(halt))  # the one error after which an agent doesn't try again
 
 
 def _sharing(copy: Any) -> Any:

@@ -21,7 +21,7 @@ from smolagents import (
     ToolCallingAgent,
 )
 
-from libos.adapters.core import REFUSED, Sessions, active, explain, ungateable
+from libos.adapters.core import Sessions, active, explain, ungateable
 from libos.adapters.smolagents_executor import SandboxExecutor
 from libos.adapters.smolagents_tools import arguments_of, call, check_tool, sandbox_tools
 from libos.errors import BadInput, LibosError
@@ -116,7 +116,8 @@ def _install() -> None:
         except Exception as error:
             if len(calls) > 1:  # an error would hide from the model what the others have done
                 return explain(error)
-            raise AgentToolExecutionError(explain(error), agent.logger) from None
+            text = explain(error)
+        raise AgentToolExecutionError(text, agent.logger)
 
     ToolCallingAgent.execute_tool_call = gated_execute
     for kind in (ToolCallingAgent, CodeAgent):
@@ -137,7 +138,7 @@ def _gated(step_stream: Any) -> Any:
             yield from step_stream(agent, memory_step)
         except AgentError as error:
             cause = error.__cause__ or error.__context__
-            if isinstance(cause, LibosError) and not isinstance(cause, REFUSED):
+            if isinstance(cause, LibosError):
                 raise cause from None  # or the model would be told, and the run go on
             raise
 

@@ -29,7 +29,7 @@ def step(
     module = sys.modules["cloudpickle"] = types.ModuleType("cloudpickle")
     exec(cloudpickle, vars(module))
     for text in pickles:
-        _scope.update(_Loader(io.BytesIO(zlib.decompress(base64.b64decode(text)))).load())
+        _scope.update(_Loader(zlib.decompress(base64.b64decode(text)), _scope).load())
     _scope.update({name: partial(_call, name, inputs) for name, inputs in tools.items()})
     try:
         outcome = {"output": _evaluate(source)}
@@ -75,8 +75,12 @@ def _describe(error: BaseException) -> str:
 
 
 class _Loader(pickle.Unpickler):
+    def __init__(self, data: bytes, scope: dict[str, Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._scope = scope
+
     def persistent_load(self, pid: Any) -> Any:
-        return _scope
+        return self._scope
 
 
 def _keep(pickler: Any, names: list[str]) -> str:
@@ -86,7 +90,7 @@ def _keep(pickler: Any, names: list[str]) -> str:
         saver.persistent_id = lambda value: "scope" if value is _scope else None
         try:
             saver.dump({name: _scope[name] for name in names})
-            _Loader(io.BytesIO(file.getvalue())).load()
+            _Loader(file.getvalue(), {}).load()  # or no later step could start
         except Exception:
             return None
         return file.getvalue()
