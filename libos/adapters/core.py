@@ -21,6 +21,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, aclosing, closing, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, Literal, cast
+from weakref import WeakKeyDictionary
 
 from libos.adapters.recording import recording
 from libos.adapters.sandbox import OPS, sandbox_tools
@@ -54,6 +55,7 @@ REFUSED = (Denied, ToolError)
 _named: ContextVar[tuple[str, Context | None] | None] = ContextVar("libos.named", default=None)
 _given: ContextVar[Ledger | None] = ContextVar("libos.given", default=None)
 _streams: dict[object, Ledger | None] = {}
+_replayed: WeakKeyDictionary[object, dict[str, bool]] = WeakKeyDictionary()  # keys, across turns
 
 
 @contextmanager
@@ -191,6 +193,8 @@ class Hold:
             return self.turn
         try:
             self._ledger = ledger = self._ledger or Ledger(cast(Attached, self._proc))
+            if ledger.proc.run.replaying:
+                ledger.open = _replayed.setdefault(ledger.proc.run.scope, ledger.open)
             self.turn = ledger.turn(self._name, self._resumed)
             if not self._resumed:
                 self.turn.add_goal(self._goal)
