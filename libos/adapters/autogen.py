@@ -66,12 +66,12 @@ def govern(runner: Runner, policy: Any = None, **options: Any) -> Runner:
     return runner
 
 
-def sandbox_tools(*names: str) -> list[BaseTool[Any, str]]:
+def sandbox_tools(*names: str) -> list[BaseTool[Any, Any]]:
     """libos's own tools: those named, or all."""
     return [*map(_SandboxTool, core.sandbox_tools(*names))]
 
 
-class _SandboxTool(BaseTool[Any, str]):
+class _SandboxTool(BaseTool[Any, Any]):
     def __init__(self, function: Any) -> None:
         super().__init__(function.__libos_builtin__, str, function.__name__, function.__doc__)
         self._func = function

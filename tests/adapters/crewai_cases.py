@@ -5,6 +5,7 @@ import json
 import pytest
 
 import libos
+from tests.adapters.pages import follow
 from tests.scripted_model import Say
 
 
@@ -205,3 +206,7 @@ def test_built_in_tools_are_refused(govern, agent, crew, crewai, model):
     with pytest.raises(libos.BadInput, match="web_search"):
         payer.kickoff("Go.")
     assert len(model.requests) == 1
+
+
+def test_the_page_and_the_example(model, tmp_path, monkeypatch, capsys):
+    follow("crewai", model, tmp_path, monkeypatch, capsys)

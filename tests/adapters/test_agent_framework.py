@@ -6,6 +6,7 @@ import pytest
 
 import libos
 from libos.adapters.core import conversation
+from tests.adapters.pages import follow
 from tests.scripted_model import Say
 
 pytestmark = pytest.mark.slow
@@ -180,3 +181,7 @@ async def test_hosted_tools_are_refused(govern, bare, model):
         with pytest.raises(libos.BadInput, match="code_interpreter"):
             await govern(bare()).run("Go.", **later)
     assert model.requests == []
+
+
+def test_the_page_and_the_example(model, tmp_path, monkeypatch, capsys):
+    follow("agent-framework", model, tmp_path, monkeypatch, capsys)

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 import libos
+from tests.adapters.pages import follow
 from tests.scripted_model import Say
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -200,3 +201,7 @@ async def test_code_executors_are_refused(govern, assistant, model, tmp_path):
     agent._tools.append(tool)
     with pytest.raises(libos.BadInput, match="PythonCodeExecutionTool"):
         await agent.run(task="Again.")
+
+
+def test_the_page_and_the_example(model, tmp_path, monkeypatch, capsys):
+    follow("autogen", model, tmp_path, monkeypatch, capsys)

@@ -6,6 +6,7 @@ from datetime import date
 import pytest
 
 import libos
+from tests.adapters.pages import follow
 from tests.scripted_model import Say
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Function .* has decorators")]
@@ -227,3 +228,8 @@ def test_what_runs_outside_the_sandbox_is_refused(make, bare, smolagents, model)
     with pytest.raises(libos.BadInput, match="outside the sandbox"):
         agent.run("Go.")
     assert model.requests == []
+
+
+def test_the_page_and_the_example(model, tmp_path, monkeypatch, capsys):
+    script = code("pay('acct7', 500)", "final_answer('Done.')")
+    follow("smolagents", model, tmp_path, monkeypatch, capsys, script)
