@@ -26,6 +26,13 @@ rules:
 """
 
 
+@pytest.fixture(autouse=True)
+def quiet(home, monkeypatch):
+    """`home` removes every OPENAI_ variable, and so the one that switches tracing off."""
+    for name, value in QUIET.items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.fixture
 def governing(home):
     """A kernel whose policy defers large payments, and denies those to a closed account."""
