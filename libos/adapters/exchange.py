@@ -44,7 +44,8 @@ class Exchange(ModelCall):
         self._reply = asked.draft()
         self._answer: Answer | None = None
         self._raised: str | None = None  # the name of the HTTP client's error
-        self._over: Future[None] = Future()
+        self._over: Future[BaseException | None] = Future()
+        self._over.set_running_or_notify_cancel()
         self._lock = threading.Lock()
 
     def server(self) -> str:
@@ -77,13 +78,16 @@ class Exchange(ModelCall):
             threads.submit(partial(contextvars.copy_context().run, finish, self._pump()))
         else:
             finish(self._pump())
-        return self._over.result()
+        if error := self._over.result():
+            raise error
+        return None
 
     async def _awaiting(self) -> None:
         await self._meter.load_price()
         pump = asyncio.create_task(self._pump())
         try:
-            await asyncio.shield(asyncio.wrap_future(self._over))
+            if error := await asyncio.wrap_future(self._over):
+                raise error
         finally:
             pump.cancel()
 
@@ -93,7 +97,7 @@ class Exchange(ModelCall):
     def _close(self, error: BaseException | None) -> None:
         with self._lock:
             if not self._over.done():
-                self._over.set_exception(error) if error else self._over.set_result(None)
+                self._over.set_result(error)
 
     async def _pump(self) -> None:
         try:

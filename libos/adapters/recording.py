@@ -35,7 +35,7 @@ def recording(proc: Process) -> Iterator[None]:
     In a session the outermost block is one turn. Unless it ends without an error and with no call
     waiting for a person, its requests get the same replies when the turn is repeated.
     """
-    sdks.install(_route)
+    sdks.install(route)
     outer = _active.get()
     if outer and outer.bounded and outer.proc.run is proc.run:
         yield
@@ -66,7 +66,7 @@ def async_http_client(proc: Process, **options: Any) -> "httpx2.AsyncClient":
 def _client(kind: str, proc: Process, options: dict[str, Any]) -> Any:
     import httpx2
 
-    sdks.install(_route)
+    sdks.install(route)
     client = getattr(httpx2, kind)(**{"follow_redirects": True, **options})
     client.libos = _Recorder(proc, bounded=False)
     return client
@@ -85,7 +85,7 @@ def keyless(wanted: bool = True) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def _route(provider: str, sdk: Any, is_async: bool) -> sdks.Send | None:
+def route(provider: str, sdk: Any, is_async: bool) -> sdks.Send | None:
     recorder, own = _active.get(), getattr(vars(sdk).get("_client"), "libos", None)
     if isinstance(own, _Recorder) and not (recorder and recorder.proc.run is own.proc.run):
         recorder = own

@@ -12,6 +12,7 @@ import threading
 import types
 import zlib
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from datetime import UTC, datetime
 from functools import cache, partial
 from typing import Any
 
@@ -56,6 +57,7 @@ class Relay:
         self._error: BaseException | None = None
         self._live = False
         self._given = 0
+        self._began = datetime.now(UTC)
 
     async def _make(self, caller: Caller) -> None:
         try:
@@ -128,9 +130,9 @@ class Relay:
         if not self._call.started and head["status"] >= 400:  # a recorded wait is over
             headers["retry-after-ms"] = "1"
         body = _body_type(self._http, self._call.is_async)(self)
-        return self._http.Response(
-            head["status"], headers=headers, stream=body, request=self._request
-        )
+        response = self._http.Response(head["status"], headers=headers, stream=body)
+        response.request, response.elapsed = self._request, datetime.now(UTC) - self._began
+        return response
 
     def _rest(self) -> Iterator[bytes]:
         notes = self._notes()

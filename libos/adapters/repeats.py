@@ -10,7 +10,7 @@ from itertools import count
 from libos.audit.values import freeze
 from libos.kernel.call import Call
 from libos.kernel.history import Step
-from libos.kernel.matching import keyed_step
+from libos.kernel.matching import keyed_step, keys_of
 from libos.kernel.recorded import Recorded
 from libos.kernel.run import Run
 from libos.kernel.state import State
@@ -37,7 +37,7 @@ class Turn:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._taken = _taken.setdefault(run.scope, set())
-        self._calls: dict[str, Call] = {}
+        self._keys: set[str] = set()
 
     def name(self, call: Call) -> None:
         """The first key for this request that is neither in use nor of a finished turn."""
@@ -52,7 +52,7 @@ class Turn:
                     continue
                 if run.replaying or keyed_step(call, state) in (None, *unfinished):
                     self._taken.add(key)
-                    self._calls[key] = call
+                    self._keys.add(key)
                     return
 
         run.journal.read(job)
@@ -62,27 +62,34 @@ class Turn:
         self._taken.discard(call.key or "")
 
     def end(self, finished: bool) -> None:
-        calls, self._calls, run = [*self._calls.values()], {}, self.run
+        keys, self._keys, run = self._keys, set(), self.run
         try:
-            if finished and calls and not run.replaying:
-                run.journal.write(lambda _: self._finish(run.journal.state(run.pid), calls))
+            if finished and keys and not run.replaying:
+                run.journal.write(self._finish, keys)
         finally:
             if not (finished and run.replaying):
-                self._taken -= {call.key or "" for call in calls}
+                self._taken -= keys
 
-    def _finish(self, state: State, calls: list[Call]) -> None:
-        numbers = {call.number for call in calls} - {0}
+    def _finish(self, keys: set[str]) -> None:
+        state = self.run.journal.state(self.run.pid)
+        known = keys_of(state)
+        numbers = {known[key] for key in keys if key in known}
         waiting = (step for step in state.open.values() if step.op != "model" or step.refused)
         if state.ended or not numbers or any(step.number >= min(numbers) for step in waiting):
             return
-
-        def is_passed(step: Step) -> bool:
-            """By a conversation that went on from it, as when a framework resumes its own state."""
-            before = Recorded(state, step).args["messages"]
-            later = (call.args["messages"] for call in calls)
-            return any(0 < len(before) < len(it) and it[: len(before)] == before for it in later)
-
-        others = (step for step in _unfinished(state) if step.number not in numbers)
-        kept = [step.number for step in others if not is_passed(step)][:UNFINISHED_REPLIES]
+        kept = [step.number for step in _unfinished(state) if step.number not in numbers]
+        # A conversation that went on from a reply, as when a framework resumes from its own
+        # state, has finished that reply's turn.
+        before = {number: _messages(state, number) for number in kept}
+        for now in (_messages(state, number) for number in numbers if before):
+            before = {number: it for number, it in before.items() if not _extends(now, it)}
         leaf = {"kind": "checkpoint", "checkpoint": _CHECKPOINT, "turn": 1}
-        self.run.journal.append(state, leaf, freeze(kept))
+        self.run.journal.append(state, leaf, freeze([*before][:UNFINISHED_REPLIES]))
+
+
+def _messages(state: State, number: int) -> list[bytes]:
+    return list(Recorded(state, state.steps[number - 1]).args["messages"])
+
+
+def _extends(longer: list[bytes], shorter: list[bytes]) -> bool:
+    return 0 < len(shorter) < len(longer) and longer[: len(shorter)] == shorter

@@ -24,7 +24,7 @@ Route = Callable[[str, Any, bool], Send | None]
 _send: ContextVar[tuple[Any, Send] | None] = ContextVar("libos.send", default=None)
 _waiting = {"openai._base_client", "anthropic._base_client"}
 _lock = threading.Lock()
-_routes: list[Route] = []
+routes: list[Route] = []  # the one in use, once there is one
 
 
 class _Refusal(BaseException):
@@ -100,19 +100,19 @@ def _diverting(sdk: Any, send: Send) -> Iterator[None]:
 
 
 def _patch(module: ModuleType) -> None:
-    provider, route = module.__name__.partition(".")[0], _routes[0]
+    provider = module.__name__.partition(".")[0]
     blocking, awaiting = module.SyncAPIClient.request, module.AsyncAPIClient.request
 
     @functools.wraps(blocking)
     def request(sdk: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (send := route(provider, sdk, False)):
+        if not (send := routes[0](provider, sdk, False)):
             return blocking(sdk, *args, **kwargs)
         with _diverting(sdk, send):
             return blocking(sdk, *args, **kwargs)
 
     @functools.wraps(awaiting)
     async def request_async(sdk: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (send := route(provider, sdk, True)):
+        if not (send := routes[0](provider, sdk, True)):
             return await awaiting(sdk, *args, **kwargs)
         with _diverting(sdk, send):
             return await awaiting(sdk, *args, **kwargs)
@@ -143,8 +143,8 @@ class _Finder:
 
 def install(route: Route) -> None:
     with _lock:
-        if not _routes:
-            _routes.append(route)
+        if not routes:
+            routes.append(route)
             loaded = _waiting & sys.modules.keys()
             sys.meta_path.insert(0, _Finder())
             for name in loaded:
