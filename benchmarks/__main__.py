@@ -20,6 +20,7 @@ JOBS = {
     "commands": "a sandboxed command on 10,000 and 100,000 files",
     "workspaces": "snapshots and forks of 10,000 and 100,000 files",
     "conversation": "disk used by 1,000 turns",
+    "recording": "the OpenAI SDK's calls, recorded and replayed",
     "growth": "call 100,000 against call 100",
     "opening": "opening and verifying a store of 1,000,000 records",
     "history": "resume and replay",
