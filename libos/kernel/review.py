@@ -239,7 +239,17 @@ def _span(
     if pid is None:
         return 1, journal.log.tree.size, None, None
     own, root = dict(inherited(journal.log, journal.chain, pid)), journal.state(pid).root
+    if policy.labels.ops and _hears_others(journal, root):
+        return 1, max(own) + 1, None, own
     start, began = journal.state(root).first, journal.state(root).started
     if policy.counters:
         start = min(start, first_after(journal, began - policy.counters.longest))
     return start, max(own) + 1, root, own
+
+
+def _hears_others(journal: Journal, root: str) -> bool:
+    """Then its labels depend on what the policy would have made of their runs too."""
+    rows = journal.rows("pid = ?1 OR (parent IS NOT NULL AND root = ?1)", root)
+    family = {"", *(row.pid for row in rows)}
+    leaves = (leaf for row in rows for _, leaf in journal.chain(row.pid, row.last))
+    return any(not family.issuperset(leaf.get("heard", ())) for leaf in leaves)

@@ -13,7 +13,7 @@ LONG_NUMBER = 6  # digits from which a number is taken for an id without being s
 _OPENING, _CLOSING = "([{<\"'`“‘«*", ")]}>\"'`”’»*.!?:"  # noqa: RUF001
 _GAP = re.compile(r"\s+|[,;](?![0-9])|(?<![0-9])[,;]")
 _NUMBER = re.compile(r"[0-9][0-9,]{0,40}(?:\.[0-9]{1,40})?")
-_SET_OFF = re.compile(r"(?i)(?:(?<!\S)(?:#|id:?\s)|[\"'`“‘«])([0-9]+)(?![\w-]|[.,:/]\w)")  # noqa: RUF001
+_SET_OFF = re.compile(r"(?i)(?:(?<![^\s(\[])(?:#|id:?\s)|[\"'`“‘«])([0-9]+)(?![\w-]|[.,:/]\w)")  # noqa: RUF001
 
 
 def as_text(value: Any) -> str | None:

@@ -115,3 +115,38 @@ def child(write):
         return write("worker.yaml", f"program: worker.py:main\n{extra}")
 
     return child
+
+
+@pytest.fixture
+def clock():
+    class Clock:
+        now = time.time()
+
+        def __call__(self):
+            return self.now
+
+    return Clock()
+
+
+@pytest.fixture
+def under(open_kernel, write, clock):
+    """A kernel on `clock`, whose policy permits all but what this text says."""
+    return lambda text: open_kernel(
+        write("policy.yaml", "default: permit\n" + textwrap.dedent(text)), clock=clock
+    )
+
+
+@pytest.fixture
+def attempt():
+    """The verdict on a call of a process that was attached with `on_defer="raise"`."""
+
+    def attempt(proc, tool, /, **args):
+        try:
+            proc.call_sync(tool, **args) if isinstance(tool, str) else proc.sync(tool)
+        except libos.Deferred:
+            return "defer"
+        except libos.Denied:
+            return "deny"
+        return "permit"
+
+    return attempt
