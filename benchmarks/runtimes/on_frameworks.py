@@ -220,6 +220,27 @@ def crewai(kernel):
     return run
 
 
+def claude(kernel):
+    """Its agent is another program, so this is the two hooks that it calls around a tool."""
+    from claude_agent_sdk import ClaudeAgentOptions
+
+    from libos.adapters.claude import govern
+
+    [hook] = govern(ClaudeAgentOptions(), kernel).hooks["PreToolUse"][0].hooks
+
+    async def run(governed):
+        event = {"session_id": os.urandom(8).hex(), "cwd": ".", "tool_name": "mcp__bank__pay"}
+        while it := order():
+            event |= {"tool_use_id": it[0], "tool_input": it[1]}
+            if governed:
+                await hook(event | {"hook_event_name": "PreToolUse"})
+            result = pay(**it[1])
+            if governed:
+                await hook(event | {"hook_event_name": "PostToolUse", "tool_response": result})
+
+    return run
+
+
 FRAMEWORKS = {
     "LangChain": langchain,
     "OpenAI Agents": openai_agents,
@@ -228,6 +249,7 @@ FRAMEWORKS = {
     "Microsoft Agent Framework": agent_framework,
     "smolagents": smolagents,
     "CrewAI": crewai,
+    "Claude Agent SDK": claude,
 }
 
 
@@ -270,7 +292,9 @@ def measure(name, folder):
         )
         steps = [step for each in kernel.ps(all=True) for step in kernel.log(each.pid)]
         expect(
-            "calls in the log", sum(it.target == "pay" for it in steps), 2 * CALLS * (ROUNDS + 1)
+            "calls in the log",
+            sum(it.target.endswith("pay") for it in steps),
+            2 * CALLS * (ROUNDS + 1),
         )
     return medians
 

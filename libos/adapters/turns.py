@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from hashlib import sha256
 from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from cbor2 import CBORError
 from pydantic import BaseModel, RootModel
@@ -30,6 +31,7 @@ END = "end"
 _active: ContextVar["Turn | None"] = ContextVar("libos.turn", default=None)
 active = _active.get
 """The turn that is running here, if any."""
+_replayed: WeakKeyDictionary[object, dict[str, bool]] = WeakKeyDictionary()
 
 
 def digest(*values: Any) -> str:
@@ -58,6 +60,8 @@ class Ledger:
         self.taken: set[str] = set()  # by a call of this run
         if proc.run.scope.tape is None:
             proc.run.journal.read(self._load)
+        else:
+            self.open = _replayed.setdefault(proc.run.scope, {})
 
     def _load(self, _: None) -> None:
         state = self.proc.run.journal.state(self.proc.run.pid)

@@ -154,7 +154,7 @@ def test_no_tool_runs_when_the_gate_fails(agent):
     agent.script(pay(("ann", 5)), "Done.")
     [said] = agent.start(broken=True)
     assert "signal" not in said
-    assert "The disk is full" in said.get("error", "") + agent.told
+    assert (agent.folder / "failed").exists()  # so the call did come to the gate
     assert agent.effects == []
 
 

@@ -178,6 +178,20 @@ def test_a_signal_is_raised_again_from_the_record(governing):
     assert ran == [1]
 
 
+def test_turns_with_the_same_message_replay(governing, pay, paid):
+    async def program(proc, goal):
+        for _ in range(2):
+            with core.within(proc), sessions.turn(goal="Go.") as turn:
+                got.append(call(turn, pytest.fail, id="a"))
+
+    sessions, got = Sessions(governing), []
+    for _ in range(2):
+        with sessions.turn("c", goal="Go.") as turn:
+            call(turn, pay, id="a")
+    governing.replay(turn.proc.pid, program)
+    assert got == ["paid 5"] * 2
+
+
 def test_a_run_with_no_conversation_ends_its_process(governing):
     with Sessions(governing).turn(goal="Hello."):
         pass

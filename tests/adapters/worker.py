@@ -103,6 +103,7 @@ def work(module, asked):
 
         def failing(call):
             if call.op == "tool":
+                job.folder.with_name("failed").touch()
                 raise libos.StoreError("The disk is full.")
             admit(call)
 
