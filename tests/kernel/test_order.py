@@ -160,7 +160,7 @@ def test_slow_exfiltration_trips_the_score_and_long_honest_runs_do_not(
 def test_creeping_privilege_trips_it_for_the_whole_family_until_it_decays(under, attempt, clock):
     kernel = under(LEAK)
     with kernel.attach(
-        "a", [send, deploy, step], grants=[{"op": "tool", "except": "step"}], session=True
+        "me", [send, deploy, step], grants=[{"op": "tool", "except": "step"}], session=True
     ) as proc:
         assert {attempt(proc, name) for name in ("deploy", "step") * 3} == {"deny"}
     assert kernel.log("me")[-1].risk == 12
