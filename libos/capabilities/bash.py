@@ -142,9 +142,13 @@ class BashReader(WordReader):
         if kind in ("<<", "<<-"):
             self._documents.append((self.need(_DELIMITER)[0], kind == "<<-"))
         elif kind in ("<&", ">&"):
-            self.need(rf"-|[\w./-]+{_END}")  # bash would expand anything else twice
-        elif not kind or not self.word():
+            name = self.need(rf"-|[\w./-]+{_END}")[0]  # bash would expand anything else twice
+            if name.strip("0123456789-"):
+                self.found.redirections.append((Word.of(name), True))
+        elif not kind or not (word := self.word()):
             raise Unknowable
+        elif kind != "<<<":
+            self.found.redirections.append((word, kind != "<"))
         return True
 
     def _lines(self) -> None:

@@ -70,6 +70,13 @@ def parts(line: str | list[str], args: Mapping[str, Any]) -> Sequence[tuple[Comm
     return [(each, True) for each, _ in found] if args.get(INCIDENTAL) is True else found
 
 
+def redirections(line: str) -> list[tuple[Word, bool]]:
+    """Each file, and whether it is written, for a line none of whose `parts` is unknown."""
+    splitter = _Splitter()
+    splitter.script(line, posix=False)
+    return splitter._found.redirections
+
+
 def matters(assignment: str) -> bool:
     return not _HARMLESS.match(assignment)
 

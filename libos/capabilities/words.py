@@ -56,6 +56,7 @@ class Findings:
 
     def __init__(self) -> None:
         self.commands: list[Simple] = []
+        self.redirections: list[tuple[Word, bool]] = []  # each file, and whether it is written
         self.computed: list[str] = []  # variables read by arithmetic, which runs code in them
         self.steps = self._depth = 0
 
