@@ -240,6 +240,7 @@ def test_the_sandboxed_tools_are_judged_as_their_ops(governing, tmp_path):
         use("write_file", path="a", content="one")
         assert "Exit status 0" in use("run_command", command="cat a a > b")
         assert use("read_file", path="b") == "oneone"
+        assert use("run_python", code="import libos; print(libos.fs.read('b'))") == "oneone\n"
         with pytest.raises(core.REFUSED) as refused:
             use("read_file", path=".env")
     assert core.explain(refused.value).startswith("Denied: ")
