@@ -163,7 +163,8 @@ def _summary(journal: Journal, row: index.Row) -> Summary:
 
 def _shown_as(journal: Journal, state: str) -> str:
     """A condition on rows. One whose owner has died still says that it is running."""
-    lost = [_summary(journal, row) for row in _orphans(journal, "state = 'running'")]
+    lending = index.listed(journal.store, "state = 'running' AND owner IS NULL")
+    lost = [_summary(journal, row) for row in (*_orphans(journal, "state = 'running'"), *lending)]
     firsts = {
         fits: [journal.state(it.pid).first for it in lost if (it.state == state) == fits]
         for fits in (True, False)
