@@ -16,6 +16,10 @@ JOBS = {
     "crowd": "durable calls from 100 agents at once",
     "governed": "calls under a policy of 100 rules",
     "decisions": "the policy alone, at 10 to 10,000 rules",
+    "windows": "decisions with history, labels and risk, up to 1,000,000 records",
+    "whatif": "recorded runs under another policy",
+    "loading": "loading 10,000 rules",
+    "agentdojo": "AgentDojo's tasks and attacks, with scripted agents",
     "code": "fresh sandboxed Python",
     "commands": "a sandboxed command on 10,000 and 100,000 files",
     "workspaces": "snapshots and forks of 10,000 and 100,000 files",
@@ -31,6 +35,7 @@ JOBS = {
     "fairness": "trees that share one model server",
     "api": "a permit over HTTP",
     "adapters": "what each framework adapter adds to a tool call",
+    "gateway": "a tool call through the MCP gateway",
     "imports": "import time",
 }
 
