@@ -35,7 +35,7 @@ def _is_plain(value: Any) -> bool:
 def _bytes(dumper: _Dumper, data: bytes) -> yaml.Node:
     with suppress(Exception):  # most bytes are no frozen value
         value = thaw(data)
-        if type(value) in (dict, list) and _is_plain(value) and freeze(value) == data:
+        if type(value) in (dict, list, str) and _is_plain(value) and freeze(value) == data:
             node = dumper.represent_data(value)
             node.tag = _FROZEN
             return node
@@ -49,6 +49,8 @@ def _text(dumper: _Dumper, text: str) -> yaml.Node:
 
 
 def _frozen(loader: Any, node: yaml.Node) -> bytes:
+    if isinstance(node, yaml.ScalarNode):
+        return freeze(node.value)
     is_list = isinstance(node, yaml.SequenceNode)
     return freeze((loader.construct_sequence if is_list else loader.construct_mapping)(node, True))
 

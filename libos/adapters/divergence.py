@@ -81,8 +81,8 @@ def _request(call: Call | Recorded) -> dict[str, Any]:
 
 
 def _diff(was: Any, now: Any) -> list[str]:
-    lines = (dump(_shown(each)).splitlines() for each in (was, now))
-    return [*unified_diff(*lines, "recorded", "now", lineterm="")]  # type: ignore[call-arg,misc]
+    before, after = (dump(_shown(each)).splitlines() for each in (was, now))
+    return [*unified_diff(before, after, "recorded", "now", lineterm="")]
 
 
 def _shown(value: Any) -> Any:

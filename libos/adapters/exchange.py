@@ -11,12 +11,13 @@ from functools import partial
 from math import inf
 from typing import Any
 
+from libos.adapters.wire import Answer, Asked
 from libos.audit.records import Leaf
 from libos.audit.values import freeze, map_text
 from libos.capabilities.ledger import Account
 from libos.errors import ModelError
 from libos.kernel import failures
-from libos.kernel.call import Call
+from libos.kernel.call import UNWINDING
 from libos.kernel.callers import finish
 from libos.kernel.history import EXTERNAL, READ
 from libos.kernel.judge import Ruling
@@ -25,7 +26,6 @@ from libos.kernel.run import Run
 from libos.kernel.state import State
 from libos.kernel.threads import threads
 from libos.models.server import DETAIL_CHARS, OVERLOADED, delay
-from libos.models.wire import Answer, Asked
 
 _UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol")
 
@@ -34,6 +34,7 @@ class Exchange(ModelCall):
     """`send` is the HTTP client's own. `passes` is given a stream's Answer, and then its events."""
 
     passes: Callable[[Answer | bytes], None] | None = None
+    original: Exception | None = None  # that the HTTP client raised, unless this is a replay
 
     def __init__(self, run: Run, asked: Asked, send: Callable[..., Any], is_async: bool) -> None:
         super().__init__(run, asked.target, asked.messages, asked.tools, asked.options)
@@ -162,19 +163,17 @@ class Exchange(ModelCall):
         self.extras.update(self.abandoned())
 
     def fail(self, error: BaseException) -> None:
-        names = [each.__name__ for each in type(error).__mro__]
-        if "RequestError" in names and self._answer and self._answer.streams and self._reply.stop:
-            return self.succeed(None)  # after the finish marker only counts can be lost
-        if "RequestError" in names or isinstance(error, OSError):
-            self._raised = names[0]
-            self._draft = None if names[0] in _UNSENT else self._draft
-            self._failed(f"The request to the model broke off. {failures.summary(error)}")
-        elif isinstance(error, ModelError):
+        if isinstance(error, UNWINDING) or not isinstance(error, Exception):
+            return super().fail(error)
+        if isinstance(error, ModelError):
             self._raised = "ReadError" if error.retryable else "ModelError"
-            self._failed(str(error))
-        else:
-            Call.fail(self, error)
-            self.extras.update(self.abandoned())
+            return self._failed(str(error))
+        if self._answer and self._answer.streams and self._reply.stop:
+            return self.succeed(None)  # after the finish marker only counts can be lost
+        self.original = error
+        self._raised = "ReadError" if isinstance(error, OSError) else type(error).__name__
+        self._draft = None if self._raised in _UNSENT else self._draft
+        return self._failed(f"The request to the model broke off. {failures.summary(error)}")
 
     def _failed(self, message: str) -> None:
         message = self.asked.scrub(failures.printable(message).encode()).decode()

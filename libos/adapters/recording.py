@@ -12,12 +12,13 @@ from libos.adapters import sdks
 from libos.adapters.exchange import Exchange
 from libos.adapters.relay import Relay
 from libos.adapters.repeats import Turn
+from libos.adapters.wire import Asked
+from libos.errors import BadInput
 from libos.kernel import lifecycle
 from libos.kernel.call import current
 from libos.kernel.process import Process
 from libos.kernel.run import Run
 from libos.models.providers import PROVIDERS
-from libos.models.wire import Asked
 
 if TYPE_CHECKING:
     import httpx2
@@ -92,6 +93,11 @@ def route(provider: str, sdk: Any, is_async: bool) -> sdks.Send | None:
     inside = current.get()
     if recorder is None or (inside and inside.op == "model"):  # `proc.model` is recorded already
         return None
+    if "X509" in type(vars(sdk).get("_workload_identity_auth")).__name__:
+        raise BadInput(
+            "A client with an X.509 workload identity sends past its HTTP client, so libos can't "
+            "gate it. Give it a key or a token."
+        )
     return partial(recorder.send_async if is_async else recorder.send, provider, sdk.base_url)
 
 
@@ -141,7 +147,7 @@ class _Recorder:
         return Relay(call, self._ended)
 
     def _ended(self, call: Exchange) -> None:
-        kind, value, _ = call.outcome or ("", None, None)
+        kind, value, _ = call.outcome or ("", {}, None)
         if self._turn and call.key:
             if kind is not None:
                 self._turn.failed(call)

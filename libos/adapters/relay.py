@@ -17,12 +17,12 @@ from functools import cache, partial
 from typing import Any
 
 from libos.adapters.exchange import Exchange
+from libos.adapters.wire import Answer
 from libos.errors import ModelError
 from libos.kernel.call import Call
 from libos.kernel.callers import BLOCKING, Blocking, Caller, finish, on_loop
 from libos.kernel.flow import make
 from libos.kernel.threads import threads
-from libos.models.wire import Answer
 
 CLOSE_SECONDS = 2  # that closing a stream waits for its record; the garbage collector may close it
 
@@ -117,9 +117,12 @@ class Relay:
         """As the HTTP client did, so that the SDK retries what it would have."""
         if self._error and name == "ModelError":
             raise self._error
-        if name:
-            kind = getattr(self._http, name, self._http.ReadError)
+        if not name:
+            return
+        kind: Any = getattr(self._http, name, RuntimeError)
+        if issubclass(kind, self._http.RequestError):
             raise kind(str(self._error), request=self._request) from self._error
+        raise self._call.original or RuntimeError(str(self._error)) from self._error
 
     def _response(self, answer: Answer | None) -> Any:
         self._live = answer is not None

@@ -258,6 +258,27 @@ def test_a_lost_connection_is_the_sdks_own_error(server, kernel):
     assert kernel.show(proc.pid).spent["tokens"] > 0
 
 
+def test_a_fault_in_the_http_client_is_left_to_the_sdk_to_retry(kernel):
+    import httpx2
+
+    def serve(request):
+        if faults:
+            raise faults.pop()
+        return httpx2.Response(
+            200, json={"type": "message", "content": [{"type": "text", "text": "a"}]}
+        )
+
+    faults, http = (
+        [RuntimeError("Event loop is closed")],
+        httpx2.Client(transport=httpx2.MockTransport(serve)),
+    )
+    client = client_for("messages", api_key=KEY, http_client=http)
+    with kernel.attach("a") as proc, recording(proc):
+        assert ask("messages", client=client) == "a"
+    assert outcomes(kernel, proc) == ["error", "ok"]
+    assert replayed(kernel, proc.pid, lambda: ask("messages", client=client)) == "a"
+
+
 @every_api
 @streamed_or_not
 def test_a_refusal_is_the_error_of_libos_and_is_not_retried(server, kernel, api, stream):
@@ -406,6 +427,16 @@ def test_other_endpoints_are_recorded_and_those_that_cant_be_counted_are_refused
     assert kernel.show(proc.pid).spent["usd"] == 0.00002
     assert replayed(kernel, proc.pid, work) == ([0.5], "f", "f")
     assert len(sent) == 3
+
+
+def test_a_client_that_would_send_past_the_gate_is_refused(kernel):
+    import httpx2
+
+    http = httpx2.Client(transport=httpx2.MockTransport(lambda _: pytest.fail("it was sent")))
+    identity = {"type": "x509", "identity_provider_id": "a", "service_account_id": "b"}
+    client = client_for("chat", workload_identity=identity, http_client=http)
+    with kernel.attach("a") as proc, recording(proc), pytest.raises(libos.BadInput, match="X.509"):
+        ask("chat", client=client)
 
 
 def test_events_that_libos_doesnt_know_pass_through(server, kernel):
