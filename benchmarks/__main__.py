@@ -36,6 +36,7 @@ JOBS = {
     "api": "a permit over HTTP",
     "adapters": "what each framework adapter adds to a tool call",
     "gateway": "a tool call through the MCP gateway",
+    "hook": "a call of Claude Code's hook",
     "imports": "import time",
 }
 

@@ -12,6 +12,7 @@ _MODULES = (
     "sandboxed",
     "serving",
     "mcp",
+    "hooking",
     "listing",
     "inspecting",
     "requests",
@@ -29,6 +30,8 @@ def main() -> None:
     # Imports make many objects and no garbage, and nothing needs collecting on the way out.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    if sys.argv[1:3] == ["hook", "claude"]:
+        import_module("libos.cli.hook").shortcut(sys.argv[3:])
     try:
         from libos.cli.commands import app
 

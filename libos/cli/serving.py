@@ -32,6 +32,7 @@ def serve(
     import signal
     import time
 
+    from libos.cli import hooking
     from libos.cli.diagnostics import listening
 
     gc.set_threshold(1000)  # `main` put collecting off, but an evicted process is garbage
@@ -64,6 +65,7 @@ def serve(
     with libos.Kernel() as kernel, listening(say, routine=True), ExitStack() as listeners:
         # A listener is entered on this stack, and runs on a thread of its own.
         _listen(listeners, kernel.home, host, port, allow_host or [], say)
+        listeners.enter_context(hooking.serving(kernel.home))
         asyncio.run(main(kernel))
     say("Stopped. What is unfinished goes on under the next server.", style="bold")
 

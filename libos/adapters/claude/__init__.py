@@ -1,0 +1,5 @@
+"""Claude Code's hook, and the Claude Agent SDK: `options = govern(options, "policy.yaml")`."""
+
+from libos.adapters.claude.sdk import govern
+
+__all__ = ["govern"]

@@ -1,0 +1,239 @@
+"""A hook's events as the two phases of a lent call.
+
+A key is `WHO/DIGEST/ID/N`: `ask` if Claude Code would put a deferral to a person, the digest of
+the action, and the id of the tool's use. When a later use takes up an earlier one's step, a
+checkpoint with the key `again/DIGEST/ID/KEY` says so.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from libos.adapters.claude import tools
+from libos.adapters.claude.files import Files, Site, Use
+from libos.adapters.turns import digest
+from libos.errors import BadInput, Unrecordable
+from libos.kernel import approvals, labels, lending
+from libos.kernel.attached import Attached
+from libos.kernel.kernel import Kernel
+from libos.kernel.lending import Loan
+from libos.kernel.matching import keys_of
+from libos.kernel.operator import who
+from libos.kernel.recorded import Recorded
+from libos.kernel.state import State
+from libos.tools.results import show
+
+T = TypeVar("T")
+Event = Mapping[str, Any]
+Reply = dict[str, Any]
+GRANTS = [{"op": op} for op in tools.OPS]
+EVENTS = (
+    "UserPromptSubmit",
+    "PreToolUse",
+    "PostToolUse",
+    "PostToolUseFailure",
+    "PostToolBatch",
+    "SessionEnd",
+)
+_PROMPTING = ("default", "acceptEdits", "plan")
+_AGAIN = "again/"
+_SCHEDULING = ("CronCreate", "ScheduleWakeup")
+_NOTICE = re.compile(r"<(channel|[a-z]+(-[a-z]+)+)[ >]")  # such as <task-notification>
+_REFUSED = '"toolUseResult":"User rejected tool use"'
+
+
+def check(event: Any) -> None:
+    needed = dict.fromkeys(("hook_event_name", "session_id", "cwd"), str)
+    if isinstance(event, dict) and "ToolUse" in str(event.get("hook_event_name")):
+        needed |= {"tool_name": str, "tool_use_id": str, "tool_input": dict}  # type: ignore[dict-item]
+    for name, kind in needed.items():
+        if not (isinstance(event, dict) and isinstance(event.get(name), kind)):
+            raise BadInput(f"The hook's input is not Claude Code's: it has no valid {name}.")
+    if event["hook_event_name"] not in EVENTS:
+        raise BadInput(f"This hook serves only {', '.join(EVENTS)}. Install it again.")
+
+
+def decision(verdict: str, reason: str) -> Reply:
+    return _specific("PreToolUse", permissionDecision=verdict, permissionDecisionReason=reason)
+
+
+def _specific(name: str, **fields: Any) -> Reply:
+    return {"hookSpecificOutput": {"hookEventName": name, **fields}}
+
+
+class Calls:
+    """For one event, while its session is held."""
+
+    waiting: Loan | None = None
+    """The call that it blocked until a person answers."""
+
+    def __init__(self, kernel: Kernel, proc: Attached, site: Site, event: Event) -> None:
+        self.kernel, self.proc, self.site, self.event = kernel, proc, site, event
+        self.keys = self._read(keys_of)
+
+    def answer(self) -> Reply:
+        match self.event["hook_event_name"]:
+            case "PreToolUse":
+                return self.before()
+            case "PostToolUse" | "PostToolUseFailure":
+                return self._after()
+            case "PostToolBatch":
+                for call in self.event["tool_calls"]:
+                    said = f"The model was told: {show(call.get('tool_response')):.500}"
+                    self._drop(self._key_of(call), said)
+            case "UserPromptSubmit":
+                self._drop_refused()
+                self.proc.add_goal(self.goal)
+            case "SessionEnd":
+                self._drop_refused()
+                for key in self._open():
+                    self._drop(_first(key), None)
+        return {}
+
+    @cached_property
+    def goal(self) -> str:
+        """Claude Code also submits its own notices, and the prompts that the model scheduled."""
+
+        def is_scheduled(state: State) -> bool:
+            calls = (Recorded(state, step).action() for step in state.steps if step.op == "tool")
+            given = (args.get("prompt") for _, name, args in calls if name in _SCHEDULING)
+            return any(str(text).strip() in prompt for text in given if text)
+
+        prompt: str = self.event["prompt"]
+        return "" if _NOTICE.search(prompt) or self._read(is_scheduled) else prompt
+
+    def key_for(self, use: Use, action: str) -> tuple[str, bool]:
+        """The key, and whether it is an earlier use's. An answer is given to one retry."""
+        for key in reversed(self.keys):
+            if f"/{action}/" in key and not key.startswith(_AGAIN):
+                loan = self.look(key)
+                if loan.status in ("approved", "rejected") or loan.request:
+                    taken = any(it.startswith(_AGAIN) and it.endswith(key) for it in self.keys)
+                    if not (taken or loan.status == "unknown" or self._is_asked(key, loan)):
+                        return key, True
+                break
+        attended = self.site.env.get("CLAUDE_CODE_SESSION_ATTENDED") == "1"
+        asks = attended and self.event.get("permission_mode") in _PROMPTING
+        kind = "ask" if asks else "hold"
+        return f"{kind}/{action}/{self.id_of(self.event)}/{len(self.keys)}", False
+
+    def before(self) -> Reply:
+        files = Files(self.proc, self.site, self.event)
+        use = tools.use_of(files, self.event["tool_name"], self.event["tool_input"])
+        key, earlier = self.key_for(use, action := digest(*use.action))
+        outright = not use.refusal and tools.is_outright(files, use)
+        how = {"effect": use.effect, "folder": use.folder, "refusal": use.refusal}
+        loan = lending.lend(self.proc, key, use.action, implied=use.implied, **how)  # type: ignore[arg-type]
+        if earlier and not loan.request and loan.status != "paused":
+            again = f"{_AGAIN}{action}/{self.id_of(self.event)}/{key}"
+            self.proc.sync(self.proc.keyed(again).checkpoint(f"retry {len(self.keys)}"))
+        if loan.go and outright and self.event.get("permission_mode") != "plan":
+            reply = decision("allow", f"libos: permitted by {', '.join(loan.rules)}.")
+        elif loan.go:
+            reply = _specific("PreToolUse") if use.input else {}
+        elif self._is_asked(key, loan):
+            reply = decision("ask", f"libos: {loan.reason}")
+        else:
+            return decision("deny", self._why_not(loan))
+        if use.action.op == "fs.read":
+            self._label(files, [use.action.target] * (not use.folder))
+        if use.input:
+            reply["hookSpecificOutput"]["updatedInput"] = use.input
+        return reply
+
+    def _label(self, files: Files, read: list[str]) -> None:
+        """The gate sees neither the entries of a folder nor what other processes have applied."""
+        run, names = self.proc.run, {*files.shown, *read}
+        found = labels.of_entries(run.policy, run.origin.actor, "fs.read", files.shown)
+        top = read[0] if read else "."
+        applied = self._read(lambda _: [*labels.stains(run.journal.store, files.paths.root, top)])
+        found |= {label for name, label in applied if name in names}
+        if found := found - self._read(lambda state: state.labels):
+            self.kernel.label(run.pid, *found, by="libos")
+
+    def _why_not(self, loan: Loan) -> str:
+        if loan.request or loan.status == "paused":
+            self.waiting = loan
+            kind = "unknown" if loan.status == "unknown" else "approval"
+            how = approvals.HOW[kind].format(loan.request) if loan.request else ""
+            then = "Once they have, make exactly this call again."
+            return f"This waits for a person. {loan.reason} Tell the user: {how} {then}"
+        if loan.status == "ok":
+            return f"This has already run, so it was not repeated. It gave: {show(loan.result)}"
+        return f"{'Error' if loan.status == 'error' else 'Denied'}: {loan.reason}"
+
+    def _after(self) -> Reply:
+        event, reply = self.event, {}
+        if event["tool_name"] == "Glob" and "tool_response" in event:
+            files = Files(self.proc, self.site, event)
+            found = tools.listed(files, event["tool_response"])
+            self._label(files, [])
+            event = {**event, "tool_response": found}
+            reply = _specific("PostToolUse", updatedToolOutput=found)
+        if not (key := self._key_of(event)):
+            raise BadInput(f"{event['tool_name']} ran, but libos has no record of letting it.")
+        loan = self.look(key)
+        if loan.status in ("deferred", "approved", "rejected", "denied"):
+            by = who(self.site.env.get("USER") or None)
+            lending.vouch(self.proc, key, by, "Answered in Claude Code.")
+        result, error = tools.outcome(loan.action.op if loan.action else "", event)
+        try:
+            lending.report(self.kernel, self.proc.pid, key, result, error)
+        except Unrecordable as problem:
+            lending.report(self.kernel, self.proc.pid, key, f"It ran. {problem}")
+        return reply
+
+    def _drop_refused(self) -> None:
+        """No event follows a No at Claude Code's prompt, so only its transcripts tell of one."""
+        if not (keys := self._open()) or not (main := self.event.get("transcript_path")):
+            return
+        inner = Path(main).with_suffix("").rglob("*.jsonl")
+        for path in filter(Path.exists, [Path(main), *inner]):
+            with path.open(errors="replace") as lines:
+                refused = "".join(line for line in lines if _REFUSED in line)
+            for id in re.findall(r'"tool_use_id":"([^"]+)"', refused):
+                for key in [key for key in keys if f":{quote(id, safe='')}/" in key]:
+                    self._drop(_first(key), "The user refused it, or stopped it.")
+
+    def _drop(self, key: str | None, said: str | None) -> None:
+        """For a call that Claude Code has given up, with no word of its outcome."""
+        if key is None or not self._read(lambda state: self.keys[key] in state.open):
+            return
+        loan = self.look(key)
+        if self._is_asked(key, loan):
+            why = f"It was not approved in Claude Code. {said or ''}"
+            lending.withdraw(self.kernel, self.proc.pid, key, why)
+        elif said and loan.status == "lent":  # or its report was lost, so limits still count it
+            why = f"Claude Code reported no outcome. {said}"
+            lending.report(self.kernel, self.proc.pid, key, error=why)
+
+    def _is_asked(self, key: str, loan: Loan) -> bool:
+        """Whether Claude Code's prompt can answer it: it knows nothing of named approvers."""
+        if not (key.startswith("ask/") and loan.status == "deferred"):
+            return False
+        request = self._read(lambda state: approvals.describe(state, state.steps[loan.step - 1]))
+        return not request.needs
+
+    def look(self, key: str) -> Loan:
+        return lending.look(self.kernel, self.proc.pid, key)
+
+    def id_of(self, call: Event) -> str:
+        return quote(f"{self.event.get('agent_id', '')}:{call['tool_use_id']}", safe=":")
+
+    def _key_of(self, call: Event) -> str | None:
+        mark = f"/{self.id_of(call)}/"
+        key = next((key for key in reversed(self.keys) if mark in key), None)
+        return key and _first(key)
+
+    def _open(self) -> list[str]:
+        return self._read(lambda it: [k for k in self.keys if self.keys[_first(k)] in it.open])
+
+    def _read(self, job: Callable[[State], T]) -> T:
+        return self.proc.run.journal.read(lambda _: job(self.proc.run.state()))
+
+
+def _first(key: str) -> str:
+    return key.split("/", 3)[3] if key.startswith(_AGAIN) else key

@@ -1,0 +1,35 @@
+"""One event of Claude Code's, from its bytes to those of the reply."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+from libos.adapters.claude.calls import GRANTS, Calls, check
+from libos.adapters.claude.files import Site
+from libos.adapters.core import Sessions
+from libos.adapters.turns import digest
+from libos.errors import BadInput
+from libos.kernel.kernel import Kernel
+from libos.policy.policy import Policy
+
+
+@cache
+def sessions(home: Path, policy: str) -> Sessions:
+    """Hooks with two policies may see the same call, so each has sessions of its own."""
+    name = f"claude-{digest(policy)[:6]}" if policy else "claude"
+    return Sessions(Kernel(policy or Policy.permissive(), home), name=name, grants=GRANTS)
+
+
+def answer(
+    home: Path, policy: str, folders: Sequence[str], env: Mapping[str, str], data: bytes
+) -> bytes:
+    try:
+        event = json.loads(data)
+    except ValueError as error:
+        raise BadInput(f"The hook's input is not JSON: {error}.") from None
+    check(event)
+    held = sessions(home, policy)
+    with held._attach(event["session_id"], None) as proc:
+        reply = Calls(held.kernel, proc, Site(env, (*folders,)), event).answer()
+    return json.dumps(reply).encode()

@@ -1,0 +1,132 @@
+"""The Claude Agent SDK: the same hooks as Claude Code's, as callbacks, with turns."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from libos import limits
+from libos.adapters import core
+from libos.adapters.claude.calls import EVENTS, GRANTS, Calls, Event, Reply, decision
+from libos.adapters.claude.files import Site, Use
+from libos.adapters.turns import Ledger, Turn, digest
+from libos.audit.values import freeze
+from libos.documents import unknown
+from libos.errors import BadInput
+from libos.kernel.history import EXTERNAL, IDEMPOTENT, LENT, READ
+
+if TYPE_CHECKING:
+    from claude_agent_sdk import ClaudeAgentOptions
+
+log = logging.getLogger("libos")
+
+
+def govern(
+    options: "ClaudeAgentOptions",
+    policy: Any = None,
+    *,
+    effects: Mapping[str, str] | None = None,
+    **more: Any,
+) -> "ClaudeAgentOptions":
+    """A copy of the options, each of whose sessions is one of libos's. See `Sessions`.
+
+    `effects` has those of MCP tools, by `server/tool`. Any other is external.
+    """
+    from claude_agent_sdk import ClaudeAgentOptions, HookMatcher
+
+    if not isinstance(options, ClaudeAgentOptions):
+        raise BadInput(f"govern() takes ClaudeAgentOptions, not {options!r:.80}.")
+    if "bare" in options.extra_args:
+        raise core.ungateable("a run with --bare", "it skips hooks")
+    if "workspace" in more:
+        raise BadInput("Claude's tools act on the real folder. Name it with the options' cwd.")
+    for effect in {*(effects or {}).values()} - {READ, IDEMPOTENT, EXTERNAL}:
+        raise BadInput(unknown("effect", effect, (READ, IDEMPOTENT, EXTERNAL)))
+    env = {**os.environ, **options.env, "CLAUDE_CODE_SESSION_ATTENDED": "0"}
+    env["CLAUDE_PROJECT_DIR"] = root = os.path.abspath(options.cwd or ".")
+    site = Site(env, tuple(os.path.join(root, folder) for folder in options.add_dirs))
+    sessions = core.Sessions(policy, **{"grants": GRANTS, **more})
+    gate: Any = _Gate(sessions, site, effects or {}, more.get("on_defer") == "wait")
+    ours = HookMatcher(hooks=[gate], timeout=limits.APPROVAL_SECONDS, on_failure="block")
+    hooks: Any = {**(options.hooks or {})}
+    for name in {*EVENTS, "Stop"} - {"SessionEnd"}:
+        hooks[name] = [*hooks.get(name, ()), ours]
+    return dataclasses.replace(options, hooks=hooks)
+
+
+class _Gate:
+    def __init__(
+        self, sessions: core.Sessions, site: Site, effects: Mapping[str, str], waits: bool
+    ) -> None:
+        self._sessions, self._site, self._effects, self._waits = sessions, site, effects, waits
+        self._turns: dict[str, Turn] = {}  # by Claude's session
+
+    async def __call__(self, event: Event, *_: object) -> Reply:
+        while True:
+            try:
+                reply, waiting = await asyncio.to_thread(self._answer, event)
+            except Exception as error:
+                return _failed(event, f"libos failed, so this is blocked. {error}")
+            if not waiting:
+                return reply
+            if not self._waits:
+                # Not the SDK's own "defer": among several calls, it is ignored and the tool runs.
+                why = reply["hookSpecificOutput"]["permissionDecisionReason"]
+                return decision("deny", why) | {"continue_": False, "stopReason": why}
+            await asyncio.sleep(limits.TICK_SECONDS)
+
+    def _answer(self, event: Event) -> tuple[Reply, bool]:
+        session, name = event["session_id"], event["hook_event_name"]
+        with self._sessions._attach(*(core._named.get() or (session, None))) as proc:
+            calls = _Calls(self._sessions.kernel, proc, self._site, event)
+            calls.effects = self._effects
+            if name == "UserPromptSubmit" and (calls.goal or session not in self._turns):
+                self._turns[session] = Ledger(proc).turn(digest(event["prompt"], None), False)
+            calls.turn = turn = self._turns.get(session)
+            if name == "Stop" and turn and not self._turns.pop(session).paused:
+                turn.proc = proc
+                turn.finish()
+            reply = calls.answer()
+            if turn and calls.waiting:
+                turn._pause(calls.waiting.key or "/", None)
+                turn.paused = not self._waits
+            return reply, bool(calls.waiting)
+
+
+def _failed(event: Event, why: str) -> Reply:
+    """A call is refused. After any other event the run stops, as its record is not whole."""
+    log.error("%s", why)
+    reply: Reply = {"continue_": False, "stopReason": why}
+    if event["hook_event_name"] == "PreToolUse":
+        return decision("deny", why)
+    if (event["hook_event_name"], event.get("tool_name")) == ("PostToolUse", "Glob"):
+        nothing = {"filenames": [], "numFiles": 0, "durationMs": 0, "truncated": True}
+        reply["hookSpecificOutput"] = {"hookEventName": "PostToolUse", "updatedToolOutput": nothing}
+    return reply
+
+
+class _Calls(Calls):
+    """A turn that never finished is taken up again, and what it did is not done twice."""
+
+    turn: Turn | None
+    effects: Mapping[str, str]
+
+    def key_for(self, use: Use, action: str) -> tuple[str, bool]:
+        if use.action.op == "tool":
+            use.effect = self.effects.get(use.action.target, use.effect)
+        held, earlier = super().key_for(use, action)
+        if not self.turn or use.effect == READ:
+            return held, earlier
+        key = self.turn.key(action, len(self.keys), self.id_of(self.event))
+        if key not in self.keys:
+            return (held, True) if earlier else (key, False)
+        self.proc.run.journal.write(self._doubt, self.keys[key])
+        return key, True
+
+    def _doubt(self, number: int) -> None:
+        run = self.proc.run
+        if run.state().steps[number - 1].status is LENT:
+            why = freeze("The run that was to perform it has not reported.")
+            run.journal.append(run.state(), {"kind": "interrupt", "step": number}, why)
