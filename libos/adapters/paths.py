@@ -7,7 +7,7 @@ from pathlib import Path
 from libos.capabilities.action import Action
 from libos.errors import BadInput
 from libos.kernel.process import Process
-from libos.kernel.protected import Protected
+from libos.kernel.protected import protected_for
 
 ELSEWHERE = "@"
 """`/tmp/a` is `@/tmp/a` to rules and grants, provided that it is in one of the `others`."""
@@ -30,15 +30,14 @@ class Paths:
         loaded: Iterable[str | Path] = (),
         others: Iterable[str | Path] = (),
     ) -> None:
-        run = proc.run
+        run = self._run = proc.run
         self.root = Path(os.path.realpath(root))
         if not self.root.is_dir():
             raise BadInput(f"The workspace {os.fspath(root)} is not a folder.")
         self._others = [Path(os.path.realpath(os.path.expanduser(each))) for each in others]
-        secret = [run.journal.store.home, *map(Path, run.sealed)]
-        guarded = [*run.guarded, *map(os.path.abspath, loaded)]
-        run.protected = Protected(self.root, secret, guarded)
-        self._anywhere = Protected(Path("/"), secret, guarded) if self._others else None
+        # With no tree, this gives the process no files. It is what protection is relative to.
+        run.workspace = self.root
+        run._guard(map(os.path.abspath, loaded))
 
     def actions(self, op: str, path: str, do: str = "", cwd: str | Path = ".") -> list[Action]:
         """One for each file that `path` could mean, from the folder `cwd`. Nearly always one."""
@@ -62,13 +61,12 @@ class Paths:
             return Action(op, real, args)
         if path.is_relative_to(self.root):
             return Action(op, str(path.relative_to(self.root)), args)
-        reachable = (
-            self._anywhere
-            and any(map(path.is_relative_to, self._others))
-            and not real.startswith(_KERNELS)
-            and not self._anywhere.refusal(Action(op, real[1:]))
-        )
-        return Action(op, ELSEWHERE + real if reachable else real, args)
+        if any(map(path.is_relative_to, self._others)) and not real.startswith(_KERNELS):
+            run = self._run
+            anywhere = protected_for(Path("/"), run.journal.store.home, run.sealed, run.guarded)
+            if not anywhere.refusal(Action(op, real[1:])):
+                return Action(op, ELSEWHERE + real, args)
+        return Action(op, real, args)
 
 
 def beneath(real: str) -> Iterator[str]:

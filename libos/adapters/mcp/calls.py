@@ -50,7 +50,7 @@ class Guard:
         run = self.proc.run
         if not self.paths:
             raise BadInput("A server in the sandbox needs a workspace. Name one: --workspace.")
-        if not run.policy.path and run.policy.digest != Policy.permissive().digest:
+        if not run.policy.path and run.policy.base.digest != Policy.permissive().digest:
             raise BadInput("A server in the sandbox needs the policy to be a file.")
         options = [f"--workspace={self.paths.root}", *(f"--env={name}" for name in server.env)]
         options += [f"--policy={run.policy.path}"] if run.policy.path else []

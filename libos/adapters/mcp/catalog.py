@@ -14,6 +14,7 @@ from libos.capabilities.grants import Grant
 from libos.errors import Deferred, Denied, InvalidCall
 from libos.kernel import policies, registry
 from libos.kernel.run import Run
+from libos.policy.policy import Policy
 
 RELIST_SECONDS = 30  # for a server that changes its tools and doesn't say so
 SERVER_TOOLS = 2000
@@ -89,14 +90,17 @@ def permissible(run: Run, targets: list[str]) -> set[str]:
         state = journal.state(run.pid)
         return run.authority(state, journal.account(state), None).live()
 
-    def could(target: str) -> bool:
-        selected = [rule for rule in rules if rule.selector.selects("tool", target, False)]
-        for rule in (rule for rule in selected if rule.effect == "deny"):
-            conditions = (getattr(rule, name) for name in {*rule._fields} - plain)
-            if not (rule.selector.tests or any(conditions)):
-                return False
-        return policy.default != "deny" or any(rule.effect != "deny" for rule in selected)
+    def could(layer: Policy, target: str) -> bool:
+        rules = [
+            rule
+            for rule in layer.in_force
+            if "tool" in rule.selector.ops and rule.selector.selects("tool", target, False)
+        ]
+        denies = (rule for rule in rules if rule.effect == "deny")
+        if any(not (rule.selector.tests or rule.clause.terms or rule.over) for rule in denies):
+            return False
+        return layer.default != "deny" or any(rule.effect in ("permit", "defer") for rule in rules)
 
-    grants, plain = journal.read(live), {"id", "effect", "selector", "reason"}
-    rules = [rule for rule in policy.rules if "tool" in rule.selector.ops]
-    return {each for each in targets if registry.covered(grants, "tool", each) and could(each)}
+    grants = journal.read(live)
+    granted = (each for each in targets if registry.covered(grants, "tool", each))
+    return {each for each in granted if all(could(layer, each) for layer in policy.layers)}

@@ -5,7 +5,7 @@ import re
 import shlex
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
@@ -15,7 +15,7 @@ from libos.capabilities.allowances import parse_limit
 from libos.capabilities.budget import parse_budget
 from libos.capabilities.durations import parse_duration
 from libos.capabilities.grants import Grant
-from libos.documents import Document, Location, Problem, read_text
+from libos.documents import Document, Location, Problem, read_text, unknown
 from libos.errors import BadInput
 from libos.limits import MIB
 
@@ -25,8 +25,9 @@ RESULT_BYTES = 4 * MIB
 FRONTING = "LIBOS_MCP_FRONTING"  # the file of the gateway that started this OS process
 TOKEN = "LIBOS_MCP_TOKEN"
 REFERENCE = re.compile(r"\b(server-filesystem|mcp[-_]server[-_](git|fetch))\b")
+KINDS = ("read", "write", "edit", "list", "url")
 _INHERITED = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "USER")
-_LAUNCHERS = re.compile(r"(npx|bunx?|pnpm|dlx|uvx?|pipx|run|node|deno|python[\d.]*|-.*)")
+_LAUNCHERS = re.compile(r"(npx|bunx?|pnpm|dlx|uvx?|pipx|docker|run|node|deno|python[\d.]*|-.*)")
 # Other clients' keys that take nothing away from a server, and so are safe to pass over.
 _FOREIGN = "type transport transportType description autoApprove alwaysAllow timeout trust name"
 
@@ -38,10 +39,10 @@ class Server(BaseModel):
     args: list[str] = []
     env: dict[str, str] = {}
     cwd: str = "."
-    url: str = Field(default="", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
+    url: str = ""
     headers: dict[str, str] = {}
     sandbox: bool | list[str] = False
-    map: bool | dict[str, dict[str, Literal["read", "write", "edit", "list", "url"]]] = True
+    map: bool | dict[str, dict[str, str]] = True
     reads: list[str] = []
 
     @property
@@ -122,15 +123,23 @@ def read(file: str | Path, live: bool = True) -> Config:
     if isinstance(data, dict):
         if key != "servers" or "inputs" in data:  # a client's file, with settings of its own
             for other in [*data.keys() - {key}]:
-                if not get_close_matches(other.lower(), Config.model_fields, cutoff=0.8):
+                close = get_close_matches(other.lower(), Config.model_fields, cutoff=0.8)
+                if not (close or "policy" in other.lower()):
                     del data[other]
+        for name in (name for name in ("policy", "grants") if data.get(name, 1) in (None, "")):
+            problems.append(((name,), "is empty; fill it in or remove the key"))
         servers = data[key] if isinstance(data.get(key), dict) else {}
         for name in [name for name, entry in servers.items() if isinstance(entry, dict)]:
             entry = servers[name]
-            if entry.pop("disabled", False) is True or entry.pop("enabled", True) is False:
+            off, on = entry.pop("disabled", False), entry.pop("enabled", True)
+            if not (isinstance(off, bool) and isinstance(on, bool)):
+                problems.append(((key, name), "`disabled` and `enabled` are true or false"))
+            elif off or not on:
                 del servers[name]
             else:
                 _tidy(entry, (key, name), problems, live)
+    if problems:
+        raise document.error(problems)
     config = document.validate(Config)
     for at, spec in enumerate(config.grants or ()):
         problems += [(("grants", at, *where), why) for where, why in Grant.problems(spec)]
@@ -187,16 +196,26 @@ def _tidy(entry: dict[str, Any], where: Location, problems: list[Problem], live:
     for key, value in [*entry.items()]:
         if key in _FOREIGN.split() or (value is None and key != "sandbox"):
             del entry[key]
+        elif key in ("serverUrl", "httpUrl") and "url" not in entry:
+            entry["url"] = text(entry.pop(key), where)
+        elif key not in Server.model_fields:
+            problems.append(((*where, key), unknown("key", key, Server.model_fields)))
+        elif key == "map" and isinstance(value, dict):
+            for tool, kinds in value.items():
+                if not (isinstance(kinds, dict) and all(each in KINDS for each in kinds.values())):
+                    problems.append(((*where, key, tool), f"give each argument one of {KINDS}"))
         elif not isinstance(value, bool):
             entry[key] = text(value, (*where, key))
 
 
 def _problem(server: Server, live: bool) -> str | None:
     try:
-        if bool(server.words) == bool(server.url):
+        if any(server.words[:1] if server.command else ()) == bool(server.url):
             return "a server has either a `command` or a `url`"
     except ValueError as error:
         return f"the command can't be split into words: {error}"
+    if "\xa0" in "".join(server.words[:1]):
+        return "the command has a no-break space; use a plain one"
     if server.url and server.sandbox:
         return "only a server that is a `command` can run in the sandbox"
     if live and server.url and not re.match("https?://[^/]", server.url, re.IGNORECASE):

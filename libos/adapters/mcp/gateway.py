@@ -71,7 +71,8 @@ async def serve(
             stop, guard = asyncio.Event(), Guard(proc, config, file, root)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
-            tell(f"The gateway is process {proc.pid}. Its workspace is {root or 'not named'}.")
+            names = ", ".join([*config.servers, *["libos"] * config.builtin])
+            tell(f"Process {proc.pid} is the gateway to {names}. Workspace: {root or 'none'}")
             try:
                 await (_http(guard, stop, tell, listen, hosts) if listen else _stdio(guard, stop))
             finally:
@@ -86,7 +87,8 @@ async def serve(
 async def _stdio(guard: Guard, stop: asyncio.Event) -> None:
     def heard(raw: bytes | None) -> None:
         try:
-            session.receive(Request(wire.parse(raw), pipes.send))
+            if raw is None or not raw.isspace():
+                session.receive(Request(wire.parse(raw), pipes.send))
         except wire.Fault as fault:
             pipes.send(fault.reply())
 

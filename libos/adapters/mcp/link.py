@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -20,10 +21,12 @@ if TYPE_CHECKING:
     from libos.adapters.mcp.remote import Remote
 
 FLOOD_MESSAGES, FLOOD_SECONDS = 10_000, 10  # of a server's messages that answer no request
+FLOOD_UNIT_BYTES = 8192  # a larger message counts as several
 LIST_PAGES = 100
 EXIT_SECONDS = 2  # that a server gets after its input has ended, and again after SIGTERM
 SANDBOX_EXIT_SECONDS = 60  # as its changes have to be stored
 
+_MEANT = re.compile(rb'\s*[\[{](\s*"id"|.*?"jsonrpc")', re.DOTALL)
 log = logging.getLogger("libos")
 
 
@@ -166,8 +169,8 @@ class Link:
 
     def hear(self, raw: bytes | None, during: int | None = None) -> None:
         """`during` is the request on whose HTTP stream it came, or 0 for the server's own."""
-        if raw and not raw.lstrip().startswith((b"{", b"[{")):  # a stray print
-            if self._count() < 10:
+        if raw and not _MEANT.match(raw):  # a stray print, or a line of its log
+            if self._count(raw) < 10 and not raw.isspace():
                 log.warning("The server %s printed %r", self.name, raw[:200])
             return
         try:
@@ -178,11 +181,11 @@ class Link:
                 return self.fail(during, Lost(INTERNAL, f"The server {self.name} {why}."))
             return self.close(why)
         if "method" in message:
-            self._count()
+            self._count(raw)
             return self._pass_on(message, during) if self.transport else None
         id = during or message.get("id")
         if (asked := self._find(id)) is None or asked.answer.done():
-            self._count()
+            self._count(raw)
             return
         if part(message, "result", "_meta").get(SUBSCRIPTION) == id:
             message["result"]["_meta"][SUBSCRIPTION] = asked.message.get("id")
@@ -191,10 +194,10 @@ class Link:
     def _find(self, id: object) -> Asked | None:
         return self.asked.get(id) if type(id) is int else None
 
-    def _count(self) -> int:
+    def _count(self, raw: bytes | None) -> int:
         if (now := time.monotonic()) > self._since + FLOOD_SECONDS:
             self._unasked, self._since = 0, now
-        self._unasked += 1
+        self._unasked += 1 + len(raw or b"") // FLOOD_UNIT_BYTES
         if self._unasked > FLOOD_MESSAGES:
             self.close(f"sent over {FLOOD_MESSAGES:,} messages in {FLOOD_SECONDS} s, so it was cut")
         return self._unasked

@@ -31,7 +31,7 @@ class Servers:
 
             self.links.append(Builtin(guard))
         self.only = self.links[0] if len(self.links) == 1 else None
-        self._run = guard.proc.run
+        self._run, self._heard = guard.proc.run, heard
         self.catalogs = {link: Catalog(link, self._run) for link in self.links}
         self._tools: dict[str, tuple[Link, str]] = {}  # by the name that the client sees
         self._listed: dict[str, dict[str, tuple[Link, str]]] = {method: {} for method in LISTS}
@@ -118,12 +118,15 @@ class Servers:
         """Only a tool that its server lists can be called, as only that one is pinned."""
         owner, name = self._tools.get(shown, (None, ""))
         tool = owner and self.catalogs[owner].tools.get(name)
-        if not (owner and tool) or tool.held or self.catalogs[owner].is_stale:
+        held = tool and tool.held
+        if not (owner and tool) or held or self.catalogs[owner].is_stale:
             await self._refresh(beside(request, "tools/list"), lambda each: owner in (None, each))
             # A clash that began in this very moment leaves the call with the server it was for.
             owner, name = (owner, name) if owner else self._tools.get(shown, (None, ""))
             if not (owner and (tool := self.catalogs[owner].tools.get(name))):
                 raise Fault(BAD_PARAMS, f"Unknown tool: {shown[:200]}")
+        if held and not tool.held and owner.greeting:  # the client still has the old definition
+            self._heard(owner, wire.compose("notifications/tools/list_changed"), None)
         return owner, tool
 
     async def _refresh(self, request: Json, wanted: Callable[[Link], bool]) -> Results:

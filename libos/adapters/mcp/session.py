@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from contextvars import Context
@@ -26,6 +27,8 @@ SERVER_REQUESTS = 64  # that one server can have open, or put in one result
 CANCELLED = "notifications/cancelled"
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 _TO_ALL = ("initialize", "server/discover", "ping", "logging/setLevel")
+_JUDGED = {"tools/call", "tools/list", "resources/read", "prompts/get"}
+_JUDGED |= {"sampling/createmessage", "elicitation/create", "roots/list"}
 _PARAMS = frozenset(("name", "arguments", "uri", "_meta"))
 log = logging.getLogger("libos")
 Task = asyncio.Task[None]
@@ -65,7 +68,7 @@ class Session:
             task = self._start(None, id, self._reply(message, request.send, work))
             self._greeted = task if method == "initialize" else self._greeted
             return task
-        elif method.startswith("notifications/"):  # or it could be a call that was never judged
+        elif not _is_judged(method):
             self._start(None, None, self._notify(message, self._greeted))
         return None
 
@@ -121,6 +124,8 @@ class Session:
             return await self._guard.patiently(partial(attempt, request), partial(_tell, request))
         if method == "tools/list":
             return _success(await servers.list_tools(message))
+        if _is_judged(method):
+            raise Fault(wire.NO_METHOD, f"There is no method {method[:200]!r}.")
         if method in _TO_ALL:
             return _success(await servers.to_all(message, request.send))
         if servers.only:
@@ -163,6 +168,8 @@ class Session:
         else:
             ask = partial(_ask_as_it_is, link, request)
             if link.server.map is not False and (url := urlsplit(own)).scheme == "file":
+                if ".." in re.split(r"[/\\]", unquote(own)):
+                    raise Fault(BAD_PARAMS, "Write a file's URI without `..`.")
                 host = "" if url.netloc == "localhost" else url.netloc  # as in file://notes.txt
                 args, kinds = {key: own, "path": unquote(host + url.path)}, {"path": "list"}
         return await self._gated(link, McpCall(self._guard, target, args, ask, kinds=kinds), params)
@@ -231,7 +238,7 @@ class Session:
         if message["method"] == CANCELLED:
             self._cancel(link, message)
         elif "id" not in message:
-            if message["method"].startswith("notifications/"):
+            if not _is_judged(message["method"]):
                 send(message)
         elif sum(asker is link for asker, _ in self.tasks.values()) >= SERVER_REQUESTS:
             link.tell(Fault(INTERNAL, f"{SERVER_REQUESTS} requests are open.").reply(message["id"]))
@@ -269,6 +276,11 @@ class Session:
             raise
         finally:
             del self._answers[id]
+
+
+def _is_judged(method: str) -> bool:
+    """Without an id or in another case, a lenient peer could still carry one of these out."""
+    return method.strip().casefold() in _JUDGED
 
 
 def _ask(link: Link, request: Request, own: Json, args: Json) -> Awaitable[Json]:

@@ -163,14 +163,14 @@ class Pipes:
                 self._heard(None)
             if piece.endswith(b"\n"):
                 line, self._line, self._skipping = bytes(self._line), bytearray(), False
-                if line and not line.isspace():
+                if line:
                     self._heard(line)
         if not (data or self._closed):
             self._loop.remove_reader(self._source)
             self._ended()
 
     def send(self, message: Json) -> None:
-        if self._closed:
+        if self._closed or (len(self.unsent) > MESSAGE_BYTES and "id" not in message):
             return
         waiting = bool(self.unsent)
         self.unsent += dump(message) + b"\n"

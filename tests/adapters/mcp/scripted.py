@@ -44,13 +44,16 @@ def call(id, name, args, params):
             os._exit(1)
         case "flood":
             while True:
-                send(method="notifications/message", params={"level": "info", "data": "x"})
+                send(
+                    method="notifications/message",
+                    params={"level": "info", "data": "x" * args.get("size", 1)},
+                )
         case "garbage":
             print('{"jsonrpc": "2.0", "id": 1, "result": ', flush=True)
         case "huge":
             return text("x" * 33 * 2**20)
         case "chatter":
-            print("Listening...", flush=True)
+            print('Listening...\n\n{"level": "info"}', flush=True)
             return text("half \ud83d")
         case "sample":
             parked["s1"] = id
