@@ -21,7 +21,8 @@ ENV = (
     "CLAUDE_PROJECT_DIR",
     "CLAUDE_CODE_SESSION_ATTENDED",
 )
-VERSION = os.fsencode(f"{os.path.realpath(__file__)} {os.stat(__file__).st_mtime_ns}")
+_SYSTEM = os.environ.get("LIBOS_SYSTEM_POLICY", "")  # a server without it would decide otherwise
+VERSION = os.fsencode(f"{os.path.realpath(__file__)} {os.stat(__file__).st_mtime_ns} {_SYSTEM}")
 
 
 def shortcut(words: list[str]) -> None:
@@ -105,7 +106,7 @@ def answer(home: "os.PathLike[str]", request: bytes) -> bytes:
     from libos.errors import LibosError
 
     if not request.startswith(VERSION + b"\0"):
-        return b"2`agentctl serve` is running another copy or version of libos. Restart it."
+        return b"2`agentctl serve` has another libos, or another LIBOS_SYSTEM_POLICY. Restart it."
     try:
         _, policy, *values, count, rest = request.split(b"\0", len(ENV) + 3)
         *folders, data = rest.split(b"\0", int(count))

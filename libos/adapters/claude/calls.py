@@ -21,7 +21,7 @@ from libos.kernel.attached import Attached
 from libos.kernel.kernel import Kernel
 from libos.kernel.lending import Loan
 from libos.kernel.matching import keys_of
-from libos.kernel.operator import who
+from libos.kernel.people import who
 from libos.kernel.recorded import Recorded
 from libos.kernel.state import State
 from libos.tools.results import show

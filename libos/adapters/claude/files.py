@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import islice
@@ -136,8 +136,17 @@ class Files:
         views = (hopeful, self) if self.authority.policy.historic else (self,)
         return [path for each in views for path in islice(each.hidden(top, op, op == "fs.read"), 1)]
 
-    def hidden(self, top: str, op: str = "fs.read", lax: bool = False) -> Iterator[str]:
-        """What is veiled beneath a folder. A link is judged by where it leads, and not entered."""
+    def hidden(
+        self,
+        top: str,
+        op: str = "fs.read",
+        lax: bool = False,
+        skips: Callable[[str], bool] | None = None,
+    ) -> Iterator[str]:
+        """What is veiled beneath a folder, and the folders that it `skips`.
+
+        A link is judged by where it leads, and not entered.
+        """
         folders, seen = [top], 0
         while folders:
             try:
@@ -152,7 +161,10 @@ class Files:
                 if self.veiled(real, os.path.isdir(real) if follow else entry.is_dir(), op, lax):
                     yield entry.path
                 elif entry.is_dir(follow_symlinks=False):
-                    folders.append(entry.path)
+                    if skips and skips(entry.path):
+                        yield entry.path
+                    else:
+                        folders.append(entry.path)
 
 
 def within(path: str, folder: str) -> bool:

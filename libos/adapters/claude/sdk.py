@@ -15,11 +15,15 @@ from libos.adapters.turns import Ledger, Turn, digest
 from libos.audit.values import freeze
 from libos.documents import unknown
 from libos.errors import BadInput
+from libos.kernel import lending
 from libos.kernel.history import EXTERNAL, IDEMPOTENT, LENT, READ
+from libos.kernel.lending import Loan
 
 if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions
 
+POLL_SECONDS = 0.1
+PAUSED_TURNS = 100
 log = logging.getLogger("libos")
 
 
@@ -75,15 +79,26 @@ class _Gate:
                 # Not the SDK's own "defer": among several calls, it is ignored and the tool runs.
                 why = reply["hookSpecificOutput"]["permissionDecisionReason"]
                 return decision("deny", why) | {"continue_": False, "stopReason": why}
-            await asyncio.sleep(limits.TICK_SECONDS)
+            while await asyncio.to_thread(self._still_waits, waiting):
+                await asyncio.sleep(POLL_SECONDS)
 
-    def _answer(self, event: Event) -> tuple[Reply, bool]:
+    def _still_waits(self, loan: Loan) -> bool:
+        """Without attaching, which would add records."""
+        kernel = self._sessions.kernel
+        if loan.request:
+            return bool(lending.look(kernel, loan.pid, loan.step).request)
+        return kernel.show(loan.pid).state == "paused"
+
+    def _answer(self, event: Event) -> tuple[Reply, Loan | None]:
         session, name = event["session_id"], event["hook_event_name"]
         with self._sessions._attach(*(core._named.get() or (session, None))) as proc:
             calls = _Calls(self._sessions.kernel, proc, self._site, event)
             calls.effects = self._effects
             if name == "UserPromptSubmit" and (calls.goal or session not in self._turns):
                 self._turns[session] = Ledger(proc).turn(digest(event["prompt"], None), False)
+                paused = [id for id, turn in [*self._turns.items()] if turn.paused]
+                for id in paused[:-PAUSED_TURNS]:  # no event says that a stopped run is over
+                    self._turns.pop(id, None)
             calls.turn = turn = self._turns.get(session)
             if name == "Stop" and turn and not self._turns.pop(session).paused:
                 turn.proc = proc
@@ -92,7 +107,7 @@ class _Gate:
             if turn and calls.waiting:
                 turn._pause(calls.waiting.key or "/", None)
                 turn.paused = not self._waits
-            return reply, bool(calls.waiting)
+            return reply, calls.waiting
 
 
 def _failed(event: Event, why: str) -> Reply:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from libos.adapters.claude.files import GUARD, Files, Use
@@ -13,6 +14,7 @@ from libos.capabilities import commands
 from libos.capabilities.action import Action
 from libos.errors import Denied, InvalidCall
 from libos.kernel.history import EXTERNAL, READ
+from libos.memory.ignores import Ignores
 
 HIDDEN_PATHS = 1_000  # that one Grep can be told to leave out
 OPS = ("fs.read", "fs.write", "exec", "net", "tool")
@@ -89,7 +91,14 @@ def _search(files: Files, use: Use, name: str, given: Input) -> None:
     if others:
         raise Denied(f"{path} could be either of two folders. Name it without `..`.", [GUARD])
     use.folder = os.path.isdir(top)
-    if name == "Grep" and (hidden := [*files.hidden(top)]):
+    ignores = Ignores(Path(top))
+
+    def is_ignored(folder: str) -> bool:
+        """Grep passes over `node_modules` anyway. Deep ones are small, and too many to list."""
+        path = os.path.relpath(folder, top)
+        return path.count("/") < 3 and ignores.match(path, True)
+
+    if name == "Grep" and (hidden := [*files.hidden(top, skips=is_ignored)]):
         if len(hidden) > HIDDEN_PATHS:
             raise Denied(f"The policy hides too much of {path}. Search a part of it.", [GUARD])
         # Spaces and commas would end a pattern. Of those that match a path, the last decides.
@@ -133,7 +142,8 @@ def outcome(op: str, event: Input) -> tuple[Any, str | None]:
         if op == "exec" and (ended := re.match(r"Exit code (\d+)\n?", error)):
             return {"exit_code": int(ended[1]), "stdout": error[ended.end() :], "stderr": ""}, None
         return None, error
-    match op, response := event.get("tool_response"):
+    response: Any = event.get("tool_response")
+    match op, response:
         case "exec", {"stdout": out, "stderr": err}:
             # Claude Code takes some statuses for a success, such as grep's 1, and gives no number.
             doubts = ("interrupted", "backgroundTaskId", "returnCodeInterpretation", "exitMeaning")

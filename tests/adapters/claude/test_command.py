@@ -78,6 +78,9 @@ def test_every_failure_blocks(session, home):
         assert blocked(run(session, ls(session), "--polcy", "x"), "--polcy")
         older = after("libos.cli.hook.VERSION = b'older'")
         assert blocked(run(session, ls(session), program=older), "Restart it")
+        session.env["LIBOS_SYSTEM_POLICY"] = session.policy
+        assert blocked(run(session, ls(session)), "LIBOS_SYSTEM_POLICY")
+        del session.env["LIBOS_SYSTEM_POLICY"]
         (session.project / "policy.yaml").write_text("default: maybe")
         assert blocked(run(session, ls(session)), "policy.yaml:1")
         call = {"tool_name": "Glob", "tool_input": {}, "tool_use_id": "t"}

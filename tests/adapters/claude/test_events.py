@@ -130,6 +130,15 @@ def test_a_folder_can_be_searched_if_some_of_it_may_be_read(session):
     assert session.before("Grep", pattern="a", glob="{a") == "deny"
 
 
+def test_a_search_leaves_out_ignored_folders_and_refuses_too_many_files(session, monkeypatch):
+    monkeypatch.setattr("libos.adapters.claude.files.SEARCHED_ENTRIES", 30)
+    for n in range(30):
+        (session.project / f"node_modules/{n}").mkdir(parents=True)
+    assert session.before("Grep", pattern="a") == "deny"
+    (session.project / ".gitignore").write_text("node_modules/")
+    assert "!/node_modules" in session.send("PreToolUse", **session.call)["updatedInput"]["glob"]
+
+
 def test_results_are_recorded_for_rules_to_read(session):
     session.bash("make")
     session.after(RAN)

@@ -154,7 +154,8 @@ def test_a_policy_that_breaks_in_mid_run_stops_the_tools(claude, project):
     claude.model.script[:] = [breaking, "Done."]
     command = [*claude.command, "-p", "Go.", *TOOLS]
     subprocess.run(command, cwd=project, env=claude.env, input="", capture_output=True)
-    assert claude.model.requests and not (project / "ran").exists()
+    [transcript] = Path(claude.env["CLAUDE_CONFIG_DIR"]).glob("projects/*/*.jsonl")
+    assert "The libos hook failed" in transcript.read_text() and not (project / "ran").exists()
 
 
 def test_the_page_as_written_and_with_no_server(bare, project, kernel):
