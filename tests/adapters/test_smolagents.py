@@ -175,6 +175,19 @@ def test_a_spent_budget_ends_the_run(make, model, pay, paid):
     assert paid == [("ann", 5)] * 2
 
 
+def test_a_final_answer_of_ones_own_is_gated(make, smolagents, model, governing):
+    from libos.adapters.smolagents import SandboxExecutor
+
+    class Loud(smolagents.FinalAnswerTool):
+        def forward(self, answer):
+            return answer.upper()
+
+    model.script += code("final_answer('done')")
+    assert make(Loud(), executor=SandboxExecutor(timeout=120)).run("Go.") == "DONE"
+    _, step, answer, _ = governing.log(governing.ps()[0].pid)
+    assert (step.args["timeout"], answer.op, answer.target) == (120, "tool", "final_answer")
+
+
 def test_an_image_passes_from_tool_to_tool(make, smolagents, model):
     from PIL import Image
 

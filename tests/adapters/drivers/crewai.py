@@ -32,10 +32,22 @@ def python():
     return str(path)
 
 
+def away_from_home():
+    """Importing CrewAI writes to the home folder, and reads a login there."""
+    (home := ROOT / ".venv-crewai" / "home").mkdir(exist_ok=True)
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    return {"HOME": str(home), "XDG_DATA_HOME": str(home), "XDG_CACHE_HOME": cache}
+
+
 def load():
+    os.environ.update(away_from_home())
+    import crewai
+    import genai_prices.data  # noqa: F401
     import openai.resources.chat  # noqa: F401
 
     import libos.adapters.crewai  # noqa: F401
+
+    crewai.LLM("gpt-4o", api_key="unused")  # which imports much more
 
 
 def run(job):
