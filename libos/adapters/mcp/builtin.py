@@ -45,7 +45,7 @@ class Builtin(Link):
                 result = {}
             case method:
                 return wire.Fault(wire.NO_METHOD, f"There is no method {method}.").reply()
-        return {"jsonrpc": "2.0", "result": wire.complete(message, result)}
+        return wire.success(wire.complete(message, result))
 
     async def _call(self, name: str, args: Json) -> Json:
         """A command whose changes wait for approval has run, and its key keeps that to once."""

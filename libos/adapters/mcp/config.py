@@ -26,7 +26,10 @@ FRONTING = "LIBOS_MCP_FRONTING"  # the file of the gateway that started this OS 
 TOKEN = "LIBOS_MCP_TOKEN"
 REFERENCE = re.compile(r"\b(server-filesystem|mcp[-_]server[-_](git|fetch))\b")
 KINDS = ("read", "write", "edit", "list", "url")
-_INHERITED = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "USER")
+_INHERITED = re.compile(
+    "HOME|LANG|LOGNAME|PATH|SHELL|TERM|TMPDIR|USER|(?i:(HTTPS?|NO)_PROXY)"
+    "|SSL_CERT_(FILE|DIR)|NODE_EXTRA_CA_CERTS|REQUESTS_CA_BUNDLE"
+)
 _LAUNCHERS = re.compile(r"(npx|bunx?|pnpm|dlx|uvx?|pipx|docker|run|node|deno|python[\d.]*|-.*)")
 # Other clients' keys that take nothing away from a server, and so are safe to pass over.
 _FOREIGN = "type transport transportType description autoApprove alwaysAllow timeout trust name"
@@ -146,7 +149,7 @@ def read(file: str | Path, live: bool = True) -> Config:
     given, config.servers = config.servers, {}
     for name, server in given.items():
         server.cwd = _beside(path, server.cwd)
-        inherited = {each: os.environ[each] for each in _INHERITED if each in os.environ}
+        inherited = {k: v for k, v in os.environ.items() if _INHERITED.fullmatch(k)}
         if not server.sandbox:
             server.env = inherited | server.env | {FRONTING: os.path.realpath(path)}
         if why := _problem(server, live):

@@ -13,7 +13,8 @@ from pathlib import Path
 from libos.adapters.mcp import wire
 from libos.adapters.mcp.calls import Guard
 from libos.adapters.mcp.config import TOKEN, Config
-from libos.adapters.mcp.session import Request, Session
+from libos.adapters.mcp.judged import Request
+from libos.adapters.mcp.session import Session
 from libos.errors import BadInput
 from libos.kernel.kernel import Kernel
 

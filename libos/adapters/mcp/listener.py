@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 from libos.adapters.mcp import headers, wire
 from libos.adapters.mcp.calls import Guard
 from libos.adapters.mcp.headers import PROTOCOL, SESSION
-from libos.adapters.mcp.session import Request, Session
+from libos.adapters.mcp.judged import Request
+from libos.adapters.mcp.session import Session
 from libos.adapters.mcp.wire import INVALID, Fault, Json, part
 from libos.errors import BadInput
 

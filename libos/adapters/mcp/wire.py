@@ -117,6 +117,10 @@ def is_stateless(message: Json) -> bool:
     return VERSION in part(message, "params", "_meta") and message["method"] != "initialize"
 
 
+def success(result: Json) -> Json:
+    return {"jsonrpc": "2.0", "result": result}
+
+
 def complete(request: Json, result: Json) -> Json:
     """A result of our own, in the request's revision."""
     return {**result, "resultType": "complete"} if is_stateless(request) else result

@@ -110,8 +110,9 @@ def test_an_approval_is_honoured_once_whenever_it_comes(tmp_path, server):
         assert agentctl("approve", request.id).returncode == 0
         assert text(client.wait(id)) == "{}"
 
-        id = client.start("tools/call", name="pay", arguments={})  # a client that gives up
-        request = until(requests)[0]
+        id = client.start("tools/call", name="pay", _meta={"progressToken": 2})
+        client.wait("notifications/progress")  # and then the client gives up
+        (request,) = requests()
         client.send(method="notifications/cancelled", params={"requestId": id})
         client.ask("ping")
         approve(request.id)
@@ -302,7 +303,7 @@ def test_a_server_that_breaks_gets_an_error_and_a_new_start(tmp_path, server):
         assert agentctl("resolve", requests()[0].id, "--done").returncode == 0
         assert text(client.call("die")) == "Done."
     assert server.calls().count("die") == 1
-    assert len(server.heard("initialize")) == len(server.heard("notifications/initialized")) == 5
+    assert len(server.heard("initialize")) == len(server.heard("notifications/initialized")) == 6
 
 
 def test_only_the_operator_says_that_a_tool_only_reads(tmp_path, server):
@@ -364,3 +365,30 @@ def test_the_store_stays_out_of_reach_when_the_policy_changes(tmp_path, server, 
         assert "own store" in text(client.call("echo", file="work/store/key"))
         for path in ("other/policy.yaml", "other/.ssh/key", "mcp.json", "/proc/self/cwd/work/a"):
             assert "Denied" in text(client.call("echo", file=path))
+
+
+def test_a_call_that_outlives_its_gateway_is_not_made_again(tmp_path, server):
+    words = ("--session", "work", "--wait", "0", "--", *server.words)
+    for ended, end in enumerate(("kill", "terminate")):
+        with gateway(tmp_path, *words) as client:
+            client.start("tools/call", name="slow", arguments={"n": ended})
+            until(lambda ended=ended: len(server.calls()) > ended)
+            getattr(client.process, end)()
+    with gateway(tmp_path, *words) as client:
+        assert all("waits for a person" in text(client.call("slow", n=n)) for n in (0, 1))
+    assert server.calls() == ["slow", "slow"]
+
+
+def test_labels_follow_what_came_through_a_server(tmp_path, server):
+    rules = {
+        "default": "permit",
+        "labels": {"untrusted": [{"op": "tool", "target": "resources:read"}]},
+        "rules": [
+            {"id": "h", "effect": "deny", "op": "tool", "target": "pay", "labelled": "untrusted"}
+        ],
+    }
+    (tmp_path / "policy.yaml").write_text(json.dumps(rules))
+    with gateway(tmp_path, "--policy", "policy.yaml", "--", *server.words) as client:
+        assert "pay" in client.tools() and text(client.call("pay")) == "{}"
+        client.ask("resources/read", uri="a://notes")
+        assert "Rule h denies" in text(client.call("pay"))

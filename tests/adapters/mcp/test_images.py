@@ -138,3 +138,14 @@ def test_a_command_whose_changes_wait_runs_once(tmp_path):
         assert text(client.call("run_command", command="echo 1 >> n")) == "Exit status 0."
         assert text(client.call("read_file", path="n")) == "1\n"
     assert [step.op for step in steps()].count("exec") == 1
+
+
+@needs_bubblewrap
+def test_a_server_on_the_command_line_can_run_in_the_sandbox(tmp_path, monkeypatch):
+    monkeypatch.setenv("NOT_FOR_SERVERS", "1")
+    server = Scripted(tmp_path / "a")
+    words = ["python3", shutil.copy(server.words[2], tmp_path), server.folder]
+    with gateway(tmp_path, "--sandbox", "--", *words) as client:
+        assert text(client.call("env", name="NOT_FOR_SERVERS")) == "unset"
+    assert server.calls() == []  # its notes are on its branch
+    assert "NOT_FOR_SERVERS" in agentctl("diff", "python3").stdout
