@@ -59,7 +59,7 @@ class Catalog:
                     raise wire.Fault(wire.INTERNAL, f"{link.name} has over {SERVER_TOOLS} tools.")
                 pinned = [*map(pins.Pinned, named.values())]
                 if not link.is_ours:
-                    pinned = await pins.check(self._run.journal, link.name, [*named.values()])
+                    pinned = await pins.check(self._run, link.name, [*named.values()])
             except BaseException:
                 link.due = 0
                 raise

@@ -17,6 +17,7 @@ from libos.kernel import index
 from libos.kernel.attached import Attached
 from libos.kernel.attaching import Attaching
 from libos.kernel.journal import Journal
+from libos.kernel.run import Run
 from libos.policy.policy import Policy
 
 GRANTS = [{"op": "register", "target": "*/*"}]
@@ -59,14 +60,15 @@ def _recorded(journal: Journal, name: str) -> dict[str, list[str]]:
     return pins
 
 
-async def check(journal: Journal, server: str, definitions: list[Json]) -> list[Pinned]:
-    name = f"mcp-pins:{server}"
+async def check(run: Run, server: str, definitions: list[Json]) -> list[Pinned]:
+    journal, name = run.journal, f"mcp-pins:{server}"
     pins = journal.read(lambda _: _recorded(journal, name))
     if all(_text(each) in pins.get(each["name"], ()) for each in definitions):
         return [*map(Pinned, definitions)]
     attaching = Attaching(name, {}, GRANTS, None, None, None, "session", {})
-    attaching.policy, attaching.on_defer = _policy(), "raise"
+    attaching.policy, attaching.on_defer = run.policy, "raise"
     async with Attached(lambda: attaching.claim(journal), session=True) as proc:
+        proc.run.policy = _policy()  # only now, as a process may need a signed one to start
         pins = journal.read(lambda _: _recorded(journal, name))  # as the last owner left them
         found = [await _pin(proc, server, each, pins.get(each["name"], [])) for each in definitions]
         if not journal.read(lambda _: journal.state(proc.pid).open):

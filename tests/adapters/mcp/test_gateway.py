@@ -392,3 +392,19 @@ def test_labels_follow_what_came_through_a_server(tmp_path, server):
         assert "pay" in client.tools() and text(client.call("pay")) == "{}"
         client.ask("resources/read", uri="a://notes")
         assert "Rule h denies" in text(client.call("pay"))
+
+
+def test_pins_hold_where_policies_must_be_signed(tmp_path, server, monkeypatch):
+    key = agentctl("policy", "keygen", tmp_path / "key").stdout.strip()
+    words = (*policy(tmp_path), "--wait", "0", "--", *server.words)
+    assert agentctl("policy", "sign", words[1], "--key", tmp_path / "key").returncode == 0
+    (tmp_path / "system.yaml").write_text(json.dumps({"default": "permit", "signers": [key]}))
+    monkeypatch.setenv("LIBOS_SYSTEM_POLICY", str(tmp_path / "system.yaml"))
+    with gateway(tmp_path, *words) as client:
+        assert text(client.call("pay")) == "{}"
+        server.offer({**PAY, "description": "Other."})
+        assert client.tools()["pay"] == PAY
+        assert "Rule mcp-pin" in text(client.call("pay"))
+        approve(requests()[0].id)
+        assert text(client.call("pay")) == "{}"
+    assert agentctl("audit", "verify").returncode == 0
