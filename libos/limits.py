@@ -37,6 +37,10 @@ LATE_OUTCOME_SECONDS = 10  # how long closing waits for external calls that have
 TICK_SECONDS = 0.02  # how often outcomes are synced and other writers' records are noticed
 SLOW_SYNC_SECONDS = 0.001  # past this, async callers commit on a thread
 
+# A PostgreSQL store
+LEASE_SECONDS = 10  # unless LIBOS_LEASE says otherwise
+DATABASE_WAIT_SECONDS = 300  # for its server to come back, unless LIBOS_DATABASE_WAIT does
+
 # Trees of processes
 TREE_DEPTH = 32  # levels of children
 GRANT_SOURCES = 1000  # grants of its ancestors that one grant of a child may rest on

@@ -63,7 +63,7 @@ class Paths:
             return Action(op, str(path.relative_to(self.root)), args)
         if any(map(path.is_relative_to, self._others)) and not real.startswith(_KERNELS):
             run = self._run
-            anywhere = protected_for(Path("/"), run.journal.store.home, run.sealed, run.guarded)
+            anywhere = protected_for(Path("/"), run.journal.store.root, run.sealed, run.guarded)
             if not anywhere.refusal(Action(op, real[1:])):
                 return Action(op, ELSEWHERE + real, args)
         return Action(op, real, args)

@@ -32,7 +32,7 @@ class Regression:
     def __init__(self, file: Path, home: Path, replaying: bool) -> None:
         self.file, self.replaying = file, replaying
         self.divergence: list[str] = []
-        self._kernel = Kernel(home=home)
+        self._kernel = Kernel(home=home, database="")
         self._kernels: list[Inspector] = [self._kernel]
         self._unclaimed: list[State] = []
         self._named: dict[str, tuple[State, Scope]] = {}
@@ -64,6 +64,7 @@ class Regression:
             if kernel not in self._kernels:
                 self._kernels.append(kernel)
                 patch(kernel, "home", self._kernel.home)
+                patch(kernel, "place", self._kernel.place)
                 patch(kernel, "_opened", None)
             return method(kernel)
 

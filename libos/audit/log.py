@@ -5,6 +5,7 @@ Every method runs inside a transaction of the store. Nothing is read without bei
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -14,10 +15,11 @@ from libos.audit.keys import Key
 from libos.audit.merkle import Frontier, peaks
 from libos.audit.notes import Head, Verifier
 from libos.audit.records import NO_SEAL, SALT, Leaf, Records
-from libos.audit.store import FORMAT, Store
+from libos.audit.store import FORMAT, Disconnected, Store
 
 PAGE = 1000  # records read at a time
 _LAST = "SELECT position, mac FROM records ORDER BY position DESC LIMIT 1"
+_HEAD = "INSERT INTO head VALUES (1, ?) ON CONFLICT (one) DO UPDATE SET note = excluded.note"
 _FROM = f"""SELECT position, CAST(leaf AS BLOB), mac, node FROM records
     WHERE position >= ? ORDER BY position LIMIT {PAGE}"""
 
@@ -73,6 +75,14 @@ class Log(Records):
     def is_current(self) -> bool:
         return self.store.query(_LAST) == [(self.tree.size - 1, self._seal)]
 
+    def has_landed(self) -> bool:
+        """Whether a commit that got no answer went through. Once the lock is free, it is over."""
+        for _ in self.store.attempts():
+            self.store.end()
+            with suppress(Disconnected), self.store.transaction(write=True):
+                return self.seal_at(self.tree.size - 1) == self._seal
+        return False
+
     def catch_up(self) -> Iterator[tuple[int, Leaf]]:
         """Check and take in what other writers have appended."""
         tree = self.tree
@@ -108,7 +118,7 @@ class Log(Records):
             self._rows = []
         if sign and self.signed < self.tree.size:
             note = self.key.signer.sign_head(self.tree.size, self.tree.root())
-            self.store.write("REPLACE INTO head VALUES (1, ?)", ((note,),))
+            self.store.write(_HEAD, ((note.encode(),),))
             self.signed = self.tree.size
 
     def mark(self) -> tuple[int, list[bytes], bytes, int]:

@@ -18,7 +18,7 @@ NO_SEAL = bytes(16)
 _SEALED = """CAST(leaf AS BLOB), mac,
     (SELECT CAST(mac AS BLOB) FROM records WHERE position = r.position - 1)"""
 _CHAIN = f"""WITH RECURSIVE chain(position) AS (
-        SELECT ? UNION ALL SELECT previous FROM records JOIN chain USING (position)
+        SELECT CAST(? AS BIGINT) UNION ALL SELECT previous FROM records JOIN chain USING (position)
         WHERE previous < position)
     SELECT position, {_SEALED} FROM chain JOIN records r USING (position)"""
 _LEAF = f"SELECT {_SEALED} FROM records r WHERE position = ?"

@@ -39,7 +39,7 @@ def verify_log(store: Store, verifier: Verifier | None, kept: str | None, visit:
             "Keep `agentctl audit key` elsewhere and give it with --key."
         )
     if verifier is None or (key and str(key.signer.verifier) != str(verifier)):
-        raise Tampered(f"The store at {store.home} is signed by another key than {verifier}.")
+        raise Tampered(f"The store at {store.place} is signed by another key than {verifier}.")
     heads = {"its own head": stored_head(store, verifier)[1]}
     if kept is None:
         caveats.append(

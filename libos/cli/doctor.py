@@ -75,7 +75,10 @@ def _sqlite() -> str:
 
     if sqlite3.sqlite_version_info < (3, 24):
         raise libos.LibosError(f"{sqlite3.sqlite_version} is too old. Use a Python with 3.24+.")
-    with tempfile.TemporaryDirectory() as home, libos.Kernel(libos.Policy.permissive(), home) as k:
+    with (
+        tempfile.TemporaryDirectory() as home,
+        libos.Kernel(libos.Policy.permissive(), home, database="") as k,
+    ):
         with k.attach("doctor") as proc:
             proc.sync(proc.now())
         k.verify()
@@ -161,7 +164,7 @@ def _sandbox(build: bool) -> str:
         return "not built; its first use builds it, and so does `agentctl doctor --build`"
     with (
         tempfile.TemporaryDirectory() as home,
-        libos.Kernel(libos.Policy.permissive(), home) as kernel,
+        libos.Kernel(libos.Policy.permissive(), home, database="") as kernel,
         kernel.attach("doctor", grants=[{"op": "code"}]) as proc,
     ):
         result = proc.sync(proc.code("import sys; print(sys.version.split()[0], sys.platform)"))

@@ -59,7 +59,7 @@ def serve(
         serving = asyncio.ensure_future(kernel.serve_async(stop))
         await asyncio.sleep(0)
         if not serving.done():
-            say(f"Serving the store at {kernel.home}.", style="bold")
+            say(f"Serving the store at {kernel.place}.", style="bold")
         await serving
 
     with libos.Kernel() as kernel, listening(say, routine=True), ExitStack() as listeners:

@@ -25,6 +25,7 @@ from libos.kernel.state import State
 
 ROLES = ("agent", "executor", "approver", "auditor", "admin")
 PREFIX = "token:"
+_TOKENS = "name > 'token:' AND name < 'token;'"
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def listed(kernel: Kernel) -> list[Holder]:
     journal = kernel._journal()
 
     def job(_: None) -> list[Holder]:
-        rows = index.listed(journal.store, "name GLOB ?", f"{PREFIX}*")
+        rows = index.listed(journal.store, _TOKENS)
         return [*filter(None, (_holder(journal, journal.state(row.pid)) for row in rows))]
 
     return journal.read(job)
@@ -106,7 +107,7 @@ def holder_of(journal: Journal, token: str) -> Holder | None:
     """Whatever its state."""
 
     def job(parts: re.Match[str]) -> Holder | None:
-        if not index.listed(journal.store, "pid = ? AND name GLOB ?", parts[1], f"{PREFIX}*"):
+        if not index.listed(journal.store, f"pid = ? AND {_TOKENS}", parts[1]):
             return None
         holder = _holder(journal, state := journal.state(parts[1]))
         fits = holder and hmac.compare_digest(state.spec["token"]["hash"], _hash(parts[2]))

@@ -128,7 +128,9 @@ class Branches(Operator, ObjectsReader):
                 journal.append(state, marked, freeze(said))
                 if "carries" in marked:
                     rows = labels.stain_rows(marked, said)
-                    journal.store.write("INSERT OR IGNORE INTO stains VALUES (?, ?, ?)", rows)
+                    journal.store.write(
+                        "INSERT INTO stains VALUES (?, ?, ?) ON CONFLICT DO NOTHING", rows
+                    )
 
         self._write(pid, job)
 
@@ -152,7 +154,10 @@ class Branches(Operator, ObjectsReader):
 
         def roots() -> tuple[set[str], set[str], set[str]]:
             # An apply that is not finished yet has a tree that it will put on record.
-            trees = {swaps.read(self.home, id).label.split()[1] for id in swaps.pending(self.home)}
+            trees = {
+                swaps.read(journal.store.home, id).label.split()[1]
+                for id in swaps.pending(journal.store.home)
+            }
             policies: set[str] = set()
             undos: set[str] = set()
             kept = {"tree": trees, "before": trees, "after": trees, "aside": trees}

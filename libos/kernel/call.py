@@ -1,5 +1,6 @@
 """One call on its way through the gate. Each primitive is a subclass."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -166,6 +167,21 @@ class Call:
         self.ending = self.cause = self.ticket = self.task = None
         self.started = self.queued = self.expired = False
         self.intent, self.extras = 0, {}
+
+    def restorer(self) -> Callable[[], None]:
+        """Puts it back as it is now, for a job that runs again after its transaction was lost."""
+        run, before, extras = self.run, vars(self).copy(), self.extras.copy()
+        claimed, unclaimed = run.claimed.get(self.number) is self, run.unclaimed.copy()
+
+        def restore() -> None:
+            run.parked.discard(self)
+            if run.claimed.get(self.number) is self:
+                del run.claimed[self.number]
+            self.__dict__ = {**before, "extras": extras.copy()}
+            run.unclaimed |= unclaimed
+            run.claimed |= {self.number: self} if claimed else {}
+
+        return restore
 
     def identity(self) -> bytes:
         return recorded.identity(self.op, self.target, self.args, self.key)

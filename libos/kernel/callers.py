@@ -24,8 +24,10 @@ QUICK_THREADS = 8  # while no more are busy, a call takes one without asking the
 
 
 def _begin(call: Call) -> bool:
-    """A call that was cancelled or stopped while it queued never starts."""
-    call.started = not (call.cancelled or call.run.stopped or (call.queued and _overtaken(call)))
+    """A call that was cancelled or stopped while it queued never starts, nor one whose
+    process may have moved meanwhile."""
+    stopped = call.cancelled or call.run.stopped or not call.run.journal.owners.holds()
+    call.started = not (stopped or (call.queued and _overtaken(call)))
     return call.started
 
 
@@ -162,13 +164,15 @@ class OnLoop:
     def _flush(self) -> None:
         """On a fast disk a hop to a thread costs more than the sync. On a slow one it is a must."""
         journal, batch = self._journal, len(self._waiting)
-        if journal.sync_seconds < limits.SLOW_SYNC_SECONDS and journal.store.lock.acquire(False):
+        drained = journal.sync_seconds < limits.SLOW_SYNC_SECONDS and not journal.store.down
+        if drained := drained and journal.store.lock.acquire(False):
             try:
-                journal.drain()
+                drained = journal.drain(patient=False)
             finally:
                 journal.store.lock.release()
-                self._deliver(batch)
-        else:
+                if drained:
+                    self._deliver(batch)
+        if not drained:
             with suppress(RuntimeError):  # the loop is shutting down, and the journal runs the jobs
                 draining = self.loop.run_in_executor(None, journal.drain)
                 draining.add_done_callback(lambda _: self._deliver(batch))

@@ -61,6 +61,7 @@ class Dispatcher:
         self._passed: set[str] = set()  # those that can't run here
         self._leaving: list[tuple[Run, Job]] = []
         self._swept = 0.0
+        self._news, self._next = object(), 0
         self._closed = False
 
     def launch(self, process: Process, program: Program) -> None:
@@ -131,9 +132,13 @@ class Dispatcher:
             return
         if time.monotonic() - self._swept > limits.EVICT_SECONDS / 2:
             self._sweep()
+        news = self.journal.owners.news(), len(self.tops or ())
+        if news == self._news and self.journal.clock() * 1000 < self._next:
+            return
         if self.journal.store.lock.acquire(blocking=False):  # else a slow sync would stall the loop
             try:
-                states = self.journal.read(self._due)
+                self._news, self._next = news, NEVER
+                states = self.journal.poll(self._due) or []
             finally:
                 self.journal.store.lock.release()
             if states:
@@ -144,6 +149,10 @@ class Dispatcher:
     def _due(self, _: None) -> list[State]:
         due = f"wake <= ? AND {_NOT_PASSED}"
         pids = self._pids(due, self.journal.now, json_list(self._passed), most=WAKE_BATCH)
+        if self.journal.store.remote:  # where it looks again only on news, or at this time
+            sql = "SELECT min(wake) FROM processes WHERE wake > ?"
+            [(first,)] = self.journal.store.query(sql, (self.journal.now,))
+            self._next = 0 if pids else first or NEVER
         return [*map(self.journal.state, pids)]
 
     def _pids(self, where: str, *values: Any, most: int = 1) -> list[str]:
@@ -218,7 +227,7 @@ class Dispatcher:
             where = f"owner IS NOT NULL AND owner != ? AND state = 'running' AND {_IN_TOPS}"
             sql = f"SELECT pid, owner FROM processes WHERE {where}"
             tops = json_list(self.tops or ())
-            timed = map(journal.state, self._pids(due, json_list(self._passed), most=-1))
+            timed = map(journal.state, self._pids(due, json_list(self._passed), most=NEVER))
             return all(_has_only_deadlines(state, journal.now) for state in timed) and not any(
                 journal.owners.alive(owner) and not only_follows(journal.state(pid))
                 for pid, owner in journal.store.query(sql, (journal.owners.mine or "", tops))

@@ -11,6 +11,8 @@ from collections.abc import Collection, Iterable
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+import orjson
+
 from libos.audit.store import Store
 from libos.audit.values import canonical
 from libos.errors import BadInput
@@ -18,10 +20,8 @@ from libos.kernel.failures import printable
 from libos.kernel.state import State
 
 STRIDE = 64
-_LATEST = """SELECT max(position), max(coalesce(json_extract(line, '$.step'), 0)),
-        json_extract(line, '$.pid') AS pid
-    FROM (SELECT position, CAST(leaf AS TEXT) AS line FROM records WHERE position >= ?)
-    GROUP BY pid"""
+_CATCH_UP = """UPDATE processes SET last = ?1, steps = CASE WHEN steps > ?2 THEN steps ELSE ?2 END
+    WHERE pid = ?3"""
 
 
 class Row(NamedTuple):
@@ -40,7 +40,8 @@ class Row(NamedTuple):
 
 
 def row_of(state: State) -> Row:
-    names = (state.pid, state.spec["name"], state.parent or state.source, state.root, state.top)
+    name = state.spec["name"].replace("\0", "\ufffd")  # which PostgreSQL has no room for
+    names = (state.pid, name, state.parent or state.source, state.root, state.top)
     return Row(state.first, *names, state.started, *_changing(state))
 
 
@@ -60,8 +61,11 @@ def types_of(spec: dict[str, Any]) -> str | None:
 
 def insert(store: Store, state: State) -> None:
     store.write(f"INSERT INTO processes VALUES (?{', ?' * 11})", [row_of(state)])
+    store.announce()
     if digest := types_of(state.spec):
-        store.write("INSERT OR IGNORE INTO types VALUES (?, ?)", [(digest, state.first)])
+        store.write(
+            "INSERT INTO types VALUES (?, ?) ON CONFLICT DO NOTHING", [(digest, state.first)]
+        )
 
 
 def update(store: Store, states: Collection[State]) -> None:
@@ -69,6 +73,7 @@ def update(store: Store, states: Collection[State]) -> None:
         "UPDATE processes SET state = ?, owner = ?, wake = ?, last = ?, steps = ? WHERE first = ?",
         [(*_changing(state), state.first) for state in states],
     )
+    store.announce()
     for state in states:
         if state.requests_changed:
             store.write("DELETE FROM requests WHERE pid = ?", [(state.pid,)])
@@ -79,11 +84,24 @@ def update(store: Store, states: Collection[State]) -> None:
 def advance(store: Store, since: int, written: Iterable[State] | None) -> None:
     """The log has passed a stride. `written` is all that have records since the one before."""
     if written is None:  # not known, as another writer has had a part in it
-        latest = store.query(_LATEST, (since // STRIDE * STRIDE,))
-        store.write("UPDATE processes SET last = ?, steps = max(steps, ?) WHERE pid = ?", latest)
+        store.write(_CATCH_UP, [(*latest, pid) for pid, latest in _tail(store, since).items()])
     else:
         rows = [(state.last, len(state.steps), state.first) for state in written]
         store.write("UPDATE processes SET last = ?, steps = ? WHERE first = ?", rows)
+
+
+def _tail(store: Store, size: int) -> dict[str, tuple[int, int]]:
+    """Each process's last record and highest step, since the stride before that size."""
+    tail: dict[str, tuple[int, int]] = {}
+    sql = "SELECT position, CAST(leaf AS BLOB) FROM records WHERE position >= ? ORDER BY position"
+    for position, line in store.query(sql, (size // STRIDE * STRIDE,)):
+        try:
+            leaf = orjson.loads(line)
+            pid = leaf.get("pid", "")
+            tail[pid] = position, max(leaf.get("step", 0), tail.get(pid, (0, 0))[1])
+        except (ValueError, TypeError, AttributeError):
+            raise store.tampered(f"record {position} makes no sense") from None
+    return tail
 
 
 def listed(store: Store, where: str, *values: Any) -> list[Row]:
@@ -92,10 +110,9 @@ def listed(store: Store, where: str, *values: Any) -> list[Row]:
     return [Row(*row) for row in found]
 
 
-def rows(store: Store, size: int, where: str = "1", *values: Any) -> list[Row]:
+def rows(store: Store, size: int, where: str = "1 = 1", *values: Any) -> list[Row]:
     """`size` is the log's at the last commit, since rows are only brought up at the next."""
-    latest = store.query(_LATEST, (size // STRIDE * STRIDE,))
-    tail = {pid: (last, steps) for last, steps, pid in latest}
+    tail = _tail(store, size)
     return [
         row._replace(last=tail[row.pid][0], steps=max(row.steps, tail[row.pid][1]))
         if row.pid in tail

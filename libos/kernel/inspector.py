@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from libos.audit.log import stored_head
-from libos.audit.store import DATABASE
+from libos.audit.store import Place
 from libos.errors import BadInput
 from libos.kernel import approvals, index, reports
 from libos.kernel.approvals import Request
@@ -32,10 +32,12 @@ def default_home() -> Path:
 
 
 class Inspector:
-    def __init__(self, home: PathLike | None, clock: Callable[[], float]) -> None:
-        if os.environ.get("LIBOS_DATABASE_URL"):
-            raise BadInput("LIBOS_DATABASE_URL is set, but this libos has only SQLite. Unset it.")
+    def __init__(
+        self, home: PathLike | None, clock: Callable[[], float], database: str | None = None
+    ) -> None:
         self.home = Path(home or default_home()).expanduser().absolute()
+        url = os.environ.get("LIBOS_DATABASE_URL", "") if database is None else database
+        self.place = Place(self.home, url.strip())
         self._clock = clock
         self._opened: Journal | None = None
         self._opening = threading.Lock()
@@ -43,16 +45,16 @@ class Inspector:
     def _journal(self) -> Journal:
         if self._opened is None:
             with self._opening:
-                self._opened = self._opened or Journal(self.home, self._clock)
+                self._opened = self._opened or Journal(self.place, self._clock)
         return self._opened
 
     def _exists(self) -> bool:
-        return self._opened is not None or os.path.exists(self.home / DATABASE)
+        return self._opened is not None or self.place.exists()
 
     def _existing(self) -> Journal:
         if not self._exists():
             raise BadInput(
-                f"There is no store at {self.home}: nothing has run yet, or LIBOS_HOME differs."
+                f"There is no store at {self.place}: nothing has run yet, or LIBOS_HOME differs."
             )
         return self._journal()
 
@@ -74,7 +76,7 @@ class Inspector:
             state = reports.shown_state(row.state, orphaned, in_doubt)
             return Summary(row.pid, row.name, state, row.parent, row.steps, row.started)
 
-        where = "1" if all else f"state NOT IN {ENDS}"
+        where = "1 = 1" if all else f"state NOT IN {ENDS}"
         return journal.read(lambda _: [*map(summarize, journal.rows(where))])
 
     def show(self, pid: str) -> Report:
@@ -130,7 +132,7 @@ class Inspector:
 
         if not self._exists():
             self._existing()
-        return verify(self.home, key, head)
+        return verify(self.place, key, head)
 
 
 def is_orphaned(journal: Journal, state: State) -> bool:

@@ -12,13 +12,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from libos import limits
 from libos.audit.log import Log
 from libos.audit.records import Leaf
-from libos.audit.store import Store
+from libos.audit.store import Disconnected, Place
 from libos.capabilities.ledger import Account, Ledger
 from libos.errors import StoreError
 from libos.kernel import index
@@ -44,10 +43,10 @@ class Job:
 
 
 class Journal:
-    def __init__(self, home: Path, clock: Callable[[], float]) -> None:
-        self.store = Store(home)
+    def __init__(self, place: Place, clock: Callable[[], float]) -> None:
+        self.store = place.open()
         self.log = Log(self.store)
-        self.owners = Owners(home)
+        self.owners = _owners_of(self.store)
         self.queue: deque[Job] = deque()
         self.watchers: dict[str, Callable[[State], None]] = {}  # of the processes owned here
         self.followers: dict[str, set[Callable[[], object]]] = {}  # told once, of its next record
@@ -98,13 +97,54 @@ class Journal:
             if self.watchers.get(pid) == watcher:
                 del self.watchers[pid]
 
-    def drain(self) -> None:
-        """When this returns, every job that was queued before it has finished."""
+    def poll(self, function: Callable[[Any], T], write: bool = False) -> T | None:
+        """For looking again and again. None at once if the store's server is away."""
+        job = Job(function, None)
         with self.store.lock:
-            if self.queue:
-                self._transact([self.queue.popleft() for _ in range(len(self.queue))], write=True)
+            self._transact([job], write, patient=False)
+        if job.error:
+            raise job.error
+        return job.result  # type: ignore[no-any-return]
 
-    def _transact(self, jobs: Sequence[Job], write: bool) -> None:
+    def drain(self, patient: bool = True) -> bool:
+        """Finish every job that is queued. Unless `patient`, not if the store's server is away."""
+        with self.store.lock:
+            jobs = [self.queue.popleft() for _ in range(len(self.queue))]
+            if finished := not jobs or self._transact(jobs, True, patient):
+                return finished
+            self.queue.extendleft(reversed(jobs))
+            return False
+
+    def _transact(self, jobs: Sequence[Job], write: bool, patient: bool = True) -> bool:
+        """Jobs whose transaction was lost with its connection have left no trace, and run again."""
+        if not self.store.remote:
+            self._try(jobs, write)
+            return True
+        restorers = [job.argument.restorer() for job in jobs if hasattr(job.argument, "restorer")]
+        try:
+            for _ in self.store.attempts():
+                self._try(jobs, write)
+                if not isinstance(jobs[0].error, Disconnected):
+                    return True
+                for restore in restorers:
+                    restore()
+                for job in jobs:
+                    job.done, job.result, job.error = False, None, None
+                if not patient:
+                    break
+        except BaseException as error:
+            if self._fail(jobs, error) is not error:
+                raise
+            return True
+        return False
+
+    def _fail(self, jobs: Sequence[Job], error: BaseException) -> StoreError:
+        failure = error if isinstance(error, StoreError) else StoreError(f"Stopped by {error!r}")
+        for job in jobs:
+            job.error = failure
+        return failure
+
+    def _try(self, jobs: Sequence[Job], write: bool) -> None:
         if self._inside:
             raise RuntimeError("libos was called from a signal handler or finalizer while busy")
         store, log = self.store, self.log
@@ -114,9 +154,9 @@ class Journal:
         try:
             try:
                 store.begin(write)
-                if not log.is_current():
-                    self._behind = None
+                if store.remote or not log.is_current():
                     for position, leaf in log.catch_up():
+                        self._behind = None
                         self._fold(position, leaf)
                 self.now, self.committed = int(self.clock() * 1000), log.tree.size
                 for job in jobs:
@@ -124,7 +164,11 @@ class Journal:
                 log.flush(sign=self._durable)
                 if self._written:
                     self._index()
-                store.commit()
+                try:
+                    store.commit()
+                except Disconnected:
+                    if log.tree.size > self.committed and not log.has_landed():
+                        raise
             except BaseException:
                 log.rewind(mark)
                 self._states, self._ledgers, self.tallies, self._behind = {}, {}, {}, None
@@ -133,12 +177,7 @@ class Journal:
                 store.end()
             self._settle()
         except BaseException as error:
-            failure = (
-                error if isinstance(error, StoreError) else StoreError(f"Stopped by {error!r}")
-            )
-            for job in jobs:
-                job.error = failure
-            if failure is not error:
+            if self._fail(jobs, error) is not error:
                 raise
         finally:
             self._written.clear()
@@ -170,9 +209,7 @@ class Journal:
 
     def _settle(self) -> None:
         if self._durable:
-            began = time.monotonic()
-            self.store.sync()
-            self.sync_seconds += (time.monotonic() - began - self.sync_seconds) / 4
+            self.sync_seconds += (self.store.sync() - self.sync_seconds) / 4
             self._unsynced_since = None
         elif self._written and self._unsynced_since is None:
             self._unsynced_since = time.monotonic()
@@ -201,7 +238,7 @@ class Journal:
 
     def _tick(self) -> None:
         """Sync outcomes that no intent has followed, and notice what other writers did."""
-        seen = -1
+        seen, news = -1, object()
         while True:
             time.sleep(limits.TICK_SECONDS)
             since = self._unsynced_since
@@ -211,13 +248,14 @@ class Journal:
             # The next caller meets an error too. The sync runs last, once the lock is free.
             with suppress(StoreError), ExitStack() as afterwards, self.store.lock:
                 if self._unsynced_since:
-                    self.write(lambda _: self.log.flush(sign=True))
+                    self.poll(lambda _: self.log.flush(sign=True), write=True)
                     self.store.sync_later(afterwards)
                     self._unsynced_since = None
                 elif self.queue:  # left by an event loop that has stopped, or is busy
-                    self.drain()
+                    self.drain(patient=False)
                 elif self.watchers:
-                    self.read(lambda _: None)
+                    if news != (news := self.owners.news()) or self.followers:
+                        self.poll(lambda _: None)
                 else:
                     self._ticking = False
                     return
@@ -227,7 +265,7 @@ class Journal:
         with self.store.lock:
             try:
                 if self._unsynced_since or self.store.syncing:
-                    self.write(self.make_durable)
+                    self.poll(self.make_durable, write=True)
             finally:
                 self._unsynced_since = None
                 self.watchers.clear()
@@ -338,7 +376,7 @@ class Journal:
         pid: str = leaf.get("pid", "")
         if state := self._states.get(pid):
             state.fold(position, leaf)
-        if state or pid in self.followers:
+        if state or pid in self.followers or pid in self.watchers:
             self._changed.add(pid)
         if ledger := self._ledgers.get(leaf.get("root") or pid):
             ledger.fold(leaf)
@@ -351,6 +389,14 @@ class Journal:
         self.watchers.clear()
         self.dispatchers.clear()
         self._ticking, self._unsynced_since = False, None
+
+
+def _owners_of(store: Any) -> Owners:
+    if not store.remote:
+        return Owners(store.home)
+    from libos.kernel.leases import Leases
+
+    return Leases(store)
 
 
 _journals: weakref.WeakSet[Journal] = weakref.WeakSet()

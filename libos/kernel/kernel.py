@@ -44,8 +44,10 @@ class Kernel(Branches):
         policy: policies.Source = None,
         home: PathLike | None = None,
         clock: Callable[[], float] = time.time,
+        database: str | None = None,
     ) -> None:
-        super().__init__(home, clock)
+        """`database` is a PostgreSQL URL, or "" for SQLite whatever LIBOS_DATABASE_URL says."""
+        super().__init__(home, clock, database)
         self._policy = policy
         if policy is not None and not isinstance(policy, Policy):
             # A broken file is reported now. It is read again whenever a process is taken up.

@@ -103,7 +103,7 @@ def prepared(journal: Journal, spec: Leaf, policy: Policy) -> Iterator[tuple[Lea
             from libos.memory.snapshot import snapshot
 
             folder = Path(spec["workspace"])
-            protected = Protected(folder, [journal.store.home, *secrets.files], ())
+            protected = Protected(folder, [journal.store.root, *secrets.files], ())
             best = Situation(origin_of("", "", spec).actor, assume=False)
             reader = Authority(grants, {}, (), protected, policy, spec["context"], now, best)
             held.enter_context(pinned(journal.store))

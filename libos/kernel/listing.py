@@ -55,11 +55,11 @@ class Listing(Inspector):
         if not self._exists():
             return Listed([], 0)
         journal = self._journal()
-        where = "1" if all else f"state NOT IN {ENDS}"
+        where = "1 = 1" if all else f"state NOT IN {ENDS}"
 
         def job(_: None) -> Listed:
             chosen = _shown_as(journal, state) if state else where
-            newest = _NEWEST.format(chosen, -1 if limit is None else min(int(limit), 2**62))
+            newest = _NEWEST.format(chosen, 2**62 if limit is None else min(int(limit), 2**62))
             rows = {row.pid: row for row in journal.rows(newest)}
             while ancestors and (missing := {row.parent for row in rows.values()} - {None, *rows}):
                 found = journal.rows(among("pid"), json_list(missing))
@@ -169,7 +169,7 @@ def _shown_as(journal: Journal, state: str) -> str:
         fits: [journal.state(it.pid).first for it in lost if (it.state == state) == fits]
         for fits in (True, False)
     }
-    also, but = (",".join(map(str, firsts[fits])) for fits in (True, False))
+    also, but = (",".join(map(str, [-1, *firsts[fits]])) for fits in (True, False))
     return f"((state = '{state}' AND first NOT IN ({but})) OR first IN ({also}))"
 
 

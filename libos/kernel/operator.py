@@ -165,7 +165,7 @@ class Operator(Listing):
             return []
         journal, person = self._journal(), who(by)
         rows = journal.store.query(
-            "SELECT pid FROM processes WHERE state NOT IN ('done', 'killed')"
+            "SELECT pid FROM processes WHERE state NOT IN ('done', 'killed') ORDER BY first"
         )
         moving = (
             "SELECT pid FROM processes WHERE {} IS NOT NULL AND state NOT IN ('done', 'killed')"

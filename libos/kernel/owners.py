@@ -30,6 +30,14 @@ class Owners:
             self.mine = token
         return self.mine
 
+    def holds(self) -> bool:
+        """Whether nobody can have taken this owner for dead."""
+        return True
+
+    def news(self) -> object:
+        """Differs from the last answer if another writer may have announced something."""
+        return object()
+
     def alive(self, token: str | None) -> bool:
         if not token or not re.fullmatch("[0-9a-f]{16}", token):
             return False

@@ -108,7 +108,7 @@ class Run:
 
     def _guard(self, files: Iterable[str | Path]) -> None:
         self.guarded = [*dict.fromkeys(map(str, [*self.guarded, *files]))]
-        home = self.journal.store.home
+        home = self.journal.store.root
         self.protected = protected_for(self.workspace, home, self.sealed, self.guarded)
 
     @property

@@ -67,7 +67,10 @@ class Tally:
             rows.append(
                 (id, stretch, journal.now + self._counters.longest, self._seal(stretch, data), data)
             )
-        journal.store.write("REPLACE INTO tallies VALUES (?, ?, ?, ?, ?)", rows)
+        journal.store.write(
+            "DELETE FROM tallies WHERE id = ? AND stretch = ?", [r[:2] for r in rows]
+        )
+        journal.store.write("INSERT INTO tallies VALUES (?, ?, ?, ?, ?)", rows)
         journal.store.write("DELETE FROM tallies WHERE until < ?", [(journal.now,)])
         self._saved = stretches
 

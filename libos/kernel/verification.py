@@ -1,11 +1,10 @@
 """`audit verify`: the whole log, and then every index against a fresh fold of it."""
 
 from contextlib import closing
-from pathlib import Path
 
 from libos.audit.notes import Verifier
 from libos.audit.records import Leaf, Records
-from libos.audit.store import Store
+from libos.audit.store import Place, Store
 from libos.audit.verify import Verified, verify_log
 from libos.errors import BadInput
 from libos.kernel import index, labels
@@ -13,7 +12,7 @@ from libos.kernel.state import fold_state
 from libos.memory import objects_audit
 
 
-def verify(home: Path, key: str | None, head: str | None) -> Verified:
+def verify(place: Place, key: str | None, head: str | None) -> Verified:
     try:
         verifier = None if key is None else Verifier.parse(key)
     except ValueError as error:
@@ -37,7 +36,7 @@ def verify(home: Path, key: str | None, head: str | None) -> Verified:
         blobs.update(leaf[name] for name in ("policy", "tree", "aside") if name in leaf)
 
     # A connection of its own, as a log that fails its checks can't be opened for use.
-    with closing(Store(home)) as store, store.transaction(write=False):
+    with closing(place.open()) as store, store.transaction(write=False):
         verified = verify_log(store, verifier, head, visit)
         if missing := store.missing_blobs(blobs):
             raise store.tampered(f"blob {min(missing)[:12]} is missing")

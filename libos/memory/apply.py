@@ -40,7 +40,7 @@ def apply(
     store: Store, folder: Path, changes: Sequence[Change], *, label: str, record: Record = bool
 ) -> Applied:
     """Makes the changes that the folder doesn't have yet. `label` is for `recover` to give back."""
-    home = os.path.relpath(os.path.realpath(store.home), os.path.realpath(folder))
+    home = os.path.relpath(os.path.realpath(store.root), os.path.realpath(folder))
     linked = gitdata.shared_folder(folder)
     for change in changes:
         path, refusal = change.path, ""

@@ -16,8 +16,6 @@ Layers = list[tuple[str, int]]
 """Worlds, nearest first, each with the last position of the log that shows through."""
 _PAST_ALL = "\U0010ffff"  # not printable, so it is in no key
 _SEEK = "FROM objects WHERE world = ? AND position <= ? AND name"
-_HITS = """SELECT position, name FROM words JOIN objects ON position = words.rowid
-    WHERE words MATCH ? AND words.rowid < ? ORDER BY words.rowid DESC LIMIT 128"""
 
 
 @dataclass(frozen=True)
@@ -95,8 +93,7 @@ class Objects:
     def add(self, found: Found, value: Any) -> None:
         self._store.write("INSERT INTO objects VALUES (?, ?, ?, ?)", [row_of(found)])
         if not found.deleted:
-            sql = "INSERT INTO words (rowid, space, text) VALUES (?, ?, ?)"
-            self._store.write(sql, [words_of(found, value)])
+            self._store.add_words(words_of(found, value))
 
     def find(self, name: str, version: int | None = None) -> Found | None:
         """That version, or else the latest, which may be a deletion."""
@@ -159,17 +156,18 @@ class Objects:
                 raise ValueError(_NO_CURSOR)
             before = last.position
         return _page(
-            self._hits(objects_text.expression(query, prefix), prefix, shows, before),
+            self._hits(objects_text.words_in(query), prefix, shows, before),
             limit,
             lambda found: found.describe(objects_text.snippet(self.value(found), query)),
             lambda last: f"{last.leaf['version']}:{last.key}",
         )
 
     def _hits(
-        self, match: str, prefix: str, shows: Callable[[str], bool], before: int
+        self, words: list[str], prefix: str, shows: Callable[[str], bool], before: int
     ) -> Iterator[Found]:
         seen: dict[str, Found | None] = {}
-        while rows := self._store.query(_HITS, (match, before)):
+        space = objects_text.space_of(prefix) if "/" in prefix else None
+        while rows := self._store.find_words(space, words, before):
             for before, name in rows:
                 if name not in seen:
                     seen[name] = (

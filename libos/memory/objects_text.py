@@ -1,4 +1,4 @@
-"""The words of an object, and a query as FTS5 takes it."""
+"""The words of an object, and of a query."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -31,20 +31,13 @@ def space_of(name: str) -> str:
     return str(int(sha256(name[: name.index("/", 1)].encode()).hexdigest()[:15], 16))
 
 
-def _words(query: str) -> list[str]:
+def words_in(query: str) -> list[str]:
     words = [word for word in query.replace("\0", " ").split() if any(map(str.isalnum, word))]
     if not 0 < len(words) <= limits.QUERY_WORDS or len(query) > limits.QUERY_CHARS:
         raise ValueError(
             f"A query has 1 to {limits.QUERY_WORDS} words, in {limits.QUERY_CHARS} characters."
         )
     return words
-
-
-def expression(query: str, prefix: str) -> str:
-    """Each word is quoted, so that none is an operator."""
-    quoted = (word.replace('"', '""') for word in _words(query))
-    space = [f'space:"{space_of(prefix)}"'] if "/" in prefix else []
-    return " AND ".join([*space, *(f'text:"{word}"' for word in quoted)])
 
 
 def snippet(value: Any, query: str) -> str:

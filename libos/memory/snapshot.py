@@ -71,7 +71,7 @@ class _Snapshot:
         self.indexes: dict[str, Entry] = {}
         self.trees = Trees(store)
         self.ignores = Ignores(folder)
-        self.home = os.path.relpath(os.path.realpath(store.home), folder)
+        self.home = os.path.relpath(os.path.realpath(store.root), folder)
         self.started = time.time_ns()
         self.files = self.size = 0
         self.lost = store.missing_blobs(row.table.hex() for row in before.values() if row.table)

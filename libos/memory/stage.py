@@ -54,7 +54,7 @@ class Stage:
         movable: Iterable[str] = (),
     ) -> None:
         self._store, self._folder, self._tree = store, Path(os.path.realpath(folder)), tree
-        home = os.path.relpath(os.path.realpath(store.home), self._folder)
+        home = os.path.relpath(os.path.realpath(store.root), self._folder)
         self._hidden: mask.Hidden = lambda path, folder: path == home or hidden(path, folder)
         self._view, self._movable = sha256(view.encode()).hexdigest()[:32], list(movable)
         # One layer can't lie inside another, as they would with the store in the workspace.

@@ -152,7 +152,7 @@ def test_deferred_changes_are_approved_in_place_once_the_command_has_ended(folde
         "default: permit\nrules: [{id: a, effect: defer, op: fs.write}]"
     )
     with Terminal(AGENTCTL, "exec", "--policy", "ask.yaml", "--apply", "touch", "new") as terminal:
-        terminal.reply("[yes/no]", "y\n")
+        terminal.reply("[yes/no", "y\n")
         assert terminal.status() == 0
     assert (folder / "new").exists()
 

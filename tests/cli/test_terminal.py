@@ -10,8 +10,8 @@ def test_a_run_asks_in_place_and_a_stray_enter_decides_nothing(agent, ledger):
     image = agent("return await proc.call('pay', to=await proc.ask('Who?'), amount=500)")
     with Terminal(AGENTCTL, "run", image) as terminal:
         terminal.reply("Your answer:", "ann\n")
-        terminal.reply("[yes/no]", "\n")
-        terminal.expect("[yes/no]")
+        terminal.reply("[yes/no/remember]", "\n")
+        terminal.expect("[yes/no/remember]")
         assert "  tool pay\n    to: 'ann'\n    amount: 500\n" in terminal.text
         assert ledger() == []
         terminal.type("y\n")
@@ -27,9 +27,9 @@ def test_requests_come_one_at_a_time_and_typing_ahead_answers_none(agent, ledger
     """)
     with Terminal(AGENTCTL, "run", image) as terminal:
         terminal.expect("amount: 501")
-        terminal.reply("[yes/no]", "y\ny\n")
+        terminal.reply("[yes/no/remember]", "y\ny\n")
         terminal.expect("amount: 502")
-        terminal.reply("[yes/no]", "no\n")
+        terminal.reply("[yes/no/remember]", "no\n")
         assert terminal.status() == 0
     assert ledger() == [501]
 
@@ -45,21 +45,21 @@ def test_other_calls_go_on_but_print_nothing_while_a_person_decides(agent, kerne
         await asyncio.gather(proc.call("pay", to="a", amount=500), later())
     """)
     with Terminal(AGENTCTL, "run", image) as terminal:
-        terminal.expect("[yes/no]")
+        terminal.expect("[yes/no/remember]")
         open("go", "w").close()
         until(ledger)
         terminal.type("y\n")
         assert terminal.status() == 0
-    assert "[yes/no] y\n    2  ok      tool echo" in terminal.text
+    assert "[yes/no/remember] y\n    2  ok      tool echo" in terminal.text
 
 
 @slow
 def test_an_answer_from_another_terminal_carries_it_on(agent, kernel, ledger):
     with Terminal(AGENTCTL, "run", agent(BIG)) as terminal:
-        terminal.expect("[yes/no]")
+        terminal.expect("[yes/no/remember]")
         agentctl("approve", kernel.approvals()[0].id)
         assert terminal.status() == 0
-    assert terminal.text.count("[yes/no]") == 1
+    assert terminal.text.count("[yes/no/remember]") == 1
     assert ledger() == [500]
 
 
@@ -67,12 +67,12 @@ def test_an_answer_from_another_terminal_carries_it_on(agent, kernel, ledger):
 @pytest.mark.parametrize("keys", ["\x03", "\x04", "y\x04"], ids=["Ctrl-C", "EOF", "cut short"])
 def test_leaving_the_prompt_leaves_it_resumable(agent, ledger, keys):
     with Terminal(AGENTCTL, "run", agent(BIG)) as terminal:
-        terminal.reply("[yes/no]", keys)
+        terminal.reply("[yes/no/remember]", keys)
         assert terminal.status() == 3
     assert "agentctl resume" in terminal.text
     assert ledger() == []
     with Terminal(AGENTCTL, "resume", "payer") as terminal:
-        terminal.reply("[yes/no]", "yes\n")
+        terminal.reply("[yes/no/remember]", "yes\n")
         assert terminal.status() == 0
     assert ledger() == [500]
 

@@ -14,7 +14,7 @@ from contextlib import closing
 import pytest
 
 import libos
-from libos.audit.store import Store
+from libos.audit.sqlite import SqliteStore as Store
 
 DYING = """
 def count() -> int:
@@ -192,7 +192,7 @@ async def test_a_slow_disk_does_not_hold_up_the_event_loop(kernel, pay, monkeypa
     def slow(store):
         on.append(threading.current_thread())
         time.sleep(0.01)
-        sync(store)
+        return 0.01 + sync(store)
 
     monkeypatch.setattr(Store, "sync", slow)
     async with kernel.attach("a", [pay]) as proc:

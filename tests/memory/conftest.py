@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from libos.audit.store import Store
+from libos.audit.store import Place
 from libos.memory.apply import apply, undo
 from libos.memory.branch import Branch
 from libos.memory.changes import diff
@@ -91,7 +91,7 @@ class Workspace:
 @pytest.fixture
 def store(home):
     mask = os.umask(0o022)
-    store = Store(home)
+    store = Place(home).open()
     yield store
     store.close()
     os.umask(mask)

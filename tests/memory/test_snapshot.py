@@ -7,7 +7,7 @@ from hashlib import sha256
 import pytest
 
 from libos import limits
-from libos.audit.store import Store
+from libos.audit.store import Place
 from libos.errors import BadInput
 from libos.memory import disk, snapshot, statcache
 from libos.memory.branch import Branch
@@ -116,7 +116,7 @@ def test_unreadable_paths_stay_live(work, monkeypatch):
 
 
 def test_a_store_inside_the_workspace_is_not_copied(work):
-    work.store = Store(work / "state")
+    work.store = Place(work / "state").open()
     assert list(work.start({"a": ""}).walk(".")) == ["a"]
     work.store.close()
 
@@ -164,7 +164,7 @@ def test_nothing_is_assumed_stored_after_a_rollback(work, reads):
         work.start({"sub/a": "1"}).write("b", b"2")
         raise KeyError
     tree = work.start().write("b", b"2").tree
-    other = Store(work.store.home)
+    other = Place(work.store.home).open()
     branch = Branch(other, work.folder, tree)
     assert [branch.read(path) for path in branch.walk(".")] == [b"2", b"1"]
     other.close()

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from libos import limits
-from libos.audit.store import Store
+from libos.audit.store import Place
 from libos.errors import Conflict, SandboxError
 from libos.memory import checkout
 from libos.memory.changes import touched
@@ -111,7 +111,7 @@ def test_a_file_cannot_take_the_place_of_a_folder_with_hidden_files(box):
 
 
 def test_a_store_inside_the_workspace_is_absent(box):
-    box.store = Store(box / "deps/store")
+    box.store = Place(box / "deps/store").open()
     branch = box.run(box.start(FILES), "ls deps; rm -r deps")
     assert (box.out, box.last.hid) == ("c\nsub\n", ["deps/store"])
     assert box.apply(branch) == ["deps/c", "deps/sub/e"]
@@ -240,11 +240,11 @@ def test_a_live_path_that_one_branch_covers_still_shows_in_another(box):
 DYING = """
 import os, sys
 from pathlib import Path
-from libos.audit.store import Store
+from libos.audit.store import Place
 from libos.memory.stage import Stage
 
 home, folder, tree, overlay = sys.argv[1:]
-with Stage(Store(Path(home)), Path(folder), tree, lambda *_: False, "", overlay == "True"):
+with Stage(Place(Path(home)).open(), Path(folder), tree, lambda *_: False, "", overlay == "True"):
     os.kill(os.getpid(), 9)
 """
 

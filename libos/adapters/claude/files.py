@@ -63,7 +63,7 @@ class Files:
         others = [*site.folders, site.env.get("TMPDIR") or "/tmp", f"{site.config}/plans"]
         others += [os.path.dirname(path) for path in [event.get("transcript_path")] if path]
         self.paths = Paths(proc, root, others=others)
-        self.root, self.store = str(self.paths.root), os.path.realpath(run.journal.store.home)
+        self.root, self.store = str(self.paths.root), os.path.realpath(run.journal.store.root)
         own = [*run.guarded, event.get("transcript_path"), f"{site.config}/.claude.json"]
         for folder in (f"{root}/.claude", site.config):
             own += folder, f"{folder}/settings.json", f"{folder}/settings.local.json"

@@ -56,7 +56,7 @@ class Guard:
         options += [f"--policy={run.policy.path}"] if run.policy.path else []
         options += server.sandbox if isinstance(server.sandbox, list) else []
         words = [sys.executable, "-P", "-m", "libos.cli", "exec", *options, "--", *server.words]
-        env = {**os.environ, **server.env, "LIBOS_HOME": str(run.journal.store.home)}
+        env = {**os.environ, **server.env, "LIBOS_HOME": str(run.journal.store.root)}
         return server.model_copy(update={"command": words, "args": [], "env": env})
 
     async def patiently(

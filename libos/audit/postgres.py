@@ -1,0 +1,234 @@
+"""A store in PostgreSQL, for many machines.
+
+Statements wait until a result is needed, and then go in one message. So a writer has the log's
+lock for one round trip: from reading what it missed, to sending its records with the commit.
+"""
+
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from itertools import count
+from typing import Any
+from unicodedata import combining, normalize
+
+from libos import limits
+from libos.audit.migrations import MIGRATIONS, migrate
+from libos.audit.server import Connection, Server, psycopg
+from libos.audit.store import Disconnected, Place, Store, Words
+from libos.errors import StoreError
+
+_PREPARED = 500  # statements of one connection
+_MESSAGE_BYTES = 8 * limits.MIB
+_TERMS = """ARRAY(SELECT DISTINCT coalesce((ts_lexize('stems', word))[1], word)
+    FROM unnest(string_to_array(?1, ' ')) word ORDER BY 1)"""
+_BEGIN = {
+    True: b"BEGIN;LOCK TABLE turn IN EXCLUSIVE MODE",
+    False: b"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
+    b"SET LOCAL idle_in_transaction_session_timeout = 0",
+}
+
+
+class PostgresStore(Store):
+    remote = True
+
+    def __init__(self, place: Place) -> None:
+        self._db: Connection | None = None
+        super().__init__(place)
+        self.server = Server(place.url)
+        self._names: dict[str, bytes] = {}  # of prepared statements
+        self._waiting: list[bytes] = []
+        self._size, self._id, self._cost = 0, "", 0.0
+        self._open = self._begun = self._broken = self._announces = False
+        try:
+            with self.lock:
+                self._connect()
+            self.home = self.root / "stores" / self._id
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except psycopg.Error as error:
+            raise StoreError(self.server.explain(error)) from None
+        except OSError as error:
+            raise StoreError(f"{self.home} can't be made: {error.strerror}.") from None
+
+    def _connect(self) -> Connection:
+        with ExitStack() as unless:
+            db = unless.enter_context(self.server.connect())
+            version = self.server.version(db) or (0 if self._id else migrate(self.server, db)[1])
+            self.check_format(version)
+            if 0 < version < len(MIGRATIONS):
+                raise StoreError(
+                    f"The store at {self.place} has format {version}. Stop its nodes, and run "
+                    "`agentctl database migrate` as its owner."
+                )
+            id = db.execute("SELECT id FROM about").fetchall()[0][0] if version else ""
+            if not re.fullmatch("[0-9a-f]{16}", id) or self._id not in ("", id):
+                raise self.tampered("it was dropped or replaced")
+            unless.pop_all()
+        self._db, self._id, self._names, self.down = db, id, {}, False
+        self._cursor, self._quote = db.cursor(), psycopg.pq.Escaping(db.pgconn).escape_literal
+        return db
+
+    def _connected(self) -> None:
+        if self._broken:
+            raise StoreError(f"A transaction on {self.place} has failed.")
+        try:
+            if self._db is None:
+                self._connect()
+        except psycopg.Error as error:
+            raise self._fail(error) from None
+
+    def _add(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        self._connected()
+        if (name := self._names.get(sql)) is None:
+            if len(self._names) >= _PREPARED:
+                self._names.clear()
+                self._waiting.append(b"DEALLOCATE ALL")
+            name = self._names[sql] = b"s%d" % len(self._names)
+            self._waiting.append(b"PREPARE %s AS %s" % (name, _translate(sql).encode()))
+        for row in rows:
+            values = b",".join(map(self._literal, row))
+            self._waiting.append(b"EXECUTE %s(%s)" % (name, values) if row else b"EXECUTE " + name)
+            self._size += len(values)
+
+    def _literal(self, value: Any) -> bytes:
+        if type(value) is int:
+            return b"%d" % value
+        if isinstance(value, str):  # its text has no NUL
+            return self._quote(value.replace("\0", "\ufffd").encode(errors="backslashreplace"))
+        return b"NULL" if value is None else b"E'\\\\x%s'" % bytes(value).hex().encode()
+
+    def _send(self) -> list[Any]:
+        """The rows of the last statement."""
+        self._connected()
+        message, self._waiting, self._size = b";".join(self._waiting), [], 0
+        self._begun = self._open
+        try:
+            cursor = self._cursor.execute(message)
+            while cursor.nextset():
+                pass
+            return cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
+        except BaseException as error:
+            if isinstance(error, psycopg.Error):
+                raise self._fail(error) from None
+            self._broken = self._open
+            self.close()
+            raise
+
+    def _fail(self, error: psycopg.Error) -> StoreError:
+        """Closing is the one sure way to know what is prepared, and that nothing is held."""
+        self.down = lost = self._db is None or self._db.closed
+        self._broken = self._open
+        self.close()
+        return (Disconnected if lost else StoreError)(self.server.explain(error))
+
+    def attempts(self) -> Iterator[None]:
+        deadline = time.monotonic() + self.server.patience
+        for turn in count():
+            yield
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"The store at {self.place} has been unreachable for {self.server.patience:g} "
+                    "s. Try again once its server is back."
+                )
+            time.sleep(min(0.02 * turn, 0.5))
+
+    def _run(self, sql: str, rows: Sequence[Sequence[Any]]) -> list[Any]:
+        """Outside a transaction it is one of its own, and safe to repeat."""
+        with self.lock:
+            for _ in self.attempts():
+                try:
+                    self._add(sql, rows)
+                    return self._send()
+                except Disconnected:
+                    if self._open:
+                        raise
+        raise AssertionError
+
+    def query(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
+        return self._run(sql, [values])
+
+    def write(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        if not self.writing:
+            raise RuntimeError("A write outside the store's lock")
+        self._add(sql, rows)
+        if self._size > _MESSAGE_BYTES:
+            self._send()
+
+    def put_blobs(self, blobs: Mapping[str, bytes]) -> None:
+        """Without the log's lock, and in one order, lest two writers wait for each other."""
+        sql = "INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING"
+        with self.lock:
+            if self._open:
+                self.write(sql, sorted(blobs.items()))
+            elif blobs:
+                self._run(sql, sorted(blobs.items()))
+
+    def begin(self, write: bool) -> None:
+        self._connected()
+        self._open, self.writing = True, write
+        self._waiting.append(_BEGIN[write])
+
+    def announce(self) -> None:
+        self._announces = True
+
+    def commit(self) -> None:
+        self._waiting += [f"NOTIFY {self.server.schema}".encode()] * self._announces + [b"COMMIT"]
+        began = time.monotonic()
+        self._send()
+        self._begun, self._cost = False, time.monotonic() - began
+
+    def end(self) -> None:
+        unfinished = self._begun or self._waiting
+        self._open = self._begun = self._broken = self._announces = self.writing = False
+        if unfinished and self._db:
+            self._names.clear()
+            self._waiting = [b"ROLLBACK;DEALLOCATE ALL"]
+            with suppress(StoreError):  # which has closed the connection
+                self._send()
+
+    def in_transaction(self) -> bool:
+        return self._open
+
+    def sync(self) -> float:
+        """Every commit is synchronous: another node may build on it at once."""
+        return self._cost
+
+    def sync_later(self, stack: ExitStack) -> None:
+        """Likewise."""
+
+    def add_words(self, words: Words) -> None:
+        self.write(f"INSERT INTO words VALUES (?2, {_TERMS})", [(_split(*words[1:]), words[0])])
+
+    def find_words(self, space: str | None, words: list[str], before: int) -> list[Any]:
+        sql = f"""SELECT position, name FROM words JOIN objects USING (position)
+            WHERE terms @> {_TERMS} AND position < ?2 ORDER BY position DESC LIMIT 128"""
+        return self.query(sql, (_split(space, " ".join(words)), before))
+
+    def has_just_words(self, every: Iterable[Words]) -> bool:
+        sql = f"SELECT 1 FROM words WHERE position = ?2 AND terms = {_TERMS}"
+        fits = [bool(self.query(sql, (_split(space, text), at))) for at, space, text in every]
+        return all(fits) and self.query("SELECT count(*) FROM words") == [(len(fits),)]
+
+    def close(self) -> None:
+        with self.lock:
+            db, self._db, self._waiting, self._size = self._db, None, [], 0
+            if db:
+                db.close()
+
+    __del__ = close
+
+
+def _translate(sql: str) -> str:
+    """SQLite's CROSS JOIN only fixes the order of a join."""
+    numbers = count(1)
+    numbered = re.sub(r"\?([0-9]*)", lambda found: f"${found[1] or next(numbers)}", sql)
+    return numbered.replace("CROSS JOIN", "JOIN")
+
+
+def _split(space: str | None, text: str) -> str:
+    plain = (
+        text if text.isascii() else "".join(c for c in normalize("NFD", text) if not combining(c))
+    )
+    words = {word[:100] for word in re.findall(r"[^\W_]+", plain.casefold())}
+    return " ".join([*words, *[f"#{space}"] * bool(space)])

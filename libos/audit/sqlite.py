@@ -1,0 +1,212 @@
+"""The SQLite database under the log: its tables, its one lock and its sync."""
+
+import fcntl
+import os
+import sqlite3
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from libos.audit.store import DATABASE, FORMAT, Place, Store, Words
+from libos.errors import StoreError
+
+WORDS = "fts5(space, text, content='', columnsize=0, tokenize='porter unicode61')"
+SCHEMA = (
+    # The payload comes last, so that reading leaves never touches its overflow pages.
+    """CREATE TABLE records (position INTEGER PRIMARY KEY, previous INTEGER,
+        leaf BLOB NOT NULL, node BLOB NOT NULL, mac BLOB NOT NULL, payload BLOB)""",
+    "CREATE TABLE head (one INTEGER PRIMARY KEY CHECK (one = 1), note BLOB NOT NULL)",
+    "CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
+    # The rest are indexes: they help to find records and are never believed.
+    """CREATE TABLE processes (first INTEGER PRIMARY KEY, pid TEXT NOT NULL UNIQUE,
+        name TEXT NOT NULL, parent TEXT, root TEXT NOT NULL, top TEXT NOT NULL,
+        started INTEGER NOT NULL, state TEXT NOT NULL, owner TEXT, wake INTEGER,
+        last INTEGER NOT NULL, steps INTEGER NOT NULL)""",
+    "CREATE INDEX processes_by_name ON processes (name)",
+    "CREATE INDEX families ON processes (root) WHERE parent IS NOT NULL",
+    "CREATE INDEX owned ON processes (owner) WHERE owner IS NOT NULL",
+    "CREATE INDEX sleepers ON processes (wake) WHERE wake IS NOT NULL",
+    "CREATE TABLE requests (id TEXT PRIMARY KEY, pid TEXT NOT NULL) WITHOUT ROWID",
+    "CREATE INDEX requests_by_pid ON requests (pid)",
+    """CREATE TABLE objects (position INTEGER PRIMARY KEY, world TEXT NOT NULL,
+        name TEXT NOT NULL, version INTEGER NOT NULL)""",
+    "CREATE UNIQUE INDEX versions ON objects (world, name, version)",
+    f"CREATE VIRTUAL TABLE words USING {WORDS}",
+    "CREATE TABLE types (digest TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID",
+    """CREATE TABLE stains (path TEXT, label TEXT, pid TEXT, PRIMARY KEY (path, label, pid))
+        WITHOUT ROWID""",
+    """CREATE TABLE tallies (id TEXT, stretch INTEGER, until INTEGER NOT NULL, mac BLOB NOT NULL,
+        data BLOB NOT NULL, PRIMARY KEY (id, stretch))""",
+    "CREATE INDEX tallies_by_age ON tallies (until)",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+class SqliteStore(Store):
+    """Every write and checkpoint holds a file lock. That orders writers in other OS processes,
+    and rules out the race between a checkpoint and a commit that SQLite had until 3.51.2.
+
+    Commits are not synced: `sync` does that, outside the file lock, for all that came before.
+    """
+
+    def __init__(self, place: Place) -> None:
+        self._db: sqlite3.Connection | None = None
+        self._files = ExitStack()
+        self._unsynced: OSError | None = None
+        super().__init__(place)
+        with self.lock:
+            self._connect()
+
+    def _connect(self) -> sqlite3.Connection:
+        path = self.home / DATABASE
+        try:
+            with ExitStack() as files:
+                self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._lock_file = _open(files, self.home / "lock", os.O_RDWR | os.O_CREAT)
+                fcntl.flock(self._lock_file, fcntl.LOCK_EX)
+                if not path.exists():
+                    path.touch(0o600)
+                db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+                files.callback(db.close)
+                self._prepare(db)
+                # SQLite keeps no POSIX lock on this file, so a second descriptor is safe.
+                self._wal = _open(files, self.home / f"{DATABASE}-wal", os.O_RDONLY)
+                self._folder: int | None = _open(files, self.home, os.O_RDONLY)
+                fcntl.flock(self._lock_file, fcntl.LOCK_UN)
+                self._files, self._db = files.pop_all(), db
+                return db
+        except (OSError, sqlite3.Error) as error:
+            raise self._explain(error) from error
+
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        (found,) = db.execute("PRAGMA user_version").fetchone()
+        self.check_format(found)
+        db.executescript(
+            "PRAGMA synchronous = NORMAL; PRAGMA checkpoint_fullfsync = ON;"
+            "PRAGMA trusted_schema = OFF; PRAGMA journal_size_limit = 8388608;"
+        )
+        if not found:
+            db.executescript(f"PRAGMA journal_mode = WAL; BEGIN; {';'.join(SCHEMA)}; COMMIT")
+
+    def _explain(self, error: Exception) -> StoreError:
+        damaged = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
+        if getattr(error, "sqlite_errorname", "").startswith(damaged):
+            return self.tampered(str(error))
+        return StoreError(
+            f"The store at {self.home} can't be used: {error}. "
+            "Check free space and permissions, or set LIBOS_HOME to another folder."
+        )
+
+    def query(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
+        with self.lock:
+            try:
+                return (self._db or self._connect()).execute(sql, values).fetchall()
+            except sqlite3.Error as error:
+                raise self._explain(error) from error
+
+    def write(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        if self._db is None or not self.writing:
+            raise RuntimeError("A write outside the store's lock")
+        try:
+            self._db.executemany(sql, rows)
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
+    def begin(self, write: bool) -> None:
+        if write:
+            if self._db is None:
+                self._connect()
+            if self._unsynced:
+                raise self._explain(self._unsynced)
+            self.writing = True
+            fcntl.flock(self._lock_file, fcntl.LOCK_EX)
+        self.query("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def commit(self) -> None:
+        self.query("COMMIT")
+
+    def end(self) -> None:
+        try:
+            if self._db and self._db.in_transaction:
+                self.query("ROLLBACK")
+        finally:
+            if self.writing:
+                self.writing = False
+                fcntl.flock(self._lock_file, fcntl.LOCK_UN)
+
+    def in_transaction(self) -> bool:
+        return bool(self._db and self._db.in_transaction)
+
+    def announce(self) -> None:
+        """Looking costs microseconds here, so the others just do that."""
+
+    def sync(self) -> float:
+        with self.lock:
+            if self._db is None:
+                self._connect()
+            began = time.monotonic()
+            self._sync(self._wal)
+            return time.monotonic() - began
+
+    def sync_later(self, stack: ExitStack) -> None:
+        """It gets a descriptor of its own, as a failure is reported once to each."""
+        try:
+            wal = _open(stack, self.home / f"{DATABASE}-wal", os.O_RDONLY)
+        except OSError as error:
+            raise self._explain(error) from error
+        self.syncing = True
+        stack.callback(setattr, self, "syncing", False)
+        stack.callback(self._sync, wal)
+
+    def _sync(self, wal: int) -> None:
+        try:
+            if sys.platform == "darwin":
+                fcntl.fcntl(wal, fcntl.F_FULLFSYNC)
+            else:
+                os.fdatasync(wal)
+            with self.lock:
+                if self._db and self._folder is not None:  # the write-ahead file may be new
+                    os.fsync(self._folder)
+                    self._folder = None
+        except OSError as error:
+            # The system may have dropped the pages, and a second sync would not say so.
+            self._unsynced = error
+            raise self._explain(error) from error
+
+    def add_words(self, words: Words) -> None:
+        self.write("INSERT INTO words (rowid, space, text) VALUES (?, ?, ?)", [words])
+
+    def find_words(self, space: str | None, words: list[str], before: int) -> list[Any]:
+        quoted = (word.replace('"', '""') for word in words)  # so that none is an operator
+        terms = [*[f'space:"{space}"'] * bool(space), *(f'text:"{word}"' for word in quoted)]
+        sql = """SELECT position, name FROM words JOIN objects ON position = words.rowid
+            WHERE words MATCH ? AND words.rowid < ? ORDER BY words.rowid DESC LIMIT 128"""
+        return self.query(sql, (" AND ".join(terms), before))
+
+    def has_just_words(self, every: Iterable[Words]) -> bool:
+        self.query(f"CREATE VIRTUAL TABLE temp.fresh_words USING {WORDS}")
+        self.query("CREATE VIRTUAL TABLE temp.terms USING fts5vocab(main, words, instance)")
+        self.query("CREATE VIRTUAL TABLE temp.fresh_terms USING fts5vocab(fresh_words, instance)")
+        for words in every:
+            self.query("INSERT INTO fresh_words (rowid, space, text) VALUES (?, ?, ?)", words)
+        pairs = (("terms", "fresh_terms"), ("fresh_terms", "terms"))
+        sql = "SELECT * FROM {} EXCEPT SELECT * FROM {} LIMIT 1"
+        return not any(self.query(sql.format(*pair)) for pair in pairs)
+
+    def close(self) -> None:
+        with self.lock:
+            if self._db:
+                fcntl.flock(self._lock_file, fcntl.LOCK_EX)  # closing may checkpoint
+                self._db = None
+                self._files.close()
+
+    __del__ = close
+
+
+def _open(files: ExitStack, path: Path, flags: int) -> int:
+    descriptor = os.open(path, flags, 0o600)
+    files.callback(os.close, descriptor)
+    return descriptor
