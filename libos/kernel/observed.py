@@ -90,15 +90,17 @@ class _Observer:
             keys = actions[0]._replace(target=actions[0].target.rpartition("/")[0] + "/")
             yield self._seen("defer" if held else "permit", keys, beneath=True)
 
-    def _held(self, leaf: Leaf, actions: list[Action], folder: bool = False) -> list[Action]:
-        """Those of a call's actions that its policy may have held up."""
+    def _held(
+        self, leaf: Leaf, actions: list[Action], folder: bool = False, surely: bool = False
+    ) -> list[Action]:
+        """Those of a call's actions that its policy may have held up, or surely would."""
         policy, actor = self._policy(leaf["policy"]), self._origin.actor
-        worst = Situation(actor, assume=True)
+        history = Situation(actor, assume=not surely)
         return [
             action
             for action in actions
             if policy.decide(
-                action, actor.context, now=leaf["time"], folder=folder, situation=worst
+                action, actor.context, now=leaf["time"], folder=folder, situation=history
             )[0]
             != "permit"
         ]
@@ -127,7 +129,9 @@ class _Observer:
             above = "" if action.target == "." else f"{action.target}/"
             for name in value:
                 entry = Action("fs.read", above + name.rstrip("/"), _READ)
-                verdict = "defer" if self._held(call, [entry], name.endswith("/")) else "permit"
-                yield self._seen(verdict, entry, {"folder": name.endswith("/")})
+                held = self._held(call, [entry], name.endswith("/"), surely=True)
+                yield self._seen(
+                    "defer" if held else "permit", entry, {"folder": name.endswith("/")}
+                )
         elif action.op != "exec" and "error" not in leaf:
             yield self._seen("permit", action, {"folder": True}, True)

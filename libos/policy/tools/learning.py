@@ -190,7 +190,7 @@ def _commands(op: str, group: Group) -> Iterator[tuple[str, Spec]]:
         fed = words[-1] == "-" or all(re.fullmatch(r"-[^V-]\w*", it) for it in words[skip + 1 :])
         fed &= not words[-1].endswith("make")
         spelt = len(command) <= EXACT_CHARS and command.isprintable() and "${…}" not in command
-        spelt &= not (private or fed or command.unknown)
+        spelt &= not (private or fed or command.unknown or any(" " in it for it in words))
         if seen.verdict == "permit" and spelt:
             exact.add(str(command))
         else:

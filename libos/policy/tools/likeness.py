@@ -34,7 +34,9 @@ def _fields(args: Mapping[Any, Any], above: str = "") -> dict[str, list[Any]]:
     """The values that a test could name, by field. Free text is None, and null is (None,)."""
     found: dict[str, list[Any]] = {}
     for name, value in args.items():
-        if not (is_word(name) and name.isidentifier()) or SECRET_NAME.search(name):
+        if not (is_word(name) and name.replace("-", "_").isidentifier()) or SECRET_NAME.search(
+            name
+        ):
             continue
         if isinstance(value, dict) and above.count(".") < 2 and not _PROSE_NAME.search(name):
             found |= _fields(value, f"{above}{name}.")

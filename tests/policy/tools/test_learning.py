@@ -152,6 +152,7 @@ def test_no_secret_or_free_text_is_printed():
         *map(run, ["git commit -m marker", "deploy --token marker", "echo marker", "db -pmarker"]),
         *map(run, ["API_KEY=marker deploy", "curl -H 'Authorization: marker' https://a.test"]),
         run("curl -u ann:marker https://a.test"),
+        run("curl -d 'a marker here' https://a.test"),
     )
     assert "marker" not in policy.text
 

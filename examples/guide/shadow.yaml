@@ -1,0 +1,3 @@
+mode: shadow
+default: deny
+include: [policy.yaml]
