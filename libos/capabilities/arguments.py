@@ -55,6 +55,11 @@ def reach(data: Any, steps: list[str]) -> list[Any]:
     return values
 
 
+def plain_name(steps: list[str]) -> str | None:
+    """If the field is one key of a mapping, which is far quicker to look up than to `reach`."""
+    return steps[0] if len(steps) == 1 and steps[0] not in _OPENERS else None
+
+
 def reader(field: str) -> Callable[[Any], Any]:
     """For a field that has one value."""
     if "." not in field:

@@ -37,21 +37,25 @@ def hand_down(parent: State, child: State, leaf: Leaf) -> None:
 class Weighing:
     """Made before a call is judged. `first` is false if its weights are on record already."""
 
+    __slots__ = ("_actions", "_authority", "_facts", "_policy", "_risen")
+
     def __init__(self, authority: Authority, actions: Sequence[Action], first: bool) -> None:
-        self._authority, self._actions, self._first = authority, actions, first
-        self._facts = facts_of(actions, authority.now, authority.situation)
-        self._risen = authority.policy.weigh(self._facts) if first else NOTHING
+        self._authority, self._actions = authority, actions
+        _, _, _, _, policy, _, now, situation = authority
+        self._facts = facts_of(actions, now, situation) if first else []
+        self._policy, self._risen = policy, policy.weigh(self._facts)
 
     def marks(self, ruling: Ruling, folder: bool = False) -> Leaf:
         """For the leaf: the risk that it has raised, and what rules in shadow mode would say."""
-        authority, policy, marks = self._authority, self._authority.policy, {}
+        policy, risen = self._policy, self._risen
+        marks: Leaf = {"risk": risen} if risen else {}
         if policy.shadow and self._actions and ruling.by == "policy":
+            authority = self._authority
             shadow = authority._replace(policy=policy.shadow, situation=authority.situation.fresh())
             rulings = (shadow.in_turn(action, folder) for action in self._actions)
             verdict, rules, _ = strictest([each[:3] for each in rulings])
             if verdict != ruling.verdict:
                 marks["shadow"] = {"verdict": verdict, "rules": rules}
-        risen = self._risen
-        if self._first and self._facts and ruling.verdict == "deny":
-            risen = {**risen, **policy.weigh(self._facts, denied=True)}
-        return marks | ({"risk": risen} if risen else {})
+        if ruling.verdict == "deny" and (more := policy.weigh(self._facts, denied=True)):
+            marks["risk"] = {**risen, **more}
+        return marks

@@ -38,25 +38,26 @@ class Clause(NamedTuple):
         return [_normal(list(each)) for each in lists]
 
 
-def guard_of(terms: Sequence[Term], wide: bool) -> Test:
-    """An `unless` has a guard of its own, which knows what to assume."""
+def tests_of(terms: Sequence[Term]) -> tuple[Test, ...]:
+    """Those on history first, as they cost less than a condition."""
+    return tuple(it.holds for it in sorted(terms, key=lambda it: bool(it.static or it.inner)))
+
+
+def guard_of(terms: Sequence[Term], wide: bool, met: bool = True) -> Test:
+    """Gives `met` if they all hold. An `unless` has its own guard, which knows what to assume."""
     fixed = [term.holds for term in terms if term.static or term.inner]
-    changing = [term.holds for term in terms if not (term.static or term.inner)]
-    if len(fixed) == 1 and not changing:
+    every, changing, unmet = tests_of(terms), len(fixed) < len(terms), not met
+    if len(fixed) == 1 and not changing and met:
         return fixed[0]
 
     def guard(facts: Facts) -> bool:
-        if changing and (assume := facts[5].assume) is not None:
-            if assume is not wide:
-                return False
-        else:
-            for holds in changing:
-                if not holds(facts):
-                    return False
-        for holds in fixed:  # noqa: SIM110 - a generator would double the cost
+        assume = facts[5].assume
+        if assume is not None and changing and assume is not wide:
+            return unmet
+        for holds in every if assume is None else fixed:
             if not holds(facts):
-                return False
-        return True
+                return unmet
+        return met
 
     return guard
 

@@ -10,7 +10,7 @@ from libos.capabilities.action import OPS
 from libos.capabilities.commands import Command, parts
 from libos.capabilities.globs import Pattern
 from libos.capabilities.targets import EVERYTHING, canonical, outline, selects
-from libos.policy.clauses import Clause
+from libos.policy.clauses import Clause, tests_of
 from libos.policy.clues import Clues
 from libos.policy.situation import Facts
 from libos.policy.tree import Entry, Node
@@ -39,8 +39,8 @@ class Index:
     ) -> None:
         """Each rule is an effect and a clause. Of those that fire, it finds at least `room`."""
         alike: dict[tuple[str, str, Pattern, tuple[Pattern, ...]], list[Entry]] = defaultdict(list)
-        for position, (effect, (selector, _, guard)) in enumerate(rules):
-            entry = Entry(position, selector.tests, guard)
+        for position, (effect, (selector, terms, guard)) in enumerate(rules):
+            entry = Entry(position, selector.tests, guard, tests_of(terms) if terms else ())
             for op, (patterns, exceptions) in selector.patterns.items():
                 for pattern in set(patterns):
                     alike[op, effect, pattern, exceptions].append(entry)

@@ -331,32 +331,32 @@ class Policy:
 
         Returns the scores that rose.
         """
-        risen: Any = NOTHING
-        for layer, rules, for_denial in self._weighing:
-            weight = for_denial if denied else 0
-            for facts in () if denied else actions:
-                if layer._tests_risk:
-                    facts[5].score = layer._risk(facts[5].risk, facts[4]) / 1000
-                for rule, _ in rules.matching(facts):
-                    weight += rule.weight
+        risen: dict[str, list[int]] = {}
+        for layer, rules, for_denial in self._weighing if actions else ():
+            _, _, _, _, now, situation = actions[0]
+            name, weight = layer._score, 0
+            score = layer._risk(scores := situation.risk, now)
+            if denied:
+                weight = for_denial
+            else:
+                situation.score = score / 1000
+                for facts in actions:
+                    for rule, _ in rules.matching(facts):
+                        weight += rule.weight
             if weight:
-                now, situation = actions[0][4:]
-                since = max(now, situation.risk.get(layer._score, (0,))[0])
-                risen = {**risen, layer._score: [since, layer._risk(situation.risk, now) + weight]}
-        if risen:
-            situation.risk = {**situation.risk, **risen}
-        return risen  # type: ignore[no-any-return]
+                since = scores[name][0] if name in scores else now
+                risen[name] = [max(since, now), score + weight]
+                situation.risk = {**scores, **risen}
+        return risen
 
     def risk(self, scores: Scores, now: int) -> float:
         return max(layer._risk(scores, now) for layer in self.layers) / 1000
 
     def _risk(self, scores: Scores, now: int) -> int:
-        if (known := scores.get(self._score)) is None:
-            return 0
-        since, score = known
-        return (
-            score if now <= since else int(score * 0.5 ** ((now - since) / self._half_life) + 0.5)
-        )
+        since, score = scores.get(self._score) or (now, 0)
+        if now <= since:
+            return score
+        return int(score * 0.5 ** ((now - since) / self._half_life) + 0.5)
 
 
 def strictest(decisions: Sequence[tuple[str, list[str], str]]) -> Decision:

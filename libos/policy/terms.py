@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from libos import limits
-from libos.capabilities.arguments import MISSING, number, reach, texts
+from libos.capabilities.arguments import MISSING, number, plain_name, reach, texts
 from libos.capabilities.durations import parse_duration
 from libos.capabilities.globs import NameGlob
 from libos.capabilities.selectors import KEYS, Selector
@@ -202,9 +202,9 @@ class Terms:
         for at, spec in self.mappings(where, given):
             self.keys(at, spec, keys := ("args", *TERMS))
             inner = self._terms(at, spec, not wide, keys)
-            excused = guard_of(inner, not wide)
+            unexcused = guard_of(inner, not wide, met=False)
             static = all(term.static for term in inner)
-            yield Term("unless", spec, _negation(excused), static, inner=tuple(inner))
+            yield Term("unless", spec, unexcused, static, inner=tuple(inner))
 
 
 def steps_of(field: Any) -> list[str]:
@@ -214,10 +214,6 @@ def steps_of(field: Any) -> list[str]:
     if field.count(".") >= limits.DOCUMENT_DEPTH:
         raise BadInput(f"is nested more than {limits.DOCUMENT_DEPTH} deep")
     return [] if field == "." else field.split(".")
-
-
-def _negation(test: Test) -> Test:
-    return lambda facts: not test(facts)
 
 
 def _same(given: Any) -> list[tuple[list[str], bool, list[str]]]:
@@ -236,12 +232,13 @@ def _same(given: Any) -> list[tuple[list[str], bool, list[str]]]:
 def _came_from(steps: list[str], sources: list[str], scope: Hashable) -> Test:
     tables = [(scope, name) for name in sources if name not in BUILT_IN]
     words, numbers, optional = GOAL in sources, NUMBERS in sources, ABSENT in sources
+    name = plain_name(steps)
 
     def trusts(facts: Facts, text: str | None) -> bool:
         if not (text and (past := facts[5].past)):
             return False
-        for name in tables:
-            if text in past.tables.get(name, NOTHING):
+        for table in tables:
+            if text in past.tables.get(table, NOTHING):
                 return True
         for goal in past.goals:
             if (words and goal.names(text)) or (numbers and text in goal.numbers):
@@ -256,7 +253,7 @@ def _came_from(steps: list[str], sources: list[str], scope: Hashable) -> Test:
         return any(trusts(facts, each) for each in spellings)
 
     def argument(facts: Facts) -> bool:
-        for value in reach(facts[2], steps):
+        for value in (facts[2].get(name),) if name else reach(facts[2], steps):
             if value is None or value is MISSING:
                 if not optional:
                     return False

@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     position: int
     tests: tuple[ArgumentTest, ...]  # those that the path through the tree has not settled
     guard: Test | None
+    terms: tuple[Test, ...]  # what the guard tries when nothing is assumed, to save calling it
 
     def without(self, test: ArgumentTest) -> "Entry":
         return self._replace(tests=tuple(each for each in self.tests if each is not test))
@@ -27,7 +28,7 @@ class Entry(NamedTuple):
 _Members = list[tuple[Entry, Any]]
 _Branch = Callable[[Mapping[str, Any], Facts, list[int]], None]
 _Check = tuple[str, set[Hashable] | None, Any, Any, ArgumentTest]  # field, texts, low, high, test
-_Row = tuple[int, tuple[_Check, ...], Test | None]
+_Row = tuple[int, tuple[_Check, ...], Any, tuple[Test, ...]]  # position, checks, guard, terms
 _Plan = tuple[tuple[int, ...], tuple[_Branch, ...], tuple[_Row, ...]]  # sure, looked up, tried
 
 
@@ -47,7 +48,7 @@ class Node:
         for branch in branches:
             branch(args, facts, hits)
         room = self._room
-        for position, checks, guard in rest:
+        for position, checks, guard, terms in rest:
             for field, texts, low, high, test in checks:
                 # Text against a list and a number against bounds, without the test's five calls.
                 value: Any = args.get(field) if type(args) is dict else None
@@ -61,7 +62,10 @@ class Node:
                 elif not test.holds(args):
                     break
             else:
-                if guard is None or guard(facts):
+                for holds in terms if guard is None or facts[5].assume is None else (guard,):
+                    if not holds(facts):
+                        break
+                else:
                     hits.append(position)
                     if not (room := room - 1):
                         return
@@ -76,7 +80,8 @@ class Node:
                 axis, test = max(shared, key=lambda offer: counts[offer[0]])
                 members[axis].append((entry, test))
             elif entry.tests or entry.guard:
-                rest.append((entry.position, tuple(map(_check, entry.tests)), entry.guard))
+                checks = tuple(map(_check, entry.tests))
+                rest.append((entry.position, checks, entry.guard, entry.terms))
             else:
                 certain.append(entry.position)
         branches = [

@@ -20,8 +20,10 @@ def parts_of(action: Action) -> list[Action]:
 
 
 def facts_of(actions: Iterable[Action], now: int, situation: Situation) -> list[Facts]:
-    context = situation.actor.context
-    return [(op, target, args, context, now, situation) for op, target, args in actions]
+    context, facts = situation.actor.context, []
+    for op, target, args in actions:  # a comprehension costs a call, on every decision
+        facts.append((op, target, args, context, now, situation))
+    return facts
 
 
 class Subject:
@@ -70,6 +72,8 @@ class Trial:
                 policy.counters.hold(facts[at - 1])
             context = subject.actor.context
             decisions.append(policy.decide(action, context, now=now, situation=situation, **how))
+            if decisions[-1].verdict == "deny":  # as the gate stops there
+                break
         decision = decisions[0] if len(decisions) == 1 else strictest(decisions)
         if facts and first:
             if refused or decision.verdict == "deny":

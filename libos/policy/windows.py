@@ -6,7 +6,7 @@ from decimal import ROUND_CEILING, Decimal
 from hashlib import sha256
 from typing import Any
 
-from libos.capabilities.arguments import number, reach, reader
+from libos.capabilities.arguments import MISSING, number, reach, reader
 from libos.capabilities.globs import fold
 from libos.policy.clauses import Clause
 from libos.policy.index import Matcher
@@ -64,25 +64,8 @@ class Over:
         """`counted` says which actions count. Rules that differ only in `most` share a window."""
         self.id = sha256(ascii([counted, measure, field, per, scope, by]).encode()).hexdigest()[:16]
         self.most, self.per = most, per
-        self._measure = {"sum": units, "bytes": _size}.get(measure)
-        self._steps = field.split(".")
-        self._read = None if "*" in self._steps else reader(field)
-        self._by = [*map(_key_part, by), *([_SCOPES[scope]] if scope != "store" else [])]
-
-    def amount(self, facts: Facts) -> int | None:
-        if self._measure is None:
-            return UNIT
-        if self._read:
-            return self._measure(self._read(facts[2]))
-        amounts = [*map(self._measure, reach(facts[2], self._steps))]
-        return None if None in amounts else sum(filter(None, amounts))
-
-    def key(self, facts: Facts) -> Hashable:
-        """None if a value that it goes by is missing."""
-        if len(by := self._by) == 1:
-            return by[0](facts)
-        parts = tuple([part(facts) for part in by])
-        return None if None in parts else parts
+        self.amount = _amount({"sum": units, "bytes": _size}.get(measure), field)
+        self.key = _key([*map(_key_part, by), *([_SCOPES[scope]] if scope != "store" else [])])
 
     def exceeded(self, facts: Facts) -> bool:
         amount, key, now, situation = self.amount(facts), self.key(facts), facts[4], facts[5]
@@ -94,6 +77,34 @@ class Over:
             amount += situation.pending.get((self.id, key), 0)
         window = situation.windows.get(self.id)
         return amount + (window.total(key, now) if window else 0) > self.most
+
+
+def _amount(
+    measure: Callable[[Any], int | None] | None, field: str
+) -> Callable[[Facts], int | None]:
+    if measure is None:
+        return lambda _: UNIT
+    steps, read = field.split("."), reader(field)
+    if "." not in field and field != "*":
+        return lambda facts: measure(facts[2].get(field, MISSING))
+    if "*" not in steps:
+        return lambda facts: measure(read(facts[2]))
+
+    def total(facts: Facts) -> int | None:
+        amounts = [*map(measure, reach(facts[2], steps))]
+        return None if None in amounts else sum(filter(None, amounts))
+
+    return total
+
+
+def _key(by: list[Callable[[Facts], str | None]]) -> Callable[[Facts], Hashable]:
+    """Gives None if a value that it goes by is missing."""
+
+    def key(facts: Facts) -> Hashable:
+        parts = tuple([part(facts) for part in by])
+        return None if None in parts else parts
+
+    return by[0] if len(by) == 1 else key if by else lambda _: ()
 
 
 _SCOPES: dict[str, Callable[[Facts], str | None]] = {
