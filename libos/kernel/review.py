@@ -212,22 +212,29 @@ class Review:
 def what_if(journal: Journal, policy: Policy, pid: str | None) -> Iterator[Changed]:
     """Rules in shadow mode count as in force. It holds the store for one page at a time."""
     policy = policy.shadow or policy
-    start, stop, root, own = journal.read(lambda _: _span(journal, policy, pid))
+    start, stop, root, cuts = journal.read(lambda _: _span(journal, policy, pid))
     review = Review(journal, policy, root)
 
-    def page(first: int) -> list[tuple[int, Changed | None]]:
-        return [
-            (it[0], review.fold(*it)) for it in journal.log.stream(first, min(first + PAGE, stop))
-        ]
+    def page(first: int) -> list[Changed]:
+        found = []
+        for position, leaf, payload in journal.log.stream(first, min(first + PAGE, stop)):
+            own = cuts is None or position <= cuts.get(leaf.get("pid", ""), 0)
+            if (own or policy.historic) and (it := review.fold(position, leaf, payload)) and own:
+                found.append(it)
+        return found
 
-    if own is not None and not policy.historic:
-        chosen = journal.read(lambda _: [review.fold(*record, None) for record in own.items()])
-        yield from filter(None, chosen)
+    def alone(pid: str) -> list[Changed] | None:
+        """A short run is quicker to follow by its links than to find among others' records."""
+        if sum(_last(journal, it)[1]["seq"] for it in cuts or ()) > PAGE:
+            return None
+        records = inherited(journal.log, journal.chain, pid)
+        return [*filter(None, (review.fold(*record, None) for record in records))]
+
+    if pid and not policy.historic and (found := journal.read(alone, pid)) is not None:
+        yield from found
         return
     for first in range(start, stop, PAGE):
-        for position, changed in journal.read(page, first):
-            if changed and (own is None or position in own):
-                yield changed
+        yield from journal.read(page, first)
 
 
 PAGE = 2000
@@ -235,21 +242,35 @@ PAGE = 2000
 
 def _span(
     journal: Journal, policy: Policy, pid: str | None
-) -> tuple[int, int, str | None, dict[int, Leaf] | None]:
+) -> tuple[int, int, str | None, dict[str, int] | None]:
+    """The positions to read, the family, and by process the last record that is the run's."""
     if pid is None:
         return 1, journal.log.tree.size, None, None
-    own, root = dict(inherited(journal.log, journal.chain, pid)), journal.state(pid).root
-    if policy.labels.ops and _hears_others(journal, root):
-        return 1, max(own) + 1, None, own
-    start, began = journal.state(root).first, journal.state(root).started
+    leaf, cut = tracking.opening(journal, pid)[0], _last(journal, pid)[0]
+    cuts = {pid: cut}
+    while leaf["kind"] == "fork":
+        cut = cuts[leaf["source"]] = min(cut, leaf["cut"])
+        leaf = tracking.opening(journal, leaf["source"])[0]
+    root, stop = leaf.get("root") or leaf["pid"], cuts[pid] + 1
+    began = tracking.opening(journal, root)[0]["time"]
+    start = journal.rows("pid = ?", root)[0].first
+    if policy.labels.ops and _hears_others(journal, root, start, stop):
+        return 1, stop, None, cuts
     if policy.counters:
         start = min(start, first_after(journal, began - policy.counters.longest))
-    return start, max(own) + 1, root, own
+    return start, stop, root, cuts
 
 
-def _hears_others(journal: Journal, root: str) -> bool:
+def _hears_others(journal: Journal, root: str, start: int, stop: int) -> bool:
     """Then its labels depend on what the policy would have made of their runs too."""
     rows = journal.rows("pid = ?1 OR (parent IS NOT NULL AND root = ?1)", root)
     family = {"", *(row.pid for row in rows)}
-    leaves = (leaf for row in rows for _, leaf in journal.chain(row.pid, row.last))
-    return any(not family.issuperset(leaf.get("heard", ())) for leaf in leaves)
+    hearing = (leaf for _, leaf, _ in journal.log.stream(start, stop) if "heard" in leaf)
+    return any(leaf["pid"] in family and not family.issuperset(leaf["heard"]) for leaf in hearing)
+
+
+def _last(journal: Journal, pid: str) -> tuple[int, Leaf]:
+    for row in journal.rows("pid = ?", pid):
+        if (leaf := journal.log.leaf(row.last)).get("pid") == pid:
+            return row.last, leaf
+    raise journal.store.tampered(f"its index does not lead to process {pid}")

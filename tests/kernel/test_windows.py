@@ -190,6 +190,23 @@ def test_each_file_of_one_call_counts(under, attempt, write, folder):
         assert attempt(proc, proc.fs.delete("one")) == "permit"
 
 
+@pytest.mark.parametrize("page", [3, 2000])
+@pytest.mark.parametrize(
+    "text", [cap("max: 2, per: 1h"), "rules: [{id: no, effect: deny, op: tool}]"]
+)
+def test_what_if_on_a_fork_lists_its_own_past_however_it_is_paged(under, monkeypatch, page, text):
+    monkeypatch.setattr("libos.kernel.review.PAGE", page)
+    kernel = under("rules: []")
+    with attach(kernel, "other") as other, attach(kernel, session=True) as proc:
+        for _ in range(4):
+            other.call_sync("pay"), proc.call_sync("pay")
+    policy = libos.Policy.parse(f"default: permit\n{text}")
+    first = 2 if "over" in text else 1
+    for pid, last in ((proc.pid, 4), (kernel.fork(proc.pid, at=3), 3)):
+        changed = [(it.pid, it.step) for it in kernel.what_if(pid, policy)]
+        assert changed == [(proc.pid, step) for step in range(first, last + 1)]
+
+
 @pytest.mark.slow
 @needs_bubblewrap
 def test_the_files_of_a_command_count(under, attempt, write, folder):
