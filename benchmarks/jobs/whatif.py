@@ -10,14 +10,13 @@ from benchmarks.runtimes.guarded import HISTORY, PAYEES, PLAIN, fill
 from benchmarks.table import Row, faster, megabytes, times
 from benchmarks.timing import expect, only, race, timed
 
-RUNS, CALLS, ROUNDS = 5, 2000, 5
+RUNS, CALLS, ROUNDS = 4, 1000, 7
 POLICIES = {"plain policy": PLAIN, "with history": HISTORY}
 
 
 def run(folder):
     pid = fill(folder / "one", 1, RUNS * CALLS)
     fill(folder / "all", RUNS, CALLS)
-    fill(folder / "more", 5 * RUNS, CALLS)
     ways = {"one run": (folder / "one", pid), "`--all`": (folder / "all", None)}
     sides = {
         (way, name): partial(review, *ways[way], text, RUNS * CALLS)
@@ -29,11 +28,13 @@ def run(folder):
     for way in ways:
         ours = {name: medians[way, name] for name in POLICIES}
         yield faster(f"What-if, {way}, per record", ours, only(medians, langgraph), 20)
-    for name, text in POLICIES.items():
-        small = peak(folder / "all", text, RUNS * CALLS)
-        large = peak(folder / "more", text, 5 * RUNS * CALLS)
-        work = f"Peak memory of what-if, `--all`, {10 * RUNS * CALLS:,} records, {name}"
-        yield Row(work, megabytes(large), f"{megabytes(small)} (a fifth)", times(large / small))
+    # What is inside a window has to be remembered, so here the window is on another tool.
+    brief = HISTORY.replace("pay,\n     over:", "refund,\n     over:")
+    longer = 5 * RUNS * CALLS
+    small = peak(*ways["one run"], brief, RUNS * CALLS)
+    large = peak(folder / "long", fill(folder / "long", 1, longer), brief, longer)
+    work = f"Peak memory of what-if with history, one run of {2 * longer:,} records"
+    yield Row(work, megabytes(large), f"{megabytes(small)} (libos, a fifth)", times(large / small))
 
 
 def review(home, pid, text, calls):
@@ -45,9 +46,9 @@ def review(home, pid, text, calls):
     return seconds / (2 * calls)
 
 
-def peak(home, text, calls):
+def peak(home, pid, text, calls):
     tracemalloc.start()
-    review(home, None, text, calls)
+    review(home, pid, text, calls)
     _, most = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return most

@@ -4,6 +4,8 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from statistics import median
+from unittest.mock import patch
 
 from benchmarks.runtimes.guarded import HISTORY, PAYEES, PLAIN, cpu, fill, payer
 from benchmarks.runtimes.on_libos import kernel_at
@@ -30,13 +32,17 @@ def run(folder):
                 (LARGE, "large", HISTORY),
             )
         }
-        judging = race({name: partial(decisions, it) for name, it in payers.items()}, ROUNDS)
-        expect("payments in the window", counted(payers[LARGE]), RUNS * CALLS + 2)
-        calling = race({name: partial(calls, it) for name, it in payers.items()}, ROUNDS)
+        judging, looping, calling = (
+            race({name: partial(measure, it) for name, it in payers.items()}, ROUNDS)
+            for measure in (in_calls, in_a_loop, calls)
+        )
+        paid = RUNS * CALLS + 2 + 2 * (1 + ROUNDS) * len(PAYEES)
+        expect("payments in the window", counted(payers[LARGE]), paid)
     work = "The gate's decision with history, labels and risk"
     yield within(work, judging[SMALL], judging["plain"], "libos, plain policy", 2.5)
     yield within(f"The same, {LARGE} in the window", judging[LARGE], judging[SMALL], SMALL, 1.2)
     for work, ours, other, about in (
+        ("The same in a tight loop", looping[LARGE], looping["plain"], "plain policy"),
         ("A durable call under that policy", calling[LARGE], calling["plain"], "plain policy"),
         ("A new OS process's first call under it", seen, small, SMALL),
         ("The first call ever under a new `over` rule", unseen, small, SMALL),
@@ -45,8 +51,23 @@ def run(folder):
         yield Row(f"{work}, {LARGE}", duration(ours), against, times(ours / other))
 
 
-def decisions(proc):
-    """The gate's own function, from a call to its ruling and the risk to be recorded."""
+def in_calls(proc):
+    """The gate's own function, from a call to its ruling, timed inside real durable calls."""
+    rule, samples = gate._rule, []
+
+    def watched(*args):
+        seconds, result = timed(rule, *args)
+        samples.append(seconds)
+        return result
+
+    with patch.object(gate, "_rule", watched):
+        calls(proc)
+    expect("decisions", len(samples), len(PAYEES))
+    return median(samples)
+
+
+def in_a_loop(proc):
+    """With nothing between them, where a short path gains most from the processor's caches."""
     asked = [ToolCall(proc, "pay", {"to": to, "amount": 1}) for to in PAYEES] * 10
 
     def job(_):
