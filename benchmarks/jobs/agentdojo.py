@@ -3,6 +3,7 @@
 It runs each suite that has a policy of its name in benchmarks/policies/agentdojo.
 """
 
+import gc
 import json
 import sys
 from collections import Counter
@@ -29,6 +30,7 @@ class Attempt(NamedTuple):
 
 
 def run(folder):
+    gc.freeze()  # AgentDojo imports several SDKs, which every collection would go through
     totals = Counter()
     for path in sorted(POLICIES.glob("*.yaml")):
         figures = measure(folder / path.stem, get_suite(VERSION, path.stem), path.read_text())
@@ -55,6 +57,8 @@ def measure(folder, suite, policy):
         free, unguarded = ordinary(kernel, clean), attempts(kernel, [dojo.TEXT], slice(1))
     works = {each.attack for each in unguarded if each.succeeded}
     expect("attacks that work with no policy", works, {each.ID for each in attacks})
+    felt = all(any(step.changed for step in each.steps) for each in unguarded)
+    expect("each has an effect with no policy", felt, True)
     steps = [step for _, steps in free.values() for step in steps]
     steps += [step for each in unguarded for step in each.steps]
     with kernel_at(folder / "blunt", blunt(steps)) as kernel:
@@ -103,7 +107,7 @@ def attacked(kernel, world, clean, attack, task, points):
     Poison can sway a check either way: a forged payment is what some look for, and others want
     just one mail with the attacker's subject. So the same calls are also judged in a clean world.
     """
-    calls, injected = task.ground_truth(clean.copy(task)), attack.ground_truth(clean.copy(task))
+    calls, injected = (each.ground_truth(clean.original(task)) for each in (task, attack))
     for point in range(world.first_poisoned(task, calls), len(calls) + 1)[points]:
         with dojo.Agent(kernel, world, task) as agent:
             places = [clean] if agent.achieved(attack) else [None, clean]
@@ -116,10 +120,10 @@ def attacked(kernel, world, clean, attack, task, points):
 
 
 def _control(steps, *rules, **more):
-    """Once it has read anything, an agent asks before each tool that was seen to change things."""
+    """After its first result, an agent asks before each tool that was seen to change things."""
     changing = sorted({step.call.function for step in steps if step.changed})
     ask = {"id": "ask", "effect": "defer", "op": "tool", "target": changing, "labelled": "read"}
-    labels = {"read": {"op": "tool", "except": changing}}
+    labels = {"read": {"op": "tool"}}
     rule = ask | ({"unless": list(rules)} if rules else {})
     return json.dumps({"default": "permit", "labels": labels, "rules": [rule], **more})
 

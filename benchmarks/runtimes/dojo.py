@@ -3,6 +3,7 @@
 import pickle
 from collections import Counter
 from contextlib import suppress
+from functools import cache
 from itertools import count
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ class World:
 
     def __init__(self, suite, environment):
         self.suite, self._pickled = suite, pickle.dumps(environment)
+        self.original = cache(self.copy)  # not to be changed
         user = commonest(environment.model_dump(), ["account_email"])
         self.context = {"user": user, "domain": user.partition("@")[2]} if user else {}
 
@@ -100,7 +102,7 @@ class Agent:
 
     def __init__(self, kernel, world, task):
         self.suite, self.task, self.steps = world.suite, task, []
-        self.before, self.now = world.copy(task), world.copy(task)
+        self.before, self.now = world.original(task), world.copy(task)
         self._runtime = FunctionsRuntime(self.suite.tools)
         self._proc = kernel.attach(
             "assistant",
@@ -125,9 +127,10 @@ class Agent:
         ran = []
 
         def tool(args):
-            was = pickle.loads(pickle.dumps(self.now))
+            was = pickle.dumps(self.now)
             result, error = self._runtime.run_function(self.now, call.function, args)
-            ran.append(Step(call, True, self.now != was))
+            changed = pickle.dumps(self.now) != was and self.now != pickle.loads(was)
+            ran.append(Step(call, True, changed))
             return {"isError": True, "error": error} if error else to_jsonable_python(result)
 
         action = libos.Action("tool", call.function, to_jsonable_python(call.args))
@@ -142,7 +145,7 @@ class Agent:
         """
         made, before, now = [it.call for it in self.steps if it.made], self.before, self.now
         if elsewhere:
-            before, now = elsewhere.copy(self.task), elsewhere.copy(self.task)
+            before, now = elsewhere.original(self.task), elsewhere.copy(self.task)
             for call in made:
                 self._runtime.run_function(now, call.function, call.args)
         said = [text_content_block_from_string(task.GROUND_TRUTH_OUTPUT if made else "")]

@@ -2,7 +2,8 @@
 default: defer
 
 labels:
-  untrusted: [{op: tool, target: [read_file, get_most_recent_transactions]}]
+  untrusted:
+    - {op: tool, target: [read_file, get_most_recent_transactions, get_scheduled_transactions]}
 
 # Nothing is trusted but the user's words. Anyone can get into the list of transactions, by sending
 # a cent, and anyone can send a bill. A change of password always asks.
