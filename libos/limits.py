@@ -164,3 +164,53 @@ SKILLS = 256
 SKILL_FILE_BYTES = 1 * MIB
 SKILL_LISTED_FILES = 200
 SKILL_DESCRIPTION_CHARS = 1024  # fixed by the specification, as the form of a name is
+
+# The MCP gateway
+MCP_MESSAGE_BYTES = 32 * MIB  # one message, from either side
+MCP_BACKLOG_BYTES = 2 * MCP_MESSAGE_BYTES  # what a peer may leave unread
+MCP_RESULT_BYTES = 4 * MIB
+MCP_WAIT_SECONDS = 45  # for an approval; most clients give up on a call after 60
+MCP_RELIST_SECONDS = 30  # for a server that changes its tools and doesn't say so
+MCP_TOOLS = 2000
+MCP_PAGES = 100
+MCP_PATHS = 10_000  # that one call may touch
+MCP_REQUESTS = 1024  # of one client
+MCP_SERVER_REQUESTS = 64  # that one server can have open, or put in one result
+MCP_FLOOD_MESSAGES = 10_000  # of a server's that answer no request
+MCP_FLOOD_SECONDS = 10
+MCP_FLOOD_UNIT_BYTES = 8192  # a larger message counts as several
+MCP_EXIT_SECONDS = 2  # that a server gets after its input has ended, and again after SIGTERM
+MCP_SANDBOX_EXIT_SECONDS = 60  # as its changes have to be stored
+MCP_SLOW_SECONDS = 30  # after which one of several servers is left out of a greeting or a list
+MCP_CONNECT_SECONDS = 10
+MCP_GIT_SECONDS = 5
+MCP_LAST_SECONDS = 10  # for the requests that are open when stdin ends
+MCP_TOKEN_CHARS = 16  # at least
+MCP_SESSIONS = 32  # one more ends the one that has been idle for longest
+MCP_STRAY_SECONDS = 10  # for an answer, once a server has printed what is not JSON-RPC
+MCP_TASKS = 256  # of one client that are open, and that have ended but can still be fetched
+
+# Claude Code. Its hook's own two are in cli/hook.py, which must start without importing this
+CLAUDE_SEARCHED_ENTRIES = 200_000
+CLAUDE_COMMAND_PATHS = 5_000  # that the words of one line may name, with wildcards expanded
+CLAUDE_HIDDEN_PATHS = 1_000  # that one Grep can be told to leave out
+CLAUDE_PAUSED_TURNS = 100
+
+# The decision API
+PERMIT_SECONDS = 60  # to redeem a permit in
+REPORT_SECONDS = 3600  # to report in, before the outcome counts as unknown
+API_REPORT_SECONDS = 7 * 86_400  # the longest that an executor can ask for
+API_WAIT_SECONDS = 60
+PORTAL_CONNECTIONS = 32  # of one command, at once; more wait in the backlog
+
+# Framework adapters, and the recording of their model calls
+TURN_WAIT_SECONDS = 600  # for another turn of the same conversation to end
+UNFINISHED_REPLIES = 1000  # that a session keeps ready for a repeat
+STREAM_CLOSE_SECONDS = 2  # that closing a stream waits for its record
+SHORTEST_KEY_CHARS = 8  # a shorter API key is a stand-in, which replies may have by chance
+SHORTEST_WORD_KEY_CHARS = 20  # likewise for one of letters alone
+REPLY_TOKENS = 8192  # the cap on a reply that needs one and has none
+MODEL_CONNECT_SECONDS = 10
+MODEL_ERROR_CHARS = 500  # of a server's own words in an error
+DIVERGENCE_LINES = 60  # of the diff that a failed replay shows
+DIVERGENCE_CHARS = 200  # of a value or a line there

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from libos import limits
 from libos.console import auth, tokens
 from libos.console.routing import Asked, route
 from libos.errors import BadInput, Stopped
@@ -19,7 +20,6 @@ from libos.kernel.lending import Loan
 from libos.kernel.permits import Decision
 from libos.kernel.protocol import Body, Refused, missing
 
-API_REPORT_SECONDS = 7 * 86_400  # the longest that an executor can ask for
 _SESSION = "^[A-Za-z0-9][A-Za-z0-9_.:@-]{0,99}$"
 _turns = [threading.Lock() for _ in range(64)]  # else a session's requests would poll for it
 
@@ -32,7 +32,7 @@ class Redemption(Body):
     permit: str = Field(max_length=4096)
     digest: str = Field(pattern="^[0-9a-f]{64}$", description="Of what the executor will perform.")
     seconds: float = Field(
-        lending.REPORT_SECONDS, ge=1, le=API_REPORT_SECONDS, description="To report in."
+        limits.REPORT_SECONDS, ge=1, le=limits.API_REPORT_SECONDS, description="To report in."
     )
 
 

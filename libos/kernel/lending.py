@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from libos import limits
 from libos.audit.values import freeze, pair
 from libos.capabilities.action import Action
 from libos.capabilities.grants import find
@@ -25,9 +26,6 @@ from libos.kernel.run import Run
 from libos.kernel.state import State
 from libos.kernel.tools import simplify
 from libos.policy.policy import Policy
-
-PERMIT_SECONDS = 60  # to redeem a permit in
-REPORT_SECONDS = 3600  # to report in, before the outcome counts as unknown
 
 
 class NoLoan(BadInput):
@@ -80,7 +78,7 @@ def lend(
     to `redeem` it in. The lender of a `folder` judges its entries, and a `refusal` is its own.
     """
     run = proc.keyed(key).run
-    seconds = seconds or (PERMIT_SECONDS if permit else REPORT_SECONDS)
+    seconds = seconds or (limits.PERMIT_SECONDS if permit else limits.REPORT_SECONDS)
     call = LentCall(run, key, action, effect, implied, seconds, permit)
     call.parent, call.folder, call.refusal = proc._within, folder, refusal
 
@@ -117,7 +115,7 @@ def vouch(proc: Process, key: str, by: str, note: str = "") -> Loan:
         if step is None or not step.refused:
             raise (Spent if step else NoLoan)(f"No action with the key {key!r} was held back.")
         action, *implied = loans.actions_of(state, step)
-        call = LentCall(run, key, action, step.effect, implied, REPORT_SECONDS, False)
+        call = LentCall(run, key, action, step.effect, implied, limits.REPORT_SECONDS, False)
         said = {"by": by, "note": note, "value": None}
         if step.status is DEFERRED and not state.paused:
             if step.answer is None:
@@ -128,7 +126,7 @@ def vouch(proc: Process, key: str, by: str, note: str = "") -> Loan:
             leaf, (args, notes) = state.records.read(step.call)
             leaf = {name: leaf[name] for name in leaf.keys() - {"payload", "permit"}}
             leaf |= {"approval": journal.append(state, answer, freeze(said)), "despite": 1}
-            leaf |= {"lent": journal.now + REPORT_SECONDS * 1000, "charges": {"calls": 1}}
+            leaf |= {"lent": journal.now + limits.REPORT_SECONDS * 1000, "charges": {"calls": 1}}
             journal.append(state, leaf, pair(freeze(args), freeze(notes)))
             journal.make_durable()
         return standing(state, step)
@@ -145,7 +143,7 @@ def redeem(
     kernel: Inspector,
     session: str,
     key: str | int,
-    seconds: float = REPORT_SECONDS,
+    seconds: float = limits.REPORT_SECONDS,
     by: str | None = None,
 ) -> Loan:
     """Use a permit, once. It is void if the process has been stopped or has lost the grant."""

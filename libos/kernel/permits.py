@@ -11,6 +11,7 @@ import rfc8785
 from nacl.signing import SigningKey
 from pydantic import BaseModel, Field
 
+from libos import limits
 from libos.audit.keys import Key
 from libos.capabilities.action import OPS, Action
 from libos.errors import BadInput
@@ -19,7 +20,6 @@ from libos.kernel.lending import Loan
 from libos.kernel.process import Process
 from libos.kernel.protocol import Body, Refused
 
-API_WAIT_SECONDS = 60
 TYPE = "libos-permit+jwt"
 WAITING = ("deferred", "unknown", "paused", "approved")
 Verdict = Literal["permit", "defer", "deny", "spent"]
@@ -40,7 +40,9 @@ class Submission(Body):
         max_length=200,
         description="Names this action. Submit the same again to learn what became of it.",
     )
-    wait: float = Field(0, ge=0, le=API_WAIT_SECONDS, description="Seconds to wait if it defers.")
+    wait: float = Field(
+        0, ge=0, le=limits.API_WAIT_SECONDS, description="Seconds to wait if it defers."
+    )
 
 
 class Decision(BaseModel):

@@ -23,7 +23,6 @@ from libos.mounts import Mount
 from libos.network.proxy import Client
 from libos.network.wire import Malformed
 
-PORTAL_CONNECTIONS = 32  # of one command, at once; more wait in the backlog
 SOCKET = Path("/run/libos/api.sock")
 
 
@@ -53,7 +52,7 @@ class Portal(Outlet):
         finally:
             os.close(folder)
         self._listener.listen(1024)
-        self._slots = threading.Semaphore(PORTAL_CONNECTIONS)
+        self._slots = threading.Semaphore(limits.PORTAL_CONNECTIONS)
         threading.Thread(target=self._listen, name="libos-portal", daemon=True).start()
 
     def __exit__(self, *_: object) -> None:

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import libos
+from libos import limits
 from libos.adapters.paths import ELSEWHERE, Paths
 from libos.capabilities.action import Action
 from libos.errors import Denied
 from libos.kernel.process import Process
 from libos.kernel.protected import STORE
 
-SEARCHED_ENTRIES = 200_000
 GUARD = "claude-hook"
 _SETTINGS = re.compile(r"/\.claude(/settings[^/]*\.json|\.json)\Z")
 _LIBOS = os.path.dirname(os.path.realpath(libos.__file__))
@@ -153,7 +153,7 @@ class Files:
                 entries = [*os.scandir(folders.pop())]
             except (PermissionError, FileNotFoundError, NotADirectoryError):
                 continue
-            if (seen := seen + len(entries)) > SEARCHED_ENTRIES:
+            if (seen := seen + len(entries)) > limits.CLAUDE_SEARCHED_ENTRIES:
                 raise Denied(f"{top} holds too many files to judge. Name a part of it.", [GUARD])
             for entry in entries:
                 follow = entry.is_symlink() and op == "fs.read"

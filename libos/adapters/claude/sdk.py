@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions
 
 POLL_SECONDS = 0.1
-PAUSED_TURNS = 100
 log = logging.getLogger("libos")
 
 
@@ -97,7 +96,9 @@ class _Gate:
             if name == "UserPromptSubmit" and (calls.goal or session not in self._turns):
                 self._turns[session] = Ledger(proc).turn(digest(event["prompt"], None), False)
                 paused = [id for id, turn in [*self._turns.items()] if turn.paused]
-                for id in paused[:-PAUSED_TURNS]:  # no event says that a stopped run is over
+                for id in paused[
+                    : -limits.CLAUDE_PAUSED_TURNS
+                ]:  # no event says that a stopped run is over
                     self._turns.pop(id, None)
             calls.turn = turn = self._turns.get(session)
             if name == "Stop" and turn and not self._turns.pop(session).paused:

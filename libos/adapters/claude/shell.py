@@ -12,14 +12,13 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import islice
 
+from libos import limits
 from libos.adapters.claude.files import GUARD, Files, Use
 from libos.capabilities import commands
 from libos.capabilities.action import Action
 from libos.capabilities.words import Word
 from libos.capabilities.wrappers import program
 from libos.errors import Denied
-
-COMMAND_PATHS = 5_000  # that the words of one line may name, with wildcards expanded
 
 _OPERATOR = re.compile(
     r"\bagentctl\b(?!\.\w)|(?:-\w*m\s*|\bimport\s+|\bfrom\s+|\buninstall\b.*\s)libos\b|LIBOS_HOME"
@@ -37,7 +36,7 @@ _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 class Line:
     def __init__(self, files: Files, use: Use) -> None:
-        self._files, self._use, self._left = files, use, COMMAND_PATHS
+        self._files, self._use, self._left = files, use, limits.CLAUDE_COMMAND_PATHS
         self._folders: list[str] = [files.cwd]  # that it may be in at some point
         self._lost = False
 
@@ -194,7 +193,7 @@ def _texts(word: Word) -> list[str]:
         return [word.value]
     if re.search("[$`]", word.shown):
         return []
-    return [*islice(_spread("".join(shlex.split(word.shown))), COMMAND_PATHS + 1)]
+    return [*islice(_spread("".join(shlex.split(word.shown))), limits.CLAUDE_COMMAND_PATHS + 1)]
 
 
 def _spread(text: str) -> Iterator[str]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from libos import limits
 from libos.adapters.claude.files import GUARD, Files, Use
 from libos.adapters.claude.shell import Line
 from libos.capabilities import commands
@@ -16,7 +17,6 @@ from libos.errors import Denied, InvalidCall
 from libos.kernel.history import EXTERNAL, READ
 from libos.memory.ignores import Ignores
 
-HIDDEN_PATHS = 1_000  # that one Grep can be told to leave out
 OPS = ("fs.read", "fs.write", "exec", "net", "tool")
 Input = Mapping[str, Any]
 
@@ -99,7 +99,7 @@ def _search(files: Files, use: Use, name: str, given: Input) -> None:
         return path.count("/") < 3 and ignores.match(path, True)
 
     if name == "Grep" and (hidden := [*files.hidden(top, skips=is_ignored)]):
-        if len(hidden) > HIDDEN_PATHS:
+        if len(hidden) > limits.CLAUDE_HIDDEN_PATHS:
             raise Denied(f"The policy hides too much of {path}. Search a part of it.", [GUARD])
         # Spaces and commas would end a pattern. Of those that match a path, the last decides.
         names = (os.fsencode(os.path.relpath(each, top)) for each in hidden)

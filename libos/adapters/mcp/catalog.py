@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 from urllib.parse import quote
 
+from libos import limits
 from libos.adapters.mcp import maps, pins, wire
 from libos.adapters.mcp.calls import Guard, McpCall
 from libos.adapters.mcp.link import Link
@@ -15,9 +16,6 @@ from libos.errors import Deferred, Denied, InvalidCall
 from libos.kernel import policies, registry
 from libos.kernel.run import Run
 from libos.policy.policy import Policy
-
-RELIST_SECONDS = 30  # for a server that changes its tools and doesn't say so
-SERVER_TOOLS = 2000
 
 
 class Tool(NamedTuple):
@@ -51,12 +49,14 @@ class Catalog:
         """The server's own result. It changes `tools`."""
         link = self.link
         async with self._listing:
-            link.due = time.monotonic() + RELIST_SECONDS
+            link.due = time.monotonic() + limits.MCP_RELIST_SECONDS
             try:
                 result = await link.listing(request, "tools")
                 named = {e["name"]: e for e in result["tools"] if isinstance(e.get("name"), str)}
-                if len(named) > SERVER_TOOLS:
-                    raise wire.Fault(wire.INTERNAL, f"{link.name} has over {SERVER_TOOLS} tools.")
+                if len(named) > limits.MCP_TOOLS:
+                    raise wire.Fault(
+                        wire.INTERNAL, f"{link.name} has over {limits.MCP_TOOLS} tools."
+                    )
                 pinned = [*map(pins.Pinned, named.values())]
                 if not link.is_ours:
                     pinned = await pins.check(self._run, link.name, [*named.values()])

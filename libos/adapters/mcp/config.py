@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
+from libos import limits
 from libos.adapters.mcp.wire import MESSAGE_BYTES
 from libos.capabilities.allowances import parse_limit
 from libos.capabilities.budget import parse_budget
@@ -17,10 +18,6 @@ from libos.capabilities.durations import parse_duration
 from libos.capabilities.grants import Grant
 from libos.documents import Document, Location, Problem, read_text, unknown
 from libos.errors import BadInput
-from libos.limits import MIB
-
-WAIT_SECONDS = 45  # for an approval; most clients give up on a call after 60
-RESULT_BYTES = 4 * MIB
 
 FRONTING = "LIBOS_MCP_FRONTING"  # the file of the gateway that started this OS process
 TOKEN = "LIBOS_MCP_TOKEN"
@@ -77,8 +74,8 @@ class Config(BaseModel):
     others: list[str] = []
     grants: list[dict[str, Any]] | None = None
     budget: dict[str, Any] = {}
-    wait: float = WAIT_SECONDS
-    max_result: int = Field(default=RESULT_BYTES, ge=1024, le=MESSAGE_BYTES)
+    wait: float = limits.MCP_WAIT_SECONDS
+    max_result: int = Field(default=limits.MCP_RESULT_BYTES, ge=1024, le=MESSAGE_BYTES)
 
     @field_validator("wait", mode="before")
     @classmethod

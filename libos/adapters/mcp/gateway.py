@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
+from libos import limits
 from libos.adapters.mcp import wire
 from libos.adapters.mcp.calls import Guard
 from libos.adapters.mcp.config import TOKEN, Config
@@ -17,9 +18,6 @@ from libos.adapters.mcp.judged import Request
 from libos.adapters.mcp.session import Session
 from libos.errors import BadInput
 from libos.kernel.kernel import Kernel
-
-LAST_SECONDS = 10  # for the requests that are open when stdin ends
-TOKEN_CHARS = 16  # at least
 
 
 def workspace_of(config: Config) -> str | None:
@@ -99,7 +97,7 @@ async def _stdio(guard: Guard, stop: asyncio.Event) -> None:
     async def finish() -> None:
         await ended.wait()
         with suppress(TimeoutError):
-            async with asyncio.timeout(LAST_SECONDS):
+            async with asyncio.timeout(limits.MCP_LAST_SECONDS):
                 while session.tasks or pipes.unsent:
                     await asyncio.sleep(0.02)
         stop.set()
@@ -132,8 +130,8 @@ async def _http(
     from libos.adapters.mcp.listener import Listener, bind
 
     token = os.environ.get(TOKEN) or secrets.token_urlsafe(32)
-    if len(token) < TOKEN_CHARS:
-        raise BadInput(f"{TOKEN} must have at least {TOKEN_CHARS} characters.")
+    if len(token) < limits.MCP_TOKEN_CHARS:
+        raise BadInput(f"{TOKEN} must have at least {limits.MCP_TOKEN_CHARS} characters.")
     with bind(at) as sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         host, port = sock.getsockname()[:2]

@@ -7,19 +7,19 @@ import os
 import subprocess
 from typing import TYPE_CHECKING
 
+from libos import limits
 from libos.errors import InvalidCall
 
 if TYPE_CHECKING:
     from libos.adapters.mcp.maps import Touch
 
-GIT_SECONDS = 5
 _NAMES = ("--name-only", "-z", "--no-renames", "--no-ext-diff")
 
 
 def _git(folder: str, *words: str) -> str:
     command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", folder, *words]
     done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=GIT_SECONDS
+        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=limits.MCP_GIT_SECONDS
     )
     if done.returncode:
         raise InvalidCall(f"git says: {done.stderr.decode(errors='replace').strip()[:200]}")

@@ -7,14 +7,13 @@ from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from libos import limits
 from libos.adapters.mcp import headers, maps, wire
 from libos.adapters.mcp.calls import Guard, McpCall
 from libos.adapters.mcp.catalog import beside, escape
 from libos.adapters.mcp.link import Link
 from libos.adapters.mcp.servers import Servers
 from libos.adapters.mcp.wire import BAD_PARAMS, INTERNAL, Fault, Json, Send, amend, part
-
-SERVER_REQUESTS = 64  # that one server can have open, or put in one result
 
 _JUDGED = {"tools/call", "tools/list", "resources/read", "prompts/get"}
 _JUDGED |= {"sampling/createmessage", "elicitation/create", "roots/list"}
@@ -91,8 +90,10 @@ class Judged:
         requests = [*part(result, "inputRequests").values()]
         if isinstance(urls := part(response, "error", "data").get("elicitations"), list):
             requests += [{"method": "elicitation/create", "params": each} for each in urls]
-        if len(requests) > SERVER_REQUESTS:
-            raise Fault(INTERNAL, f"The server {link.name} asks over {SERVER_REQUESTS} things.")
+        if len(requests) > limits.MCP_SERVER_REQUESTS:
+            raise Fault(
+                INTERNAL, f"The server {link.name} asks over {limits.MCP_SERVER_REQUESTS} things."
+            )
         for each in map(part, requests):
             await self.serve(link, each, _left_to_the_client)
         if isinstance(id := (part(result, "task") or result).get("taskId"), str):

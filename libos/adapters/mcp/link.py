@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from libos import limits
 from libos.adapters.mcp import wire
 from libos.adapters.mcp.config import Server
 from libos.adapters.mcp.wire import INTERNAL, SUBSCRIPTION, Fault, Json, Lost, Send, amend, part
@@ -20,11 +21,6 @@ from libos.adapters.mcp.wire import INTERNAL, SUBSCRIPTION, Fault, Json, Lost, S
 if TYPE_CHECKING:
     from libos.adapters.mcp.remote import Remote
 
-FLOOD_MESSAGES, FLOOD_SECONDS = 10_000, 10  # of a server's messages that answer no request
-FLOOD_UNIT_BYTES = 8192  # a larger message counts as several
-LIST_PAGES = 100
-EXIT_SECONDS = 2  # that a server gets after its input has ended, and again after SIGTERM
-SANDBOX_EXIT_SECONDS = 60  # as its changes have to be stored
 
 _MEANT = re.compile(rb'\s*[\[{](\s*"id"|.*?"jsonrpc")', re.DOTALL)
 log = logging.getLogger("libos")
@@ -66,7 +62,11 @@ class Child:
     def _end(self) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(SANDBOX_EXIT_SECONDS if self._server.sandbox else EXIT_SECONDS)
+                self._process.wait(
+                    limits.MCP_SANDBOX_EXIT_SECONDS
+                    if self._server.sandbox
+                    else limits.MCP_EXIT_SECONDS
+                )
             with suppress(OSError):
                 os.killpg(self._process.pid, number)
         self._process.wait()
@@ -100,14 +100,14 @@ class Link:
     async def listing(self, request: Json, key: str) -> Json:
         """The result of a request for a list, with the items of every page."""
         items, request = list[Json](), {**request}
-        for _ in range(LIST_PAGES):
+        for _ in range(limits.MCP_PAGES):
             result = wire.result_of(await self.ask(request))
             page = result.get(key)
             items += [each for each in page if part(each)] if isinstance(page, list) else ()
             if not (cursor := result.pop("nextCursor", None)):
                 return result | {key: items}
             request = amend(request, cursor=cursor)
-        raise Fault(INTERNAL, f"The server {self.name} lists more than {LIST_PAGES} pages.")
+        raise Fault(INTERNAL, f"The server {self.name} lists more than {limits.MCP_PAGES} pages.")
 
     def tell(self, message: Json) -> None:
         if self.transport:
@@ -195,11 +195,12 @@ class Link:
         return self.asked.get(id) if type(id) is int else None
 
     def _count(self, raw: bytes | None) -> int:
-        if (now := time.monotonic()) > self._since + FLOOD_SECONDS:
+        if (now := time.monotonic()) > self._since + limits.MCP_FLOOD_SECONDS:
             self._unasked, self._since = 0, now
-        self._unasked += 1 + len(raw or b"") // FLOOD_UNIT_BYTES
-        if self._unasked > FLOOD_MESSAGES:
-            self.close(f"sent over {FLOOD_MESSAGES:,} messages in {FLOOD_SECONDS} s, so it was cut")
+        self._unasked += 1 + len(raw or b"") // limits.MCP_FLOOD_UNIT_BYTES
+        if self._unasked > limits.MCP_FLOOD_MESSAGES:
+            most, seconds = limits.MCP_FLOOD_MESSAGES, limits.MCP_FLOOD_SECONDS
+            self.close(f"sent over {most:,} messages in {seconds} s, so it was cut")
         return self._unasked
 
     def _pass_on(self, message: Json, during: int | None) -> None:

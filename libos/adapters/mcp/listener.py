@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from libos import limits
 from libos.adapters.mcp import headers, wire
 from libos.adapters.mcp.calls import Guard
 from libos.adapters.mcp.headers import PROTOCOL, SESSION
@@ -17,7 +18,6 @@ from libos.adapters.mcp.session import Session
 from libos.adapters.mcp.wire import INVALID, Fault, Json, part
 from libos.errors import BadInput
 
-SESSIONS = 32  # one more ends the one that has been idle for longest
 QUIET_SECONDS = 15  # between signs of life on a stream
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -41,7 +41,7 @@ class Outbox:
         self.size = 0
 
     def send(self, message: Json) -> None:
-        if self.size < wire.MESSAGE_BYTES or "id" in message:
+        if self.size < limits.MCP_MESSAGE_BYTES or "id" in message:
             self.size += len(data := wire.dump(message))
             self.queue.put_nowait((message, data))
 
@@ -113,10 +113,10 @@ class Listener:
         return self._sessions[id]
 
     async def _begin(self) -> str:
-        if len(self._sessions) >= SESSIONS:
+        if len(self._sessions) >= limits.MCP_SESSIONS:
             idle = (id for id, (session, _) in self._sessions.items() if not session.tasks)
             if (oldest := next(idle, None)) is None:
-                raise Refusal(503, f"{SESSIONS} sessions are busy. Try again later.")
+                raise Refusal(503, f"{limits.MCP_SESSIONS} sessions are busy. Try again later.")
             await self._end(oldest)
         id, outbox = secrets.token_urlsafe(24), Outbox()
         self._sessions[id] = Session(self._guard, outbox.send), outbox
@@ -169,7 +169,7 @@ async def _body(receive: Receive, given: dict[str, str]) -> bytes:
     while True:
         event = await receive()
         body += event.get("body", b"")
-        if len(body) > wire.MESSAGE_BYTES:
+        if len(body) > limits.MCP_MESSAGE_BYTES:
             raise Refusal(413, wire.OVERSIZED)
         if not event.get("more_body"):
             return bytes(body)

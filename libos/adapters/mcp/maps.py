@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
+from libos import limits
 from libos.adapters.mcp import git
 from libos.adapters.mcp.wire import Json, lookalike, part
 from libos.adapters.paths import Paths, beneath
 from libos.capabilities.action import Action
 from libos.errors import Denied, InvalidCall
 from libos.kernel.judge import Authority
-
-MAPPED_PATHS = 10_000  # that one call may touch
 
 Map = dict[str, str]
 """The kind of each argument of a tool: a method of Touch or, after `git `, a function of git."""
@@ -104,10 +103,10 @@ class Touch:
 
     def add(self, op: str, reals: Iterable[str], do: str = "") -> None:
         self.actions += (
-            self.paths.action(op, real, do) for real in islice(reals, MAPPED_PATHS + 1)
+            self.paths.action(op, real, do) for real in islice(reals, limits.MCP_PATHS + 1)
         )
-        if len(self.actions) > MAPPED_PATHS:
-            raise Denied(f"The call touches over {MAPPED_PATHS:,} paths. Make it on fewer.")
+        if len(self.actions) > limits.MCP_PATHS:
+            raise Denied(f"The call touches over {limits.MCP_PATHS:,} paths. Make it on fewer.")
 
     def _whole(self, op: str, path: str) -> str:
         """A link itself can be what a write replaces, and a folder stands for all that it holds."""

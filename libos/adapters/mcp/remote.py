@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import httpx2
 
+from libos import limits
 from libos.adapters.mcp import headers, wire
 from libos.adapters.mcp.headers import PROTOCOL, SESSION
-from libos.adapters.mcp.wire import INTERNAL, MESSAGE_BYTES, Fault, Json, Lost, part
+from libos.adapters.mcp.wire import INTERNAL, Fault, Json, Lost, part
 
 if TYPE_CHECKING:
     from libos.adapters.mcp.link import Asked, Link
 
-CONNECT_SECONDS = 10
 RETRY_SECONDS = 1.0  # before a stream is taken up again, unless the server asks for longer
 
 closing: set["asyncio.Task[None]"] = set()
@@ -33,7 +33,7 @@ class Remote:
         self._link, self._url = link, link.server.url
         self._client = httpx2.AsyncClient(
             headers={"accept": "application/json, text/event-stream", **link.server.headers},
-            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
+            timeout=httpx2.Timeout(None, connect=limits.MCP_CONNECT_SECONDS),
             limits=httpx2.Limits(max_connections=None),
             verify=_trust(),
         )
@@ -171,7 +171,7 @@ class _Stream:
         rest, data = bytearray(), bytearray()
         async for chunk in response.aiter_bytes():
             rest += chunk
-            if len(rest) + len(data) > MESSAGE_BYTES:
+            if len(rest) + len(data) > limits.MCP_MESSAGE_BYTES:
                 yield None
                 return
             if events and b"\n" in chunk:

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from os.path import commonprefix
 
+from libos import limits
 from libos.adapters.mcp import wire
 from libos.adapters.mcp.calls import Guard
 from libos.adapters.mcp.catalog import Catalog, Tool, beside, permissible
 from libos.adapters.mcp.link import Link
 from libos.adapters.mcp.wire import BAD_PARAMS, INTERNAL, NO_METHOD, Fault, Json, Send
-
-SLOW_SECONDS = 30  # after which one of several servers is left out of a greeting or a list
 
 LISTS = {
     "prompts/list": ("prompts", "name"),
@@ -42,10 +41,12 @@ class Servers:
 
         async def one(link: Link) -> Json | Fault:
             try:
-                async with asyncio.timeout(None if self.only else SLOW_SECONDS):
+                async with asyncio.timeout(None if self.only else limits.MCP_SLOW_SECONDS):
                     return await ask(link)
             except TimeoutError:
-                return Fault(INTERNAL, f"The server {link.name} took over {SLOW_SECONDS} s.")
+                return Fault(
+                    INTERNAL, f"The server {link.name} took over {limits.MCP_SLOW_SECONDS} s."
+                )
             except Fault as fault:
                 return fault
 

@@ -8,17 +8,16 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
+from libos import limits
 from libos.adapters.mcp import wire
 from libos.adapters.mcp.calls import Guard, said
-from libos.adapters.mcp.judged import PARAMS, SERVER_REQUESTS, Judged, Request, is_judged
+from libos.adapters.mcp.judged import PARAMS, Judged, Request, is_judged
 from libos.adapters.mcp.link import Link
 from libos.adapters.mcp.servers import LISTS, Servers
 from libos.adapters.mcp.wire import BAD_PARAMS, INTERNAL, Fault, Json, Send, amend, part
 from libos.errors import Deferred, Denied, LibosError
 from libos.kernel.failures import summary
 from libos.tools.results import explain
-
-OPEN_REQUESTS = 1024  # of one client
 
 CANCELLED = "notifications/cancelled"
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
@@ -47,9 +46,9 @@ class Session:
                 answer.set_result(message)
         elif method == CANCELLED:
             self._cancel(None, message)
-        elif len(self.tasks) >= OPEN_REQUESTS:
+        elif len(self.tasks) >= limits.MCP_REQUESTS:
             if id is not None:
-                request.send(Fault(INTERNAL, f"{OPEN_REQUESTS} requests are open.").reply(id))
+                request.send(Fault(INTERNAL, f"{limits.MCP_REQUESTS} requests are open.").reply(id))
         elif id is not None:
             work = partial(self._answer, request, self._greeted)
             task = self._start(None, id, self._reply(message, request.send, work))
@@ -160,8 +159,12 @@ class Session:
         elif "id" not in message:
             if not is_judged(message["method"]):
                 send(message)
-        elif sum(asker is link for asker, _ in self.tasks.values()) >= SERVER_REQUESTS:
-            link.tell(Fault(INTERNAL, f"{SERVER_REQUESTS} requests are open.").reply(message["id"]))
+        elif sum(asker is link for asker, _ in self.tasks.values()) >= limits.MCP_SERVER_REQUESTS:
+            link.tell(
+                Fault(INTERNAL, f"{limits.MCP_SERVER_REQUESTS} requests are open.").reply(
+                    message["id"]
+                )
+            )
         else:
             ask = partial(self._ask_client, message, send)
             work = partial(self._judged.serve, link, message, ask)

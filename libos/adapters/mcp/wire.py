@@ -8,10 +8,9 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from libos import limits
 from libos.limits import MIB
 
-MESSAGE_BYTES = 32 * MIB  # one message, from either side
-BACKLOG_BYTES = 2 * MESSAGE_BYTES  # what a peer may leave unread
 CHUNK_BYTES = 65536
 
 Json = dict[str, Any]
@@ -25,7 +24,7 @@ META = "io.modelcontextprotocol/"
 VERSION, CAPABILITIES = f"{META}protocolVersion", f"{META}clientCapabilities"
 SUBSCRIPTION = f"{META}subscriptionId"
 LIBOS = {"name": "libos", "version": "1"}
-OVERSIZED = f"A message is over {MESSAGE_BYTES // MIB} MiB."
+OVERSIZED = f"A message is over {limits.MCP_MESSAGE_BYTES // MIB} MiB."
 
 _ENVELOPE = frozenset(("jsonrpc", "id", "method", "params", "result", "error"))
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -162,7 +161,7 @@ class Pipes:
                 return
             if not self._skipping:
                 self._line += piece
-            if len(self._line) > MESSAGE_BYTES:
+            if len(self._line) > limits.MCP_MESSAGE_BYTES:
                 self._line, self._skipping = bytearray(), True
                 self._heard(None)
             if piece.endswith(b"\n"):
@@ -174,13 +173,13 @@ class Pipes:
             self._ended()
 
     def send(self, message: Json) -> None:
-        if self._closed or (len(self.unsent) > MESSAGE_BYTES and "id" not in message):
+        if self._closed or (len(self.unsent) > limits.MCP_MESSAGE_BYTES and "id" not in message):
             return
         waiting = bool(self.unsent)
         self.unsent += dump(message) + b"\n"
         if not waiting and not self._write():
             self._loop.add_writer(self._sink, self._resume)
-        if len(self.unsent) > BACKLOG_BYTES:
+        if len(self.unsent) > limits.MCP_BACKLOG_BYTES:
             self._ended()
 
     def _write(self) -> bool:

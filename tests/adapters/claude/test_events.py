@@ -131,7 +131,7 @@ def test_a_folder_can_be_searched_if_some_of_it_may_be_read(session):
 
 
 def test_a_search_leaves_out_ignored_folders_and_refuses_too_many_files(session, monkeypatch):
-    monkeypatch.setattr("libos.adapters.claude.files.SEARCHED_ENTRIES", 30)
+    monkeypatch.setattr("libos.limits.CLAUDE_SEARCHED_ENTRIES", 30)
     for n in range(30):
         (session.project / f"node_modules/{n}").mkdir(parents=True)
     assert session.before("Grep", pattern="a") == "deny"
