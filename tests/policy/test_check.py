@@ -49,6 +49,7 @@ TRAPS = [
     ("argument", "write GET", "deny", "permit, op: net, args: {method: get}"),
 ]  # fmt: skip
 SOUND = [
+    ("permit", "permit, op: exec, target: ls"),
     ("permit", "deny, op: fs.read, target: [./notes, '**/*.key', a/**]", "deny, op: net, target: 'http://*'"),
     ("deny", f"permit, {PAY}", f"defer, {PAY}, args: {{n: {{gt: 9}}}}", f"deny, {PAY}, args: {{n: {{gt: 99}}}}"),
     ("deny", f"permit, {PAY}", f"deny, {PAY}, mode: shadow", f"deny, {PAY}, over: {{max: 1, per: 1h, scope: process}}"),
@@ -160,6 +161,20 @@ def test_exit_statuses_and_an_images_tools(tmp_path, monkeypatch):
     )
     Path("p.yaml").write_text(text("deny", "labels: {u: []}", f"permit, {PAY}, labelled: u"))
     assert "p.yaml:4" in agentctl("policy", "check", "p.yaml", "--system", status=2).stderr
+
+
+def test_a_wasi_tool_has_the_schema_beside_it(tmp_path):
+    from wasmtime import wat2wasm
+
+    from libos.cli.policy.check import tools_of
+
+    module = '(module (memory (export "memory") 1) (func (export "_start")))'
+    (tmp_path / "pay.wasm").write_bytes(wat2wasm(module))
+    (tmp_path / "pay.json").write_text(json.dumps({"schema": LISTED[0]["inputSchema"]}))
+    (tmp_path / "agent.yaml").write_text("{model: 'openai:gpt-5', tools: [pay.wasm]}")
+    policy = Policy.parse(text("permit", MISFITS[0][2]))
+    (found,) = lints.check(policy, tools_of([str(tmp_path / "agent.yaml")], None))
+    assert "did you mean 'amount'" in found.message
 
 
 def test_the_work_for_each_rule_does_not_grow_with_the_policy():

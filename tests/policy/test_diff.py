@@ -9,8 +9,12 @@ from random import Random
 import pytest
 
 from libos import Action, BadInput, Policy
+from libos.capabilities.commands import parts
+from libos.capabilities.selectors import Selector
 from libos.policy.policy import STRICTNESS
 from libos.policy.situation import Actor
+from libos.policy.tools.containment import Shape, contains, disjoint, excludes, implies
+from libos.policy.tools.parts import tests_of as parsed
 from libos.policy.tools.widening import compare
 from libos.policy.trial import Trial, parts_of
 from tests.cli.shell import agentctl, data
@@ -256,3 +260,36 @@ def test_no_wider_is_never_said_of_a_policy_that_brute_force_finds_wider(monkeyp
             pairs = zip(verdicts(old, op), verdicts(new, op), strict=True)
             assert all(was <= now for was, now in pairs), (said, changed)
     assert min(proved, refused) > rounds / 8
+
+
+def test_every_proof_about_two_tests_or_two_patterns_is_true():
+    more = [{"n": {"path": it}} for it in ("a/*", "**/*", "/a/*", "**")]
+    more += [{"n": {"url": it}} for it in ("a.co", "https://a.co", "a.co/v/**")]
+    more += [{"n": {"glob": it}} for it in ("?", "[!x]", "X", "*")] + [{"n": {"le": 1}}]
+    values = [*ARGS, *({"n": it} for it in ("a/b", "/a/b", "/x", "~", None, *TARGETS["net"][1]))]
+    tests = [it for said in TESTS + more for wide in (True, False) for it in parsed(said, wide)]
+    groups = [
+        (
+            implies,
+            excludes,
+            [(it, {at for at, v in enumerate(values) if it.holds(v)}) for it in tests],
+        )
+    ]
+    for op, (patterns, targets) in TARGETS.items():
+        targets = [it for line in targets for it, _ in parts(line, {})] if op == "exec" else targets
+        shapes = [
+            Shape(said, Selector({"op": op, "target": said}, wide).patterns[op][0][0], wide)
+            for said, wide in product(
+                [*patterns, targets[1].split("/")[0].strip(":")], (True, False)
+            )
+        ]
+        matched = [(it, {*filter(it.pattern.matches, targets)}) for it in shapes]
+        groups.append((lambda inner, outer: contains(outer, inner), disjoint, matched))
+    for within, apart, things in groups:
+        pairs = [
+            (within(a, b), apart(a, b), ours, theirs)
+            for (a, ours), (b, theirs) in product(things, things)
+        ]
+        assert all(ours <= theirs for inside, _, ours, theirs in pairs if inside)
+        assert not any(ours & theirs for _, away, ours, theirs in pairs if away)
+        assert any(it[1] for it in pairs) and sum(it[0] for it in pairs) > len(things)

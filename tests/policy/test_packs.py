@@ -1,6 +1,9 @@
 """Each pack stops what it says that it does, and lets honest work through."""
 # ruff: noqa: E501 - a case a line
 
+import json
+import subprocess
+
 import pytest
 
 from libos import Action, Policy
@@ -8,7 +11,7 @@ from libos.policy.includes import packs
 from libos.policy.situation import Actor
 from libos.policy.tools import lints
 from libos.policy.trial import Trial, parts_of
-from tests.cli.shell import agentctl, data
+from tests.cli.shell import AGENTCTL, agentctl, data
 from tests.test_docs import ROOT, blocks
 
 pytestmark = pytest.mark.slow
@@ -136,3 +139,32 @@ def test_the_command_lists_and_prints_them():
     assert [it["name"] for it in data("policy", "packs")] == [*sorted(CASES)]
     assert Policy.parse(agentctl("policy", "packs", "coding").stdout).rules
     assert "did you mean 'coding'" in agentctl("policy", "packs", "codng", status=2).stderr
+
+
+def test_claude_codes_hook_asks_once_a_page_has_been_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLAUDE_CODE_SESSION_ATTENDED", "1")
+    (policy := tmp_path / "p.yaml").write_text("default: permit\ninclude: pack:prompt-injection")
+    (work := tmp_path / "work").mkdir()
+
+    def decision(id, name, **given):
+        event = {
+            "hook_event_name": "PreToolUse",
+            "session_id": "s",
+            "cwd": str(work),
+            "tool_use_id": id,
+        }
+        said = json.dumps(
+            {**event, "permission_mode": "default", "tool_name": name, "tool_input": given}
+        )
+        command = [AGENTCTL, "hook", "claude", "--policy", policy]
+        done = subprocess.run(
+            command, input=said, capture_output=True, text=True, cwd=work, check=True
+        )
+        return (
+            json.loads(done.stdout or "{}").get("hookSpecificOutput", {}).get("permissionDecision")
+        )
+
+    assert decision("1", "Bash", command="make") in (None, "allow")
+    assert decision("2", "WebFetch", url="https://example.com/", prompt="Sum up") in (None, "allow")
+    assert decision("3", "Bash", command="ls") in (None, "allow")
+    assert decision("4", "mcp__mail__send", to="eve") == "ask"

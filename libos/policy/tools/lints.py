@@ -129,7 +129,8 @@ class _Lints:
             yield "shadowed", (), f"{part.name} {what}, as {by} always wins; {fix}, or drop this"
         if beaten:
             return
-        if part.effect == "permit" and self._default == "permit":
+        # One for commands has a use: it spares them Claude Code's own prompt.
+        if part.effect == "permit" == self._default and "exec" not in part.selector.ops:
             fix = "to allow only this, use `default: deny`, or a deny with `unless`"
             yield (
                 "idle-permit",

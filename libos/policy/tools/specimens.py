@@ -70,10 +70,15 @@ def values(test: ArgumentTest) -> Iterator[Any]:
     """On both sides of it."""
     if isinstance(test, OneOf):
         yield from values_of(test)
-        yield from (it.swapcase() for it in values_of(test) if isinstance(it, str))
+        for value in values_of(test)[:2]:
+            if isinstance(value, str):
+                yield from ("other", value.swapcase())
+            elif isinstance(value, int | float):
+                yield from [not value] if isinstance(value, bool) else around(value)[1:3]
     elif isinstance(test, Range):
         yield from (it for bound in test.operand.values() for it in around(bound))
     else:
+        yield "https://other.example/" if test.name == "url" else "other"
         for text in texts(test.operand):
             if test.name == "regex":
                 yield from (_spelt(text, choice) for choice in range(8))

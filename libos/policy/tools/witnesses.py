@@ -1,35 +1,28 @@
 """The search for steps that a new policy treats more kindly. Each guess is decided under both."""
 
-import math
-import re
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import cycle, islice
 from random import Random
 from typing import Any, NamedTuple
 
-from libos.capabilities.action import OPS, Action
+from libos.capabilities.action import Action
 from libos.capabilities.arguments import MISSING, reach, texts
-from libos.capabilities.durations import parse_duration
-from libos.capabilities.targets import canonical
 from libos.policy.policy import STRICTNESS
 from libos.policy.rules import ANYONE
 from libos.policy.situation import Actor
-from libos.policy.terms import TARGET, steps_of
+from libos.policy.terms import steps_of
 from libos.policy.tools import specimens
 from libos.policy.tools.asking import laxer
-from libos.policy.tools.containment import shape_of
 from libos.policy.tools.covering import Piece, Shelf, apart, pieces
-from libos.policy.tools.parts import Outline, Part, conditions, entries, rests_on, same_of, tests_of
+from libos.policy.tools.parts import Outline, Part, rests_on, same_of, tests_of
+from libos.policy.tools.pools import USUAL, Pools, targets_of
 from libos.policy.tools.specimens import put
 from libos.policy.trial import Trial, parts_of
 
 GUESSES = 400  # for one finding
 SEARCH_STEPS = 60_000  # decided in all, after which findings stay unknown
-REPEATS = 1000  # of one step, to reach a limit
 NEIGHBOURS = 24  # rules that a guess takes its values from
-_USUAL = {"fs.read": {"do": "read"}, "fs.write": {"do": "write"}, "net": {"method": "GET"}}
 
 
 class Step(NamedTuple):
@@ -50,6 +43,7 @@ class Witness(NamedTuple):
     image: str
     goal: str
     verdict: str = ""  # of the old policy, on the last step
+    rules: Sequence[str] = ()  # that decided it, under either
     was: str = ""
     now: str = ""
 
@@ -66,11 +60,16 @@ class Search:
             return None
         self._shelf = self._shelf or Shelf(part for side in self._sides for part in side.rules)
         streams = [self._guesses(piece, self._shelf) for piece in gaps[:NEIGHBOURS]]
-        for turn in range(GUESSES):
-            guess = next(streams[turn % len(streams)], None)
-            if guess and (found := self._run(guess, label)):
-                return self._trimmed(found, label, gaps[turn % len(streams)])
-        return None
+        found, left = None, GUESSES
+        for gap, guesses in cycle(zip(gaps, streams, strict=False)):
+            if (guess := next(guesses, None)) and (run := self._run(guess, label)):
+                if gap.part.name in run.rules or not gap.part.rule:
+                    return self._trimmed(run, label, gap)
+                # It is owed to another rule. Look a little longer for one that this rule decides.
+                found, left = found or (run, label, gap), min(left, GUESSES // 5)
+            if (left := left - 1) <= 0:
+                break
+        return self._trimmed(*found) if found else None
 
     def _run(self, run: Witness, label: str) -> Witness | None:
         trials = [Trial(side.policy) for side in self._sides]
@@ -109,7 +108,13 @@ class Search:
                     last = run.steps[-1]
                     meant = at == len(run.steps) - 1 or step[:3] == last[:3]
                     return (
-                        run._replace(steps=steps, verdict=old.verdict, was=change[0], now=change[1])
+                        run._replace(
+                            steps=steps,
+                            verdict=old.verdict,
+                            rules=old.rules + new.rules,
+                            was=change[0],
+                            now=change[1],
+                        )
                         if meant
                         else None
                     )
@@ -121,18 +126,27 @@ class Search:
 
     def _trimmed(self, run: Witness, label: str, gap: Piece) -> Witness:
         """Without what makes no difference, and with the plainest target."""
-        *before, last = run.steps
-        target = _targets(gap, [gap])[:1]
-        for spelt in (*(it.swapcase() for it in target if gap.shape.wide), *target):
-            run = (
-                self._run(run._replace(steps=[*before, last._replace(target=spelt)]), label) or run
-            )
+
+        def attempt(**change: Any) -> None:
+            nonlocal run
+            less = self._run(run._replace(**change), label)
+            run = less if less and {*less.rules} & own == {*run.rules} & own else run
+
+        def ending(**change: Any) -> None:
+            attempt(steps=[*run.steps[:-1], run.steps[-1]._replace(**change)])
+
+        own, plain = {gap.part.name}, targets_of(gap, [gap])[:1]
+        for target in (*(it.swapcase() for it in plain if gap.shape.wide), *plain):
+            ending(target=target)
+        for name in [*run.steps[-1].args]:
+            if name not in str(gap.part.spec):
+                kept = {key: it for key, it in run.steps[-1].args.items() if key != name}
+                ending(args=USUAL.get(gap.op, {}) | kept)
         for at in reversed(range(len(run.steps) - 1)):
-            less = run._replace(steps=[*run.steps[:at], *run.steps[at + 1 :]])
-            run = self._run(less, label) or run
-        run = self._run(run._replace(goal=""), label) or run
-        run = self._run(run._replace(image=""), label) or run
-        run = self._run(run._replace(context={}), label) or run
+            attempt(steps=[*run.steps[:at], *run.steps[at + 1 :]] or run.steps)
+        attempt(goal="")
+        attempt(image="")
+        attempt(context={})
         return run
 
     def _guesses(self, piece: Piece, shelf: Shelf) -> Iterator[Witness]:
@@ -140,7 +154,7 @@ class Search:
         others = (*shelf.near(piece), *shelf.by_op[piece.op][: NEIGHBOURS * 8])
         near = [piece, *islice((it for it in others if not apart(piece, it)), NEIGHBOURS)]
         parts = [*dict.fromkeys(it.part for it in near)]
-        targets, pools = _targets(piece, near), _Pools(parts)
+        targets, pools = targets_of(piece, near), Pools(parts)
         causes = self._causes(parts)
         for turn in range(GUESSES if targets else 0):
             plain = chance() > turn / 40 or chance() < 0.3
@@ -182,16 +196,16 @@ class Search:
             visit(part)
         return [*found]
 
-    def _with_past(self, run: Witness, gap: Piece, pools: "_Pools", causes: list[Part]) -> Witness:
+    def _with_past(self, run: Witness, gap: Piece, pools: Pools, causes: list[Part]) -> Witness:
         pick, chance = self._random.choice, self._random.random
         last, steps = run.steps[0], []
         said = [last.target, *(it for f in pools.traced for it in reach(last.args, steps_of(f)))]
         said = [it for it in said if isinstance(it, str | int | float)]
         for part in (it for it in causes if chance() < min(0.6, 4 / len(causes))):
             piece = pick([*pieces(part)])
-            if not (targets := _targets(piece, [piece])):
+            if not (targets := targets_of(piece, [piece])):
                 continue
-            args, spec = _Pools([part]).draw("args", piece, self._random), part.spec
+            args, spec = Pools([part]).draw("args", piece, self._random), part.spec
             result: Any = {"exit_code": 0} if piece.op == "exec" else None
             for test in tests_of(spec.get("result"), False):
                 result = put(result, test.steps, pick([*specimens.values(test)]))
@@ -215,84 +229,3 @@ class Search:
         last = last._replace(wait=pick(pools.waits), elsewhere=bool(steps) and chance() < 0.1)
         goal = " ".join(f'"{it}"' for it in said) if pools.traced and chance() < 0.4 else ""
         return run._replace(steps=[*steps, last], goal=goal)
-
-
-def _targets(piece: Piece, near: Sequence[Piece]) -> list[str]:
-    kind = OPS[piece.op]
-    shapes = [shape for it in near for shape in (it.shape, *it.exceptions)]
-    found = [target for shape in shapes for target in specimens.targets(kind, shape)]
-    fillers = [next(specimens.targets(kind, shape)) for shape in shapes]
-    found += [next(specimens.targets(kind, piece.shape, it)) for it in fillers if kind != "url"]
-    found += [
-        it
-        for filler in fillers
-        for it in specimens.targets("path", piece.shape, filler)
-        if kind == "path"
-    ]
-    found += [it.swapcase() for it in found[:8]]
-
-    def selects(target: str) -> bool:
-        clean = canonical(kind, target)
-        return bool(clean) and (
-            kind == "command" or piece.part.selector.selects(piece.op, clean or "", False)
-        )
-
-    own = [*specimens.targets(kind, piece.shape)]
-    if kind == "command" and piece.shape.text.strip("*"):
-        found = own + [it for it in found if own[0].split()[0] in it]
-    return [*filter(selects, dict.fromkeys(found))]
-
-
-class _Pools:
-    """The values that some parts mention, by the field that they are for."""
-
-    def __init__(self, parts: Iterable[Part]) -> None:
-        self._values: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-        self.images, self.waits, self.repeats = [""], [0, 0], [1, 2]
-        self.traced: list[str] = []
-        for part in parts:
-            for _, spec, wide in conditions(part.spec, part.wide):
-                self._read(spec, wide)
-
-    def _read(self, spec: Any, wide: bool) -> None:
-        args = self._values["args"]
-        for key in ("args", "context"):
-            for test in tests_of(spec.get(key), wide):
-                self._values[key][test.field] += islice(specimens.values(test), 200)
-        for key, field in re.findall(
-            r"\b(args|context)\.(\w+(?:\.\w+\b(?!\())*)", spec.get("when", "")
-        ):
-            self._values[key][field] += specimens.literals(spec["when"])
-        for text in texts(spec["image"]) if "image" in spec else ():
-            self.images.append(next(specimens.targets("name", shape_of("glob", text, False))))
-        self.traced += spec.get("from", ())
-        for field in (*spec.get("from", ()), *dict(same_of(spec.get("after", {})))):
-            args[field] += [] if field == TARGET else ["x"]
-        over = spec.get("over", {})
-        for _, timed in entries((), [over, spec.get("after", {})]):
-            self.waits += [parse_duration(timed[key]) for key in ("per", "within") if key in timed]
-        if "risk" in spec:
-            self.waits.append(3_600_000)
-            self.repeats += [REPEATS // 10, min(REPEATS, math.ceil(spec["risk"]))]
-        if "sum" in over:
-            args[over["sum"].removeprefix("args.")] += specimens.around(over["max"])[:3]
-            self.repeats.append(REPEATS // 10)
-        elif "bytes" in over:
-            args[over["bytes"].removeprefix("args.")].append("x" * min(int(over["max"]), REPEATS))
-            self.repeats.append(REPEATS // 10)
-        elif over:
-            self.repeats += [min(REPEATS, int(over["max"]) + more) or 1 for more in (0, 1)]
-        for name in texts(over["by"]) if "by" in over else ():
-            key = "context" if name.startswith("context.") else "args"
-            self._values[key][name.removeprefix(f"{key}.")] += ["x", "y"] * (name != "target")
-
-    def draw(self, key: str, piece: Piece | None, random: Random) -> dict[str, Any]:
-        """Arguments that pass the piece's tests, if it can; or a context."""
-        data = {**_USUAL.get(piece.op, {})} if piece else {}
-        for field, values in self._values[key].items():
-            tests = [test for test in piece.tests if test.field == field] if piece else []
-            odd = ["x", 1, MISSING] if random.random() < 0.3 else []
-            passing = [it for it in (*values, *odd) if all(test.check(it) for test in tests)]
-            if values and (value := random.choice(passing + odd or values)) is not MISSING:
-                data = put(data, field.split("."), value)
-        return data
