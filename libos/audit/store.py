@@ -13,7 +13,7 @@ from typing import Any
 
 import orjson
 
-from libos.errors import StoreError, Tampered
+from libos.errors import BadInput, StoreError, Tampered
 
 FORMAT = 1
 DATABASE = "log.db"
@@ -60,6 +60,7 @@ class Store(ABC):
     """One connection, shared by all threads under `lock`."""
 
     remote = False
+    evidence = False  # it is someone else's: read it, and follow no path that it names
     down = False  # its server was last found to be unreachable
 
     def __init__(self, place: Place) -> None:
@@ -125,6 +126,17 @@ class Store(ABC):
         """Turns for trying again after `Disconnected`. Raises StoreError when it gives up."""
         yield
 
+    def check_own(self) -> None:
+        if self.evidence:
+            raise BadInput(
+                f"{self.place} is evidence, which can only be read: nothing in it runs or "
+                "changes. For your own store, leave out --evidence and LIBOS_EVIDENCE."
+            )
+
+    def local(self, folder: Path) -> Path:
+        """Where to look for the live files of a workspace that a record names."""
+        return folder
+
     def tampered(self, fault: str) -> Tampered:
         return Tampered(
             f"The store at {self.place} is damaged or was altered: {fault}. Keep it as evidence, "
@@ -173,6 +185,18 @@ class Store(ABC):
 _stores: weakref.WeakSet[Store] = weakref.WeakSet()
 _forking = threading.Lock()
 _held: list[Store] = []
+
+
+@contextmanager
+def disconnected(home: Path) -> Iterator[None]:
+    """For reading a store's files: closing one would drop this OS process's locks on it."""
+    with ExitStack() as held:
+        with _forking:
+            stores = [store for store in _stores if store.home.resolve() == home]
+        for store in stores:
+            held.enter_context(store.lock)
+            store.close()
+        yield
 
 
 def _before_fork() -> None:

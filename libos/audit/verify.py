@@ -1,7 +1,7 @@
 """Checking a whole log, from its first byte, trusting nothing but a key."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
@@ -14,8 +14,9 @@ from libos.audit.records import NO_SEAL, Leaf, open_payload
 from libos.audit.store import Store
 from libos.errors import Tampered
 
-Visit = Callable[[int, int | None, Leaf, bytes], None]
-"""Gets each checked record: its position, its process's previous one, its leaf and payload."""
+Visit = Callable[[int, int | None, Leaf, bytes | None], None]
+"""Gets each checked record: its position, its process's previous one, its leaf and payload,
+which is None if it was erased."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Verified:
     signed: int
     key: str
     caveats: list[str]
+    left_out: list[str] = field(default_factory=list)
 
 
 def verify_log(store: Store, verifier: Verifier | None, kept: str | None, visit: Visit) -> Verified:

@@ -1,4 +1,4 @@
-"""What every command shares: --json, --verbose, and how an error becomes an exit status.
+"""What every command shares: --json, --verbose, --evidence, and errors as exit statuses.
 
 To add a command, put `@command(app)` on a function that returns its status, or None for 0.
 """
@@ -21,7 +21,12 @@ Command = TypeVar("Command", bound=Callable[..., int | None])
 def _switches(
     json: Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Log diagnostics on stderr.")] = False,
+    evidence: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Read this bundle, or copy of a store.")
+    ] = None,
 ) -> None:
+    if evidence is not None:
+        os.environ["LIBOS_EVIDENCE"] = os.path.abspath(os.path.expanduser(evidence))
     if json:
         output.switch_to_json()
     if verbose or os.environ.get("LIBOS_LOG", "").lower() == "debug":
@@ -56,9 +61,9 @@ def command(parent: typer.Typer, passes_through: bool = False) -> Callable[[Comm
 
     def register(function: Command) -> Command:
         @functools.wraps(function)
-        def invoke(json: bool, verbose: bool, **arguments: Any) -> None:
+        def invoke(json: bool, verbose: bool, evidence: str | None, **arguments: Any) -> None:
             output.prepare()
-            _switches(json, verbose)
+            _switches(json, verbose, evidence)
             if passes_through:
                 output.switch_back()
             try:

@@ -16,7 +16,7 @@ from libos.audit.values import freeze
 from libos.capabilities import narrowing
 from libos.documents import unknown
 from libos.errors import BadInput
-from libos.kernel import index, judge, lifecycle, policies
+from libos.kernel import index, judge, labels, lifecycle, policies
 from libos.kernel.attaching import Attaching
 from libos.kernel.journal import Journal
 from libos.kernel.kernel import Kernel
@@ -114,7 +114,8 @@ def holder_of(journal: Journal, token: str) -> Holder | None:
         return holder if fits else None
 
     parts = re.fullmatch("libos_([0-9a-f]{12})_([0-9a-f]{64})", token)
-    return journal.read(job, parts) if parts else None
+    # The tokens in evidence are a stranger's, and let nobody in here.
+    return journal.read(job, parts) if parts and not journal.store.evidence else None
 
 
 def _holder(journal: Journal, state: State) -> Holder | None:
@@ -160,6 +161,7 @@ def _start(journal: Journal, token: State, title: str) -> str:
     spec |= {"name": title, "session": True, "grants": specs, "within": within, "budget": {}}
     leaf = {"kind": "start", "parent": token.pid, "root": token.root, "top": token.top}
     more = {"grants": ids, "policy": token.policy_digest, "budget": {}, "charges": {"processes": 1}}
+    more |= labels.marks({*token.labels}, set())
     child = journal.create(leaf | more, freeze(spec | {"parent": token.pid}))
     journal.append(token, {"kind": "child", "child": child.pid})
     return child.pid

@@ -33,11 +33,23 @@ def default_home() -> Path:
 
 class Inspector:
     def __init__(
-        self, home: PathLike | None, clock: Callable[[], float], database: str | None = None
+        self,
+        home: PathLike | None,
+        clock: Callable[[], float],
+        database: str | None = None,
+        evidence: PathLike | None = None,
     ) -> None:
         self.home = Path(home or default_home()).expanduser().absolute()
         url = os.environ.get("LIBOS_DATABASE_URL", "") if database is None else database
         self.place = Place(self.home, url.strip())
+        if evidence is None and home is None:
+            evidence = os.environ.get("LIBOS_EVIDENCE") or None
+        self.evidence = None if evidence is None else Path(evidence).expanduser().absolute()
+        if self.evidence:
+            from libos.kernel.evidence import Evidence
+
+            self.place = Evidence.at(self.evidence)
+            self.home = self.place.home
         self._clock = clock
         self._opened: Journal | None = None
         self._opening = threading.Lock()

@@ -19,7 +19,7 @@ from libos.audit.log import Log
 from libos.audit.records import Leaf
 from libos.audit.store import Disconnected, Place
 from libos.capabilities.ledger import Account, Ledger
-from libos.errors import StoreError
+from libos.errors import Erased, StoreError
 from libos.kernel import index
 from libos.kernel.owners import Owners
 from libos.kernel.state import State, fold_state
@@ -45,7 +45,7 @@ class Job:
 class Journal:
     def __init__(self, place: Place, clock: Callable[[], float]) -> None:
         self.store = place.open()
-        self.log = Log(self.store)
+        self.log = _log_of(self.store)
         self.owners = _owners_of(self.store)
         self.queue: deque[Job] = deque()
         self.watchers: dict[str, Callable[[State], None]] = {}  # of the processes owned here
@@ -347,7 +347,12 @@ class Journal:
 
     def _track(self, state: State | None, position: int, leaf: Leaf, payload: bytes | None) -> None:
         if state and state.tracker:
-            state.tracker.fold(position, leaf, payload)
+            try:
+                state.tracker.fold(position, leaf, payload)
+            except Erased:  # it has ended since, as a later record says
+                state.tracker = None
+        if leaf["kind"] == "erase":  # their keys are text, and might be saved yet
+            self.tallies = {}
         for id, tally in [*self.tallies.items()]:
             if tally.is_idle(position):
                 del self.tallies[id]
@@ -389,6 +394,14 @@ class Journal:
         self.watchers.clear()
         self.dispatchers.clear()
         self._ticking, self._unsynced_since = False, None
+
+
+def _log_of(store: Any) -> Log:
+    if not store.evidence:
+        return Log(store)
+    from libos.audit.evidence import EvidenceLog
+
+    return EvidenceLog(store)
 
 
 def _owners_of(store: Any) -> Owners:

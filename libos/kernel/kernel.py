@@ -45,9 +45,13 @@ class Kernel(Branches):
         home: PathLike | None = None,
         clock: Callable[[], float] = time.time,
         database: str | None = None,
+        evidence: PathLike | None = None,
     ) -> None:
-        """`database` is a PostgreSQL URL, or "" for SQLite whatever LIBOS_DATABASE_URL says."""
-        super().__init__(home, clock, database)
+        """`database` is a PostgreSQL URL, or "" for SQLite whatever LIBOS_DATABASE_URL says.
+
+        `evidence` is a bundle or a copy of someone's store, to be read in place of a store.
+        """
+        super().__init__(home, clock, database, evidence)
         self._policy = policy
         if policy is not None and not isinstance(policy, Policy):
             # A broken file is reported now. It is read again whenever a process is taken up.
@@ -130,6 +134,7 @@ class Kernel(Branches):
         that is running elsewhere is just unpaused.
         """
         journal = self._existing()
+        journal.store.check_own()
         before = self.show(pid)
         if before.state == "paused" and (before.owned or not before.image):
             self.unpause(before.pid)
@@ -163,6 +168,9 @@ class Kernel(Branches):
 
     async def serve_async(self, stop: asyncio.Event | None = None) -> None:
         """Run every process of the store that is due, until `stop` is set or this is cancelled."""
+        if self._journal().store.evidence:  # nothing in it is ever due
+            await (stop or asyncio.Event()).wait()
+            return
         with self._journal().owners.serving():
             await serve(self._journal(), stop or asyncio.Event())
 
@@ -191,7 +199,9 @@ class Kernel(Branches):
         An attached process has no image, so give its `program`, and `tools` that return types.
         """
         journal = self._existing()
-        state = self._read(pid, lambda j, state: fold_state(j.log, j.chain, state.pid))
+        state = self._read(
+            pid, lambda j, state: fold_state(j.log, j.chain, state.check_whole().pid)
+        )
         if program is None:
             loaded = loading.recorded_image(state)
             process = loading.process_for(journal, state, Policy.permissive(), NONE, loaded, {})

@@ -123,7 +123,7 @@ class Listing(Inspector):
             changed = state.changed_after(after) if state.last > after else []
             orphaned = is_orphaned(journal, state)
             steps = [reports.report_step(state, step, orphaned) for _, step in changed]
-            return steps, state.last, bool(state.ended)
+            return steps, state.last, bool(state.ended) or journal.store.evidence
 
         while True:
             steps, after, ended = self._read(pid, partial(news, after))

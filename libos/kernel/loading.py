@@ -23,7 +23,8 @@ class Elsewhere(BadInput):
 def recorded_image(state: State) -> "Loaded":
     from libos.kernel.images import Loaded
 
-    if not state.spec["image"]:
+    state.records.store.check_own()
+    if not state.check_whole().spec["image"]:
         mode = "session" if state.spec["session"] else "resume"
         raise Elsewhere(
             f"Process {state.pid} was attached from Python, so only its own program can run "

@@ -99,6 +99,7 @@ def for_start(given: Source, images: Source = None, before: Policy | None = None
 
 def for_resume(given: Source, store: Store, path: str | None, digest: str) -> Policy:
     """The process keeps its own, so a missing file is an error and never a fall back to permit."""
+    store.check_own()
     source, known = given or path, (seen.valid for seen in [*_seen.values()])
     if source and any(policy and policy.digest == digest for policy in known):
         return load(source)  # which spares the reading of a large one
@@ -114,6 +115,8 @@ def for_resume(given: Source, store: Store, path: str | None, digest: str) -> Po
 def for_waking(store: Store, path: str | None, digest: str) -> Policy:
     """As for a process that had stayed in memory."""
     before = _recorded(store.blob(digest).decode(), path)
+    if store.evidence:
+        return before
     return in_force(before, at_once=not any(key.path == before.path for key in [*_seen]))
 
 

@@ -40,7 +40,7 @@ class Branch:
                 pass  # whatever is done with the path meets the same error, after the gate
             return None
 
-        return resolve(self.folder, path, follow, target_of)
+        return resolve(view.folder, path, follow, target_of)
 
     def kind(self, path: str) -> str | None:
         """One of "file", "folder" and "link", or None. A socket or FIFO is an unreadable file."""

@@ -48,7 +48,7 @@ def diff(store: Store, folder: Path, base: str, tree: str) -> list[Change]:
     A folder that comes or goes is listed only if no change beneath it implies that. A path that
     turns from a folder into a file, or back, is deleted and added.
     """
-    trees, ignores = Trees(store), Ignores(folder)
+    trees, ignores = Trees(store), Ignores(store.local(folder))
     after = trees.root(tree)
     pairs = compare(trees, trees.root(base), after)
     new_folders = {
@@ -65,7 +65,7 @@ def diff(store: Store, folder: Path, base: str, tree: str) -> list[Change]:
 
 def touched(store: Store, folder: Path, before: str, after: str) -> list[tuple[str, str, bool]]:
     """The paths of `diff`, each with "write" or "delete", and whether the change is `inert`."""
-    trees = Trees(store)
+    trees, folder = Trees(store), store.local(folder)
     root = trees.root(after)
 
     @cache

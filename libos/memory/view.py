@@ -15,7 +15,7 @@ class View:
     """Its entries are files, links and folders only: live names have been looked up."""
 
     def __init__(self, store: Store, folder: Path, tree: str) -> None:
-        self.store, self.folder = store, folder
+        self.store, self.folder = store, store.local(folder)
         self.trees = Trees(store)
         self.root = self.trees.root(tree)
 
