@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 from libos import limits
-from libos.adapters.mcp.wire import MESSAGE_BYTES
 from libos.capabilities.allowances import parse_limit
 from libos.capabilities.budget import parse_budget
 from libos.capabilities.durations import parse_duration
@@ -75,7 +74,7 @@ class Config(BaseModel):
     grants: list[dict[str, Any]] | None = None
     budget: dict[str, Any] = {}
     wait: float = limits.MCP_WAIT_SECONDS
-    max_result: int = Field(default=limits.MCP_RESULT_BYTES, ge=1024, le=MESSAGE_BYTES)
+    max_result: int = Field(default=limits.MCP_RESULT_BYTES, ge=1024, le=limits.MCP_MESSAGE_BYTES)
 
     @field_validator("wait", mode="before")
     @classmethod
