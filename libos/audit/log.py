@@ -11,11 +11,13 @@ from typing import Any
 
 import orjson
 
-from libos.audit.keys import Key
+from libos.audit.keys import KEY_FILE, NEXT_FILE, Key, settle
 from libos.audit.merkle import Frontier, peaks
 from libos.audit.notes import Head, Verifier
 from libos.audit.records import NO_SEAL, SALT, Leaf, Records
 from libos.audit.store import FORMAT, Disconnected, Store
+from libos.audit.succession import statement
+from libos.errors import BadInput, StoreError, Tampered
 
 PAGE = 1000  # records read at a time
 _LAST = "SELECT position, mac FROM records ORDER BY position DESC LIMIT 1"
@@ -37,6 +39,7 @@ def stored_head(store: Store, verifier: Verifier) -> tuple[str, Head]:
 
 class Log(Records):
     key: Key
+    _unsettled = False  # a rotation may have been cut short
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -44,20 +47,35 @@ class Log(Records):
         self.tree, self._seal, self.signed = Frontier(), NO_SEAL, 0
         if not store.query("SELECT 1 FROM records UNION ALL SELECT 1 FROM head LIMIT 1"):
             self._create()
-        with store.transaction(write=False):
+        try:
+            self._open()
+        except Tampered:  # or the key was rotated between reading the log and its file
             self._open()
 
     def _create(self) -> None:
         with self.store.transaction(write=True):
             if not self.store.query("SELECT 1 FROM head"):  # else another writer came first
-                self.key = Key(self.store.home, create=True)
+                self.key = Key.make()
+                path = self.store.home / KEY_FILE
+                if path.exists():  # of a lost log, whose name must not get a second history
+                    path.replace(path.with_name(f"key.lost-{os.urandom(4).hex()}"))
+                self.key.save(path)
                 key = str(self.key.signer.verifier)
                 self.append({"kind": "store", "format": FORMAT, "key": key}, None, None)
                 self.flush(sign=True)
 
     def _open(self) -> None:
+        with self.store.transaction(write=False):
+            self._check()
+
+    def _load_key(self) -> None:
+        self.key = Key.load(self.store)
+        self._unsettled = (self.store.home / NEXT_FILE).exists()
+
+    def _check(self) -> None:
         """Check the last head and the tail after it, which costs the same for any size of log."""
-        self.key = Key(self.store.home)
+        self.store.query(_LAST)  # fixes what this transaction sees, before the key is read
+        self._load_key()
         _, head = stored_head(self.store, self.key.signer.verifier)
         ends = peaks(head.size)
         rows = self.store.query(
@@ -96,9 +114,31 @@ class Log(Records):
                 if node != tree.append(leaf):
                     raise self.store.tampered(f"the tree hash of record {position} is wrong")
                 self._seal = seal
-                yield position, orjson.loads(leaf)
+                if (read := orjson.loads(leaf))["kind"] == "key":
+                    self._follow(read["key"])
+                yield position, read
             if len(rows) < PAGE:
                 return
+
+    def _follow(self, public: str) -> None:
+        self._load_key()
+        if not self.key.has(public):
+            raise StoreError(
+                f"The store's key was rotated to {public}, which {self.store.home / KEY_FILE} "
+                "does not have. Copy that file from the machine that rotated it."
+            )
+
+    def rotate(self, time: int, outside: Any = None) -> None:
+        """Go on under a new key. Sign in this transaction, and `settle` in a later one."""
+        settle(self.store)
+        old, position = self.key.signer, self.tree.size
+        key = Key.make(self.key, position + 1, outside)
+        if self.key.has(new := str(key.signer.verifier)):
+            raise BadInput("The store has had that key before. Give it a new one.")
+        leaf = {"kind": "key", "time": time, "key": new, "was": str(old.verifier)}
+        self.append(leaf | {"handover": old.sign(statement(position, new))}, None, None)
+        key.save(self.store.home / NEXT_FILE)
+        self.key, self._unsettled = key, False
 
     def append(self, leaf: Leaf, payload: bytes | None, previous: int | None) -> int:
         """Add a record. `previous` is the position of the last one of the same process."""
@@ -117,16 +157,19 @@ class Log(Records):
             self.store.write("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", self._rows)
             self._rows = []
         if sign and self.signed < self.tree.size:
+            if self._unsettled:
+                settle(self.store)
+                self._unsettled = False
             note = self.key.signer.sign_head(self.tree.size, self.tree.root())
             self.store.write(_HEAD, ((note.encode(),),))
             self.signed = self.tree.size
 
-    def mark(self) -> tuple[int, list[bytes], bytes, int]:
-        return self.tree.size, self.tree.nodes.copy(), self._seal, self.signed
+    def mark(self) -> tuple[int, list[bytes], bytes, int, Key]:
+        return self.tree.size, self.tree.nodes.copy(), self._seal, self.signed, self.key
 
-    def rewind(self, mark: tuple[int, list[bytes], bytes, int]) -> None:
+    def rewind(self, mark: tuple[int, list[bytes], bytes, int, Key]) -> None:
         """Forget what a failed transaction appended."""
-        self.tree.size, self.tree.nodes, self._seal, self.signed = mark
+        self.tree.size, self.tree.nodes, self._seal, self.signed, self.key = mark
         self._rows = []
 
     def _query(self, sql: str, *positions: int) -> list[Any]:

@@ -19,6 +19,7 @@ MIGRATIONS = (
     CREATE TABLE records (position BIGINT PRIMARY KEY, previous BIGINT,
         leaf BYTEA NOT NULL, node BYTEA NOT NULL, mac BYTEA NOT NULL, payload BYTEA);
     ALTER TABLE records ALTER payload SET STORAGE EXTERNAL;
+    CREATE INDEX ON records (position) WHERE previous IS NULL AND payload IS NULL;
     CREATE FUNCTION refuse() RETURNS TRIGGER LANGUAGE plpgsql
         AS $$ BEGIN RAISE insufficient_privilege USING MESSAGE = 'the log is append-only'; END $$;
     CREATE TRIGGER append_only BEFORE UPDATE OF position, previous, leaf, node, mac

@@ -69,16 +69,19 @@ class Verifier:
 
 
 class Signer:
-    """A private key, named after its public half."""
+    """A private key, by default named after its public half."""
 
-    def __init__(self, seed: bytes) -> None:
+    def __init__(self, seed: bytes, name: str = "") -> None:
         public, self._key = crypto_sign_seed_keypair(seed)
-        self.verifier = Verifier(f"libos/{sha256(public).hexdigest()[:16]}", public)
+        self.verifier = Verifier(name or f"libos/{sha256(public).hexdigest()[:16]}", public)
 
     def sign_head(self, size: int, root: bytes) -> str:
         return self.sign(f"{self.verifier.name}\n{size}\n{b64encode(root).decode()}\n")
 
     def sign(self, text: str) -> str:
         name = self.verifier.name
-        signature = self.verifier.id + crypto_sign(text.encode(), self._key)[:64]
+        signature = self.verifier.id + self.signature(text.encode())
         return f"{text}\n— {name} {b64encode(signature).decode()}\n"
+
+    def signature(self, message: bytes) -> bytes:
+        return crypto_sign(message, self._key)[:64]

@@ -21,6 +21,7 @@ SCHEMA = (
     "CREATE TABLE head (one INTEGER PRIMARY KEY CHECK (one = 1), note BLOB NOT NULL)",
     "CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
     # The rest are indexes: they help to find records and are never believed.
+    "CREATE INDEX keys ON records (position) WHERE previous IS NULL AND payload IS NULL",
     """CREATE TABLE processes (first INTEGER PRIMARY KEY, pid TEXT NOT NULL UNIQUE,
         name TEXT NOT NULL, parent TEXT, root TEXT NOT NULL, top TEXT NOT NULL,
         started INTEGER NOT NULL, state TEXT NOT NULL, owner TEXT, wake INTEGER,
@@ -178,6 +179,25 @@ class SqliteStore(Store):
 
     def add_words(self, words: Words) -> None:
         self.write("INSERT INTO words (rowid, space, text) VALUES (?, ?, ?)", [words])
+
+    def drop_words(self, words: Words) -> None:
+        self.write("INSERT INTO words (words, rowid, space, text) VALUES ('delete',?,?,?)", [words])
+
+    def scrub(self) -> list[str]:
+        """`secure_delete` would miss the copies that moving rows has left in pages before now."""
+        with self.transaction(write=True):
+            self.query("INSERT INTO words (words) VALUES ('optimize')")
+        with self.lock:
+            fcntl.flock(self._lock_file, fcntl.LOCK_EX)
+            try:
+                self.query("VACUUM")
+                [(busy, _, _)] = self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+                self._sync(self._wal)
+            finally:
+                fcntl.flock(self._lock_file, fcntl.LOCK_UN)
+        if busy:
+            raise StoreError("Another program is still reading the store as it was.")
+        return []
 
     def find_words(self, space: str | None, words: list[str], before: int) -> list[Any]:
         quoted = (word.replace('"', '""') for word in words)  # so that none is an operator

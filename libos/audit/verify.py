@@ -6,11 +6,12 @@ from typing import Any
 
 import orjson
 
+from libos.audit import succession
 from libos.audit.keys import KEY_FILE, Key
 from libos.audit.log import stored_head
 from libos.audit.merkle import Frontier
 from libos.audit.notes import Head, Verifier
-from libos.audit.records import NO_SEAL, Leaf, open_payload
+from libos.audit.records import NO_SEAL, Leaf, Records
 from libos.audit.store import Store
 from libos.errors import Tampered
 
@@ -33,13 +34,25 @@ class Verified:
 def verify_log(store: Store, verifier: Verifier | None, kept: str | None, visit: Visit) -> Verified:
     """Raise Tampered at the first fault. `kept` is a head that was kept elsewhere."""
     caveats = []
-    key = Key(store.home) if verifier is None or (store.home / KEY_FILE).exists() else None
+    store.query("SELECT 1 FROM head")  # fixes what is seen of the log, before its key is read
+    key = Key.load(store) if verifier is None or (store.home / KEY_FILE).exists() else None
     if key and verifier is None:
         verifier = key.signer.verifier
         caveats.append(
             "The key came from the store itself, so a store replaced whole would pass. "
             "Keep `agentctl audit key` elsewhere and give it with --key."
         )
+    changes = succession.key_records(store)
+    if verifier:
+        try:
+            *earlier, verifier = succession.follow(verifier, changes)
+        except ValueError as error:
+            raise Tampered(f"The given key does not lead to the store's: {error}.") from None
+        if earlier:
+            caveats.append(
+                f"The given key has handed over to {verifier}. If it has leaked, a thief could do "
+                "that too: get the latest key from the store's operator."
+            )
     if verifier is None or (key and str(key.signer.verifier) != str(verifier)):
         raise Tampered(f"The store at {store.place} is signed by another key than {verifier}.")
     heads = {"its own head": stored_head(store, verifier)[1]}
@@ -50,7 +63,7 @@ def verify_log(store: Store, verifier: Verifier | None, kept: str | None, visit:
         )
     else:
         try:
-            heads["the given head"] = verifier.open_head(kept)
+            heads["the given head"] = succession.open_kept(kept, verifier, changes)
         except ValueError as error:
             raise Tampered(f"The given head does not verify, as {error}.") from None
     size = _check_records(store, key, heads, visit)
@@ -68,7 +81,7 @@ def verify_log(store: Store, verifier: Verifier | None, kept: str | None, visit:
 
 
 def _check_records(store: Store, key: Key | None, heads: dict[str, Head], visit: Visit) -> int:
-    tree, before = Frontier(), NO_SEAL
+    tree, before, records = Frontier(), NO_SEAL, Records(store, None)
     sizes = {head.size for head in heads.values()}
     for position, previous, line, node, seal, payload in _rows(store):
         if position != tree.size:
@@ -82,7 +95,7 @@ def _check_records(store: Store, key: Key | None, heads: dict[str, Head], visit:
                     raise store.tampered(f"its first {head.size} records differ from {name}")
         try:
             leaf = orjson.loads(line)
-            visit(position, previous, leaf, open_payload(store, position, leaf, payload))
+            visit(position, previous, leaf, records.open(position, leaf, payload))
         except (AttributeError, LookupError, TypeError, ValueError):
             raise store.tampered(f"record {position} makes no sense where it is") from None
     for name, head in heads.items():

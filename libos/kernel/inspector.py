@@ -125,7 +125,8 @@ class Inspector:
 
     def key(self) -> str:
         """The public key, in the text form of C2SP `signed-note`."""
-        return str(self._existing().log.key.signer.verifier)
+        journal = self._existing()
+        return journal.read(lambda _: str(journal.log.key.signer.verifier))
 
     def head(self) -> str:
         """A signed, durable head over the whole log, as a C2SP `tlog-checkpoint`."""

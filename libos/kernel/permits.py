@@ -12,7 +12,7 @@ from nacl.signing import SigningKey
 from pydantic import BaseModel, Field
 
 from libos import limits
-from libos.audit.keys import Key
+from libos.audit.keys import NO_RECORD, Key
 from libos.capabilities.action import OPS, Action
 from libos.errors import BadInput
 from libos.kernel import lending
@@ -27,7 +27,6 @@ _VERDICTS: dict[str, Verdict] = {"permitted": "permit"}
 _VERDICTS |= dict.fromkeys(WAITING, "defer")
 _VERDICTS |= dict.fromkeys(("denied", "rejected", "cancelled"), "deny")
 _UNJUDGED = {"exec": "argv", "fs.write": "destination"}  # which libos's own calls do judge
-_NO_RECORD = 2**64 - 1  # a position, so that no seal in the log gives the permits' key away
 
 
 class Submission(Body):
@@ -116,7 +115,7 @@ def _sign(loan: Loan, key: Key, until: int) -> str:
 @lru_cache(maxsize=8)
 def _signer(key: Key) -> SigningKey:
     """Not the key of heads, so neither kind of signature can pass for the other."""
-    return SigningKey(b"".join(key.seal(_NO_RECORD, b"permit", half) for half in (b"0", b"1")))
+    return SigningKey(b"".join(key.seal(NO_RECORD, b"permit", half) for half in (b"0", b"1")))
 
 
 def _base64(data: bytes) -> str:

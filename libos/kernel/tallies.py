@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import cbor2
 
+from libos.audit.keys import NO_RECORD
 from libos.audit.records import Leaf
 from libos.kernel import tracking
 from libos.policy.windows import Counters
@@ -87,7 +88,9 @@ class Tally:
         """It covers the stretch's last record too, so it fits no other history."""
         log = self._journal.log
         last = log.seal_at((stretch + 1) * STRETCH - 1)
-        return log.key.seal(stretch, bytes.fromhex(self._counters.id), last + data)
+        return log.key.seal(
+            NO_RECORD, bytes.fromhex(f"{self._counters.id}{stretch:016x}"), last + data
+        )
 
 
 def windows_for(journal: "Journal", counters: Counters) -> Any:

@@ -8,6 +8,7 @@ from libos.audit.store import Place, Store
 from libos.audit.verify import Verified, verify_log
 from libos.errors import BadInput
 from libos.kernel import index, labels
+from libos.kernel.questions import catalog
 from libos.kernel.state import fold_state
 from libos.memory import objects_audit
 
@@ -23,17 +24,23 @@ def verify(place: Place, key: str | None, head: str | None) -> Verified:
     blobs: set[str] = set()
     versions: list[int] = []
     staining: list[int] = []
+    whole: dict[str, int] = {}  # by process: a record that an erasure would take the payload of
 
-    def visit(position: int, previous: int | None, leaf: Leaf, payload: bytes) -> None:
+    def visit(position: int, previous: int | None, leaf: Leaf, payload: bytes | None) -> None:
         if previous != last.get(leaf.get("pid", "")):
             raise store.tampered(f"record {position} is linked to the wrong one before it")
-        if position:
+        if position and leaf["kind"] != "key":
             last[leaf["pid"]] = position
         if leaf["kind"] == "object":
             versions.append(position)
-        if "lifted" in leaf or (leaf["kind"] == "apply" and "carries" in leaf):
+        if "lifted" in leaf or "stains" in leaf or (leaf["kind"] == "apply" and "carries" in leaf):
             staining.append(position)
-        blobs.update(leaf[name] for name in ("policy", "tree", "aside") if name in leaf)
+        if leaf["kind"] == "erase" and leaf["pid"] in whole:
+            raise store.tampered(f"record {whole[leaf['pid']]} has a payload that was erased")
+        if payload and leaf["kind"] != "erase":
+            whole[leaf["pid"]] = position
+        names = ("policy",) if payload is None else ("policy", "tree", "aside")
+        blobs.update(leaf[name] for name in names if name in leaf)
 
     # A connection of its own, as a log that fails its checks can't be opened for use.
     with closing(place.open()) as store, store.transaction(write=False):
@@ -43,15 +50,19 @@ def verify(place: Place, key: str | None, head: str | None) -> Verified:
         _check_indexes(store, last)
         objects_audit.check(Records(store, None), versions)
         _check_stains(Records(store, None), staining)
+    with closing(place.open()) as store:
+        catalog.check(store)
     return verified
 
 
 def _check_stains(records: Records, positions: list[int]) -> None:
     rows: set[tuple[str, str, str]] = set()
-    for leaf, said in map(records.read, positions):
+    for leaf, said in (records.read_or(position, None) for position in positions):
         if "lifted" in leaf:
             rows = {row for row in rows if row[2] != leaf["pid"] or row[1] not in leaf["lifted"]}
-        else:
+        elif "stains" in leaf:
+            rows.update((path, label, leaf["pid"]) for path, label in said["stains"])
+        elif said:
             rows.update(labels.stain_rows(leaf, said))
     if rows != set(records.store.query("SELECT path, label, pid FROM stains")):
         raise records.store.tampered("its index of labelled files differs from the records")
@@ -69,7 +80,7 @@ def _check_indexes(store: Store, last: dict[str, int]) -> None:
             raise store.tampered(f"its index of process {pid} differs from the records")
         requests -= expected
         if digest := index.types_of(state.spec):
-            types.setdefault(digest, state.first)
+            types.setdefault(digest, state.erased or state.first)
     if types != dict(store.query("SELECT digest, position FROM types")):
         raise store.tampered("its index of types differs from the records")
     if rows or requests:
