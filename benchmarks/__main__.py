@@ -37,6 +37,7 @@ JOBS = {
     "adapters": "what each framework adapter adds to a tool call",
     "gateway": "a tool call through the MCP gateway",
     "hook": "a call of Claude Code's hook",
+    "postgres": "durable calls on PostgreSQL, from 1 and 8 kernels, and a takeover",
     "imports": "import time",
 }
 

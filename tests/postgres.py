@@ -7,18 +7,18 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
-
 
 class Server:
-    def __init__(self, fsync=True):
+    def __init__(self, fsync=True, folder=None):
         found = [shutil.which("initdb"), *sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb"))]
         if not any(found):
+            import pytest
+
             lack = "PostgreSQL is not installed: run .ci/packages"
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(lack)
         self._programs = Path(next(filter(None, found))).resolve().parent
         self._user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
-        self.folder = Path(tempfile.mkdtemp(prefix="libos-pg-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="libos-pg-", dir=folder))
         if self._user:
             shutil.chown(self.folder, self._user)
         self._run("initdb", "--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8")

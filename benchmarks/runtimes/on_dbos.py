@@ -1,35 +1,30 @@
-"""DBOS on SQLite: a workflow whose steps are the payments."""
+"""DBOS on SQLite or PostgreSQL: a workflow whose steps are the payments."""
 
 import asyncio
 import sqlite3
 from contextlib import closing, contextmanager
 
+import psycopg
 from dbos import DBOS
 
 from benchmarks.lap import Tally, pay, pay_async
 from benchmarks.timing import expect
 
+CONFIG = {"name": "bench", "log_level": "ERROR", "enable_otlp": False}
+CONFIG["db_engine_kwargs"] = {"pool_pre_ping": False}  # no connection goes stale here
+
 
 def configure(path):
     with closing(sqlite3.connect(path)) as db:
         db.execute("PRAGMA journal_mode = WAL")  # faster than its default, and the file keeps it
-    DBOS(
-        config={
-            "name": "bench",
-            "system_database_url": f"sqlite:///{path}",
-            # SQLite has one writer: more connections only sleep on its lock, and none goes stale.
-            "sys_db_pool_size": 1,
-            "db_engine_kwargs": {"pool_pre_ping": False},
-            "log_level": "ERROR",
-            "enable_otlp": False,
-        }
-    )
+    # SQLite has one writer: more connections only sleep on its lock.
+    DBOS(config={**CONFIG, "system_database_url": f"sqlite:///{path}", "sys_db_pool_size": 1})
 
 
 @contextmanager
-def sides(folder):
+def sides(folder, url=None):
     path, tally = folder / "dbos.db", Tally()
-    configure(path)
+    DBOS(config={**CONFIG, "system_database_url": url}) if url else configure(path)
     step, step_async = DBOS.step()(pay), DBOS.step()(pay_async)
 
     # A workflow's arguments are stored, so the lap can't be one.
@@ -58,10 +53,12 @@ def sides(folder):
             }
         finally:
             DBOS.destroy()
-    with closing(sqlite3.connect(path)) as db:
-        (found,) = db.execute("SELECT count(*) FROM operation_outputs").fetchone()
+    with closing(psycopg.connect(url) if url else sqlite3.connect(path)) as db:
+        table = "dbos.operation_outputs" if url else "operation_outputs"
+        (found,) = db.execute(f"SELECT count(*) FROM {table}").fetchone()
         expect("DBOS's recorded results", found, tally.calls)
-        expect("DBOS's journal", db.execute("PRAGMA journal_mode").fetchone(), ("wal",))
+        if not url:
+            expect("DBOS's journal", db.execute("PRAGMA journal_mode").fetchone(), ("wal",))
 
 
 @contextmanager

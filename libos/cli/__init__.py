@@ -15,13 +15,16 @@ _MODULES = (
     "hooking",
     "listing",
     "inspecting",
+    "questions",
     "requests",
     "control",
     "files",
     "memory",
+    "database",
     "doctor",
     "tokens",
     "audit",
+    "erasing",
     "policy",
 )
 

@@ -31,6 +31,7 @@ HOW = {
     "unknown": "Find out whether it happened, then run `agentctl resolve {0}` with --done, "
     "--retry or --failed.",
 }
+_MAY_LAND = "If its node is only frozen or cut off, it may still land: stop that node first."
 _IN_DOUBT = "The call started but has no outcome, so it may or may not have happened."
 
 
@@ -79,6 +80,7 @@ def describe(state: State, step: Step) -> Request:
     rules, reason = request.leaf["rules"], request.notes.get("reason", "")
     if kind != "approval":
         doubt = state.records.read(step.doubt)[1] if step.doubt else ""
+        doubt = doubt or (_MAY_LAND if state.records.store.remote else "")
         rules, reason = [], f"{_IN_DOUBT} {doubt}".rstrip() if kind == "unknown" else ""
     op, target, args = request.action()
     known = (step.request_id(state.pid), state.pid, state.spec["name"], step.number, kind)

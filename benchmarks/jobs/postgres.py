@@ -1,0 +1,83 @@
+"""Durable calls on one PostgreSQL server, beside DBOS; and what more kernels cost."""
+
+import multiprocessing
+import os
+import signal
+import time
+
+import libos
+from benchmarks.lap import laps, pay
+from benchmarks.runtimes import on_dbos, on_libos
+from benchmarks.runtimes.on_libos import ASYNC, BLOCKING, PLAIN
+from benchmarks.table import faster, within
+from benchmarks.timing import expect, only, race
+from tests.postgres import Server
+
+CALLS, LEASE = 2400, 2
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def run(folder):
+    with Server(folder=folder.parent) as server:
+        os.environ["LIBOS_DATABASE_URL"] = server.url()
+        address = server.url().partition("&")[0]
+        with on_libos.sides(folder) as ours, on_dbos.sides(folder, address) as dbos:
+            one = race(laps(ours | dbos, agents=1, calls=100), rounds=11)
+            many = race(laps(ours | dbos, agents=100, calls=10), rounds=5)
+        work = "Durable call on PostgreSQL"
+        yield faster(f"{work}, blocking", only(one, [BLOCKING]), only(one, dbos), 2)
+        yield faster(f"{work}, async", only(one, [PLAIN, ASYNC]), only(one, dbos), 2)
+        yield faster(f"{work}, 100 at once", only(many, [PLAIN, ASYNC]), only(many, dbos), 10)
+        cpu = race({count: lambda count=count: cpu_time(folder, count) for count in (1, 8)}, 3)
+        yield within("CPU time of a call, with 8 kernels", cpu[8], cpu[1], "1 kernel", 1.5)
+        os.environ["LIBOS_LEASE"] = f"{LEASE}s"
+        slowest = max(takeover(folder, f"payer {n}") for n in range(3))
+        yield within("Takeover from a frozen kernel", slowest, LEASE, "its lease", 2)
+
+
+def cpu_time(folder, kernels):
+    """Of the kernels' own OS processes, each with one blocking caller."""
+    line, spent = SPAWN.Barrier(kernels), SPAWN.SimpleQueue()
+    arguments = folder, CALLS // kernels, line, spent
+    workers = [SPAWN.Process(target=pay_many, args=arguments) for _ in range(kernels)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+        expect("a kernel's status", worker.exitcode, 0)
+    return sum(spent.get() for _ in workers) / CALLS
+
+
+def pay_many(folder, calls, line, spent):
+    with on_libos.kernel_at(folder / "libos") as kernel, kernel.attach("payer", [pay]) as proc:
+        proc.call_sync("pay", to="warm", amount=1)
+        line.wait()
+        began = time.process_time()
+        for amount in range(calls):
+            proc.call_sync("pay", to="acct", amount=amount)
+        spent.put(time.process_time() - began)
+
+
+def takeover(folder, name):
+    """From the freezing of a session's owner to another kernel's first call in that session."""
+    busy = SPAWN.Event()
+    (owner := SPAWN.Process(target=keep_busy, args=(folder, name, busy))).start()
+    try:
+        expect("the owner's start", busy.wait(60), True)
+        os.kill(owner.pid, signal.SIGSTOP)
+        began = time.monotonic()
+        with (
+            libos.Kernel(home=folder / "libos") as kernel,
+            kernel.attach(name, session=True) as proc,
+        ):
+            proc.sync(proc.now())
+            return time.monotonic() - began
+    finally:
+        owner.kill()
+        owner.join()
+
+
+def keep_busy(folder, name, busy):
+    with libos.Kernel(home=folder / "libos").attach(name, session=True) as proc:
+        while proc.sync(proc.now()):
+            busy.set()
