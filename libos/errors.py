@@ -19,6 +19,10 @@ class Unrecordable(BadInput):
     """A value would not come back from the log as it went in."""
 
 
+class Erased(BadInput):
+    """What this needs was erased."""
+
+
 class Denied(LibosError):
     """The gate refused an action. `rules` is empty when a grant or a permit rule is missing."""
 

@@ -200,6 +200,12 @@ class PostgresStore(Store):
     def add_words(self, words: Words) -> None:
         self.write(f"INSERT INTO words VALUES (?2, {_TERMS})", [(_split(*words[1:]), words[0])])
 
+    def drop_words(self, words: Words) -> None:
+        self.write("DELETE FROM words WHERE position = ?", [words[:1]])
+
+    def scrub(self) -> list[str]:
+        return self.server.scrub()
+
     def find_words(self, space: str | None, words: list[str], before: int) -> list[Any]:
         sql = f"""SELECT position, name FROM words JOIN objects USING (position)
             WHERE terms @> {_TERMS} AND position < ?2 ORDER BY position DESC LIMIT 128"""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -17,6 +18,15 @@ except ImportError:
 Connection = psycopg.Connection[Any]
 _FORM = "Write postgresql://USER:PASSWORD@HOST/DATABASE, with @ : / and % in a password as %XX."
 _STORE = re.compile(r"(?<=[?&])store=([^&]*)&?")
+_TABLES = """SELECT quote_ident(relname), pg_has_role(relowner, 'USAGE') FROM pg_class
+    WHERE relnamespace = to_regnamespace(%s) AND relkind = 'r'
+    AND relname NOT IN ('about', 'turn', 'head', 'leases', 'requests') ORDER BY 1"""
+_OLDER = """SELECT 1 FROM pg_stat_activity WHERE datname = current_database()
+    AND pid != pg_backend_pid() AND greatest(age(backend_xmin), age(backend_xid)) >= age(%s::xid)"""
+_LEFT = (
+    "PostgreSQL keeps copies in its write-ahead log, statistics, replicas and backups until they "
+    "are replaced. On each other machine of this store, run `agentctl audit erase --yes`."
+)
 
 
 def _seconds(variable: str, usual: float) -> float:
@@ -80,6 +90,26 @@ class Server:
                 return self.version(db) > 0
         except psycopg.Error as error:
             raise StoreError(self.explain(error)) from None
+
+    def scrub(self) -> list[str]:
+        """Rewrite the tables without their dead rows. Returns where those may still be."""
+        try:
+            with self.connect() as db:
+                tables = dict(db.execute(_TABLES, (self.schema,)).fetchall())
+                names = ", ".join(f"{self.schema}.{name}" for name in tables)
+                if not all(tables.values()):
+                    return [f"The old rows stay until their owner runs: VACUUM FULL {names}", _LEFT]
+                [(now,)] = db.execute("SELECT pg_current_xact_id()::xid::text").fetchall()
+                deadline = time.monotonic() + limits.GC_WAIT_SECONDS
+                while db.execute(_OLDER, (now,)).fetchall():  # for which a rewrite would keep them
+                    if time.monotonic() > deadline:
+                        raise StoreError("Another program is still reading the database as it was.")
+                    time.sleep(0.02)
+                db.execute(f"SET enable_seqscan = on; SET lock_timeout = {int(self.lease * 250)}")
+                db.execute(f"VACUUM (FULL, ANALYZE) {names}")
+        except psycopg.Error as error:
+            raise StoreError(self.explain(error)) from None
+        return [_LEFT]
 
     def version(self, db: Connection) -> int:
         """0 where there is no store."""

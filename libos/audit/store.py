@@ -111,6 +111,14 @@ class Store(ABC):
     def add_words(self, words: Words) -> None: ...
 
     @abstractmethod
+    def drop_words(self, words: Words) -> None:
+        """Just as they were added."""
+
+    @abstractmethod
+    def scrub(self) -> list[str]:
+        """Rewrite the database without what was deleted. Returns where that may still be."""
+
+    @abstractmethod
     def find_words(self, space: str | None, words: list[str], before: int) -> list[Any]:
         """The position and name of the next objects that have all these, newest first."""
 

@@ -82,6 +82,7 @@ def verify_log(store: Store, verifier: Verifier | None, kept: str | None, visit:
 
 def _check_records(store: Store, key: Key | None, heads: dict[str, Head], visit: Visit) -> int:
     tree, before, records = Frontier(), NO_SEAL, Records(store, None)
+    whole: dict[str, int] = {}  # by process: a record whose payload an erasure would take
     sizes = {head.size for head in heads.values()}
     for position, previous, line, node, seal, payload in _rows(store):
         if position != tree.size:
@@ -95,7 +96,12 @@ def _check_records(store: Store, key: Key | None, heads: dict[str, Head], visit:
                     raise store.tampered(f"its first {head.size} records differ from {name}")
         try:
             leaf = orjson.loads(line)
-            visit(position, previous, leaf, records.open(position, leaf, payload))
+            data = records.open(position, leaf, payload)
+            if leaf["kind"] == "erase" and leaf["pid"] in whole:
+                raise store.tampered(f"record {whole[leaf['pid']]} has a payload that was erased")
+            if data and leaf["kind"] != "erase":
+                whole[leaf.get("pid")] = position
+            visit(position, previous, leaf, data)
         except (AttributeError, LookupError, TypeError, ValueError):
             raise store.tampered(f"record {position} makes no sense where it is") from None
     for name, head in heads.items():

@@ -9,14 +9,15 @@ from libos.cli.arguments import AnyPid, Pid
 from libos.cli.closing import awaited, requests_text, why_paused
 from libos.cli.commands import app, command
 from libos.cli.output import emit, is_json, table
+from libos.cli.questions import asking
 from libos.cli.rendering import (
     action,
-    brief,
     exact,
     fields,
     local_time,
     one_line,
     standing_text,
+    step_row,
     to_json,
 )
 
@@ -38,6 +39,7 @@ def show(pid: Pid) -> None:
     rows += [("child", f"and {more:,} older ones" if more > 0 else None)]
     rows += [("changes", "not applied" if report.changed else None)]
     rows += [("started", local_time(report.started))]
+    rows += [("erased", report.erased and local_time(report.erased))]
     rows += [("context", f"{name}={exact(value)}") for name, value in report.context.items()]
     for name in report.budget | report.spent:
         limit = f" of {report.budget[name]}" if name in report.budget else ""
@@ -66,34 +68,30 @@ def log(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on as steps change, until it ends.")
     ] = False,
+    after: Annotated[int, typer.Option(metavar="STEP", min=0, help="Only later steps.")] = 0,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Only this many.")] = None,
 ) -> None:
     """List a process's calls, with their verdicts and outcomes."""
-    with libos.Kernel() as kernel:
+    if follow and limit is not None:
+        raise libos.BadInput("Give --follow or --limit, not both.")
+    with asking() as kernel:
         if follow:
-            for step in kernel.follow(pid):
-                number, verdict, outcome, rules, text = _row(step)
+            for step in (it for it in kernel.follow(pid) if it.step > after):
+                number, verdict, outcome, rules, text = step_row(step)
                 line = f"{number:>5}  {verdict:<6}  {outcome:<8}  {rules or '-'}  {text}"
                 emit(step, one_line(line))
             return
-        steps = kernel.log(pid)
+        if limit is None:
+            steps = kernel.log(pid, range(after + 1, 2**62))
+        else:
+            steps = kernel.timeline(pid, after, limit).steps
     if is_json():
         for step in steps:
             emit(step)
     else:
-        emit(None, table([("STEP", "VERDICT", "OUTCOME", "RULES", "ACTION"), *map(_row, steps)]))
-
-
-def _row(step: "libos.StepReport") -> tuple[object, ...]:
-    text = "  " * bool(step.parent) + brief(action(step.op, step.target))
-    if step.op != "model":
-        args = (f"{name}={brief(exact(value), 40)}" for name, value in step.args.items())
-        text += brief("".join(f" {each}" for each in args), 120)
-    text += f" (answered by {step.by})" if step.by else ""
-    if step.shadow:
-        text += f" [shadow: {' '.join([step.shadow['verdict'], *step.shadow['rules']])}]"
-    text += f" [risk {step.risk:.1f}]" if step.risk else ""
-    text += f" -> {brief(step.error)}" if step.error else ""
-    return step.step, step.verdict, step.outcome, ",".join(step.rules), text
+        emit(
+            None, table([("STEP", "VERDICT", "OUTCOME", "RULES", "ACTION"), *map(step_row, steps)])
+        )
 
 
 @command(app)

@@ -18,6 +18,7 @@ from libos.documents import unknown
 from libos.errors import BadInput
 from libos.kernel import index, judge, labels, lifecycle, policies
 from libos.kernel.attaching import Attaching
+from libos.kernel.erasing import erased_name
 from libos.kernel.journal import Journal
 from libos.kernel.kernel import Kernel
 from libos.kernel.protocol import Refused
@@ -136,7 +137,8 @@ def session(journal: Journal, holder: Holder, name: str, create: bool = True) ->
     title = f"{holder.name}/{name}"
 
     def find(_: None) -> str | None:
-        rows = index.listed(journal.store, "name = ? AND parent = ?", title, holder.id)
+        names = title, erased_name(holder.id, title)
+        rows = index.listed(journal.store, "name IN (?, ?) AND parent = ?", *names, holder.id)
         if rows and journal.state(rows[0].pid).ended:
             raise Refused(409, "Conflict", f"The session {name} has ended. Name another.")
         return rows[0].pid if rows else None

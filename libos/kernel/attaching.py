@@ -81,7 +81,7 @@ class Attaching:
         """By pid, or else the latest unfinished one of this name. A session's fork is not it."""
         name, session = self._spec["name"], self._mode == "session"
         if index.listed(journal.store, "pid = ?", name):
-            return journal.state(name)
+            return journal.state(name).check_whole()
         where = "name = ? AND state NOT IN ('done', 'killed')"
         for row in reversed(index.listed(journal.store, where, name)):
             state = journal.state(row.pid)

@@ -144,8 +144,8 @@ class Branches(Operator, ObjectsReader):
         self.recover()
         self._write(pid, job)
 
-    def gc(self) -> "Freed":
-        """Free the blobs and cached layers that no record refers to."""
+    def gc(self, erasing: bool = False) -> "Freed":
+        """Free the blobs and cached layers that no record refers to, or only erased ones."""
         from libos.memory import swaps
         from libos.memory.gc import collect
 
@@ -161,17 +161,24 @@ class Branches(Operator, ObjectsReader):
             policies: set[str] = set()
             undos: set[str] = set()
             kept = {"tree": trees, "before": trees, "after": trees, "aside": trees}
-            kept |= {"policy": policies, "undo": undos}
+            kept |= {"undo": undos}
+            owned: dict[str, set[tuple[str, str]]] = {}  # by process
             for _, leaf in journal.log.scan():
+                if "policy" in leaf:
+                    policies.add(leaf["policy"])
+                if leaf["kind"] == "erase":
+                    owned.pop(leaf["pid"], None)
                 for name in leaf.keys() & kept.keys():
-                    kept[name].add(leaf[name])
+                    owned.setdefault(leaf["pid"], set()).add((name, leaf[name]))
+            for name, digest in set().union(*owned.values()):
+                kept[name].add(digest)
             return trees, policies, undos
 
-        return collect(journal.store, roots)
+        return collect(journal.store, roots, erasing)
 
 
 def _branch(state: State) -> tuple[Path, str, str]:
-    if not (state.spec["workspace"] and state.base and state.tree):
+    if not (state.check_whole().spec["workspace"] and state.base and state.tree):
         raise BadInput(f"Process {state.pid} has no workspace, so it has no files.")
     return Path(state.spec["workspace"]), state.base, state.tree
 

@@ -20,7 +20,8 @@ from libos.audit.verify import Verified, verify_log
 from libos.kernel import index
 from libos.kernel.refolding import Refolding
 from libos.kernel.state import State
-from libos.memory.objects import Found, Objects, value_of
+from libos.memory.objects import Objects, value_of
+from libos.memory.objects_audit import found_at
 
 log = logging.getLogger("libos")
 
@@ -83,6 +84,5 @@ def _build_indexes(store: Store, fold: Refolding) -> None:
     store.write("INSERT INTO types VALUES (?, ?)", fold.types.items())
     store.write("INSERT INTO stains VALUES (?, ?, ?)", fold.stains())
     for position in fold.versions:
-        leaf, said = records.read(position)
-        found = Found(position, leaf, said["name"])
-        Objects(records, []).add(found, value_of(records, found))
+        if (found := found_at(records, position)).name:
+            Objects(records, []).add(found, value_of(records, found))

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
 
 from libos.audit.records import Leaf
 from libos.errors import BadInput
@@ -20,6 +20,7 @@ from libos.kernel.inspector import PathLike
 from libos.kernel.people import who
 from libos.kernel.primitives.model import close_clients
 from libos.kernel.process import Process
+from libos.kernel.questions.asking import Questions
 from libos.kernel.replay import Replayed, replay
 from libos.kernel.reports import Report
 from libos.kernel.review import Changed, what_if
@@ -32,11 +33,14 @@ from libos.memory.private import wait_for_cleaner
 from libos.network.secrets import NONE
 from libos.policy.policy import Policy
 
+if TYPE_CHECKING:
+    from libos.kernel.erasure import Erasure
+
 T = TypeVar("T")
 Tools = Iterable[Callable[..., Any]]
 
 
-class Kernel(Branches):
+class Kernel(Branches, Questions):
     """One store, made on first use. Safe to share between threads and across `fork()`."""
 
     def __init__(
@@ -238,6 +242,20 @@ class Kernel(Branches):
         """The steps of one run, or of all, that another policy would have judged otherwise."""
         other = policies.load(policy, draft=True)
         return [*what_if(self._existing(), other, None if pid is None else self.find(pid))]
+
+    def erase(
+        self,
+        *pids: str,
+        context: Mapping[str, Any] | None = None,
+        older_than: str | None = None,
+        kill_failed: bool = False,
+        yes: bool = False,
+        by: str | None = None,
+    ) -> "Erasure":
+        """Erase the text of runs, on record. Without `yes`, only say what would go."""
+        from libos.kernel.erasure import Request, erase
+
+        return erase(self, self._policy, Request(pids, context, older_than, kill_failed), yes, by)
 
     def _block(self, work: Coroutine[Any, Any, T]) -> T:
         async def main() -> T:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from hashlib import sha256
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -64,19 +66,27 @@ def beneath(
     return found - held
 
 
-def stains(store: Store, workspace: Path, path: str) -> Iterator[tuple[str, str]]:
+def nameless(path: str) -> str:
+    """What an erasure leaves of a labelled file's path: a digest for each step along it."""
+    steps = accumulate(path.rstrip("/").split("/"), "{}/{}".format)
+    return "/".join(sha256(step.encode()).hexdigest()[:16] for step in steps)
+
+
+def stains(store: Store, workspace: Path, path: str) -> Iterator[tuple[str | None, str]]:
     """Each file at or beneath a path that a labelled process has applied, with a label."""
     top = printable(str(workspace / path))
-    sql = "SELECT path, label FROM stains WHERE path = ?1 OR path > ?2 || '/' AND path < ?2 || '0'"
-    for name, label in store.query(sql, (top, top.rstrip("/"))):
-        yield name.removeprefix(printable(str(workspace))).lstrip("/"), label
+    sql = """SELECT path, label FROM stains WHERE path = ?1 OR path > ?2 || '/' AND path < ?2 || '0'
+        OR path >= ?3 AND path < ?3 || '0'"""
+    for name, label in store.query(sql, (top, top.rstrip("/"), nameless(top))):
+        inner = name.removeprefix(printable(str(workspace))).lstrip("/")
+        yield inner if name.startswith("/") else None, label
 
 
 def stained(branch: Branch, path: str, veils: Veils) -> set[str]:
     found: set[str] = set()
     for name, label in stains(branch.store, branch.folder, path):
         with suppress(OSError):
-            if (
+            if name is None or (
                 label not in found
                 and ("\\" in name or branch.kind(name))
                 and not veils(name, False)

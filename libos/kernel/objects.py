@@ -117,7 +117,8 @@ def _matching(schemas: Schemas, key: str) -> list[tuple[str, dict[str, Any]]]:
 def _declared(journal: Journal) -> Iterator[Schemas]:
     for digest, position in journal.store.query("SELECT * FROM types ORDER BY position"):
         if digest not in journal.types:
-            leaf, spec = journal.log.read(position)
+            leaf, spec = journal.log.read_or(position, None)
+            spec = spec or journal.state(leaf.get("pid", "")).spec  # an erasure keeps its types
             if leaf["kind"] != "start" or index.types_of(spec) != digest:
                 raise journal.store.tampered(f"its index of types differs at record {position}")
             journal.types[digest] = spec["settings"]["schemas"]

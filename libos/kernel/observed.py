@@ -28,7 +28,8 @@ def learn_policy(kernel: Inspector, pids: Sequence[str]) -> tuple[str, list[str]
 
 
 def _family(journal: Journal, state: State) -> set[str]:
-    return {state.pid, *(row.pid for row in index.descendants(journal.store, state))}
+    below = (row.pid for row in index.descendants(journal.store, state.check_whole()))
+    return {state.pid, *(pid for pid in below if not tracking.is_erased(journal, pid))}
 
 
 class _Observer:

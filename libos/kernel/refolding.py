@@ -24,7 +24,7 @@ class Refolding:
         self._later: dict[str, None] = {}
         self._held = 0
 
-    def visit(self, position: int, previous: int | None, leaf: Leaf, payload: bytes) -> None:
+    def visit(self, position: int, previous: int | None, leaf: Leaf, payload: bytes | None) -> None:
         pid, kind = leaf.get("pid", ""), leaf["kind"]
         if previous != self.last.get(pid):
             raise self.records.store.tampered(
@@ -34,6 +34,8 @@ class Refolding:
             return
         if kind != "call":
             self._note(position, previous, leaf)
+            if payload is not None and ("tree" in leaf or "aside" in leaf):
+                self.blobs.update(leaf[name] for name in ("tree", "aside") if name in leaf)
         if "policy" in leaf:
             self.blobs.add(leaf["policy"])
         self.last[pid] = position
@@ -65,10 +67,8 @@ class Refolding:
                 state.seq = -1
         if kind == "object":
             self.versions.append(position)
-        if "lifted" in leaf or (kind == "apply" and "carries" in leaf):
+        if "lifted" in leaf or "stains" in leaf or (kind == "apply" and "carries" in leaf):
             self._staining.append(position)
-        if "tree" in leaf or "aside" in leaf:
-            self.blobs.update(leaf[name] for name in ("tree", "aside") if name in leaf)
 
     def _put_off(self, pid: str) -> None:
         self._live.pop(pid, None)
@@ -98,9 +98,11 @@ class Refolding:
 
     def stains(self) -> set[tuple[str, str, str]]:
         rows: set[tuple[str, str, str]] = set()
-        for leaf, said in map(self.records.read, self._staining):
+        for leaf, said in (self.records.read_or(at, None) for at in self._staining):
             if "lifted" in leaf:
                 rows = {it for it in rows if it[2] != leaf["pid"] or it[1] not in leaf["lifted"]}
-            else:
+            elif "stains" in leaf:
+                rows.update((path, label, leaf["pid"]) for path, label in said["stains"])
+            elif said:
                 rows.update(labels.stain_rows(leaf, said))
         return rows

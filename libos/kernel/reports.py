@@ -4,8 +4,10 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from libos.audit.records import ERASED
 from libos.capabilities.budget import SCALE
 from libos.capabilities.ledger import Account
+from libos.errors import Erased
 from libos.kernel import failures
 from libos.kernel.approvals import Request, describe, standing_id, waiting
 from libos.kernel.history import ENDED, EXTERNAL, MAIL, NEVER, OPEN, RUNNING, UNKNOWN, WAITING, Step
@@ -14,6 +16,7 @@ from libos.kernel.recorded import Recorded
 from libos.kernel.state import State
 
 _REFUSALS = ("Denied", "BudgetExceeded", "InvalidCall")
+_GONE = (None, None)
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class Report(Summary):
     labels: list[str]
     remembered: dict[str, dict[str, Any]]
     """The approvals that stand, by an id for `revoke`, each as a request's `remember`."""
+    erased: int | None = None
+    """When it was."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,8 @@ class StepReport:
     """The `verdict` and `rules` that it would have had without shadow mode, if that differs."""
     risk: float | None = None
     """What the tree's score rose to."""
+    erased: bool = False
+    """Its target, arguments and result are gone."""
 
 
 def shown_state(state: str, orphaned: bool, in_doubt: bool) -> str:
@@ -123,7 +130,7 @@ def shown_state(state: str, orphaned: bool, in_doubt: bool) -> str:
 
 def report(state: State, account: Account, orphaned: bool) -> Report:
     spec, used = state.spec, account.ledger.used
-    ending = state.records.read(state.ending)[1] if state.ending else {}
+    ending = state.records.read_or(state.ending, {})[1] if state.ending else {}
     requests = [describe(state, step) for step in waiting(state, orphaned)]
     timers = [it.until for it in state.open.values() if it.status is WAITING and it.until != NEVER]
     return Report(
@@ -166,6 +173,7 @@ def report(state: State, account: Account, orphaned: bool) -> Report:
             for at in state.standing
             if standing_id(at) not in account
         },
+        erased=state.records.leaf(state.erased)["time"] if state.erased else None,
     )
 
 
@@ -192,37 +200,43 @@ def _unscaled(amounts: dict[str, int]) -> dict[str, float]:
 
 
 def report_step(state: State, step: Step, orphaned: bool = False) -> StepReport:
-    request = Recorded(state, step)
-    op, target, args = request.action(whole=False)
+    try:
+        request = Recorded(state, step)
+        (op, target, args), call, key = request.action(whole=False), request.leaf, request.key
+        erased = False
+    except Erased:
+        op, target, args, call, key = step.op, ERASED, {}, state.records.leaf(step.call), None
+        erased = True
     outcome, result, error = _status(step, orphaned), None, None
-    shadow, risk = request.leaf.get("shadow"), request.leaf.get("risk", {})
-    answer = step.answer or request.leaf.get("approval")
+    shadow, risk = call.get("shadow"), call.get("risk", {})
+    answer = step.answer or call.get("approval")
     if step.outcome is not None:
-        leaf, (value, notes) = state.records.read(step.outcome)
+        leaf, (value, notes) = state.records.read_or(step.outcome, _GONE)
         shadow, risk = leaf.get("shadow", shadow), leaf.get("risk", risk)
         answer, outcome, result = leaf.get("answer", answer), "ok", value
         if kind := leaf.get("error"):
-            result, error = notes, str(failures.decode(kind, value))
+            result, error = notes, ERASED if value is None else str(failures.decode(kind, value))
             refusal = "rejected" if "answer" in leaf else "denied"
             outcome = refusal if kind in _REFUSALS else "unused" if "unused" in leaf else "error"
     return StepReport(
         step=step.number,
         op=op,
         target=target,
-        verdict=request.leaf["verdict"],
-        rules=request.leaf["rules"],
+        verdict=call["verdict"],
+        rules=call["rules"],
         args=dict(args),
         outcome=outcome,
         result=result,
         error=error,
-        by=state.records.read(answer)[1]["by"] if answer else None,
+        by=state.records.read_or(answer, {"by": ERASED})[1]["by"] if answer else None,
         effect=step.effect,
         parent=step.parent or None,
-        key=request.key,
+        key=key,
         time=step.time,
-        labels=request.leaf.get("labelled", []),
+        labels=call.get("labelled", []),
         shadow=shadow,
         risk=max(score for _, score in risk.values()) / 1000 if risk else None,
+        erased=erased,
     )
 
 

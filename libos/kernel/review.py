@@ -99,6 +99,7 @@ class Review:
         self._journal, self._policy, self._root = journal, policy, root
         self._trial = Trial(policy)
         self._origin = lru_cache(4096)(partial(tracking.find_origin, journal))
+        self._is_erased = lru_cache(4096)(partial(tracking.is_erased, journal))
         self._trackers: dict[str, Relabelling] = {}
         self._labels: dict[str, Timeline] = {}
         self._steps: dict[str, int] = {}  # by process: the latest that has been judged
@@ -108,7 +109,7 @@ class Review:
 
     def fold(self, position: int, leaf: Leaf, payload: bytes | None) -> Changed | None:
         pid, kind = leaf.get("pid", ""), leaf["kind"]
-        if self._root not in (None, leaf.get("root", pid)) or not pid:
+        if self._root not in (None, leaf.get("root", pid)) or not pid or self._is_erased(pid):
             self._count(position, leaf, payload)
             return None
         if kind == "start" or kind == "fork":
@@ -194,6 +195,7 @@ class Review:
                 )
         for pid, at in leaf.get("heard", {}).items():
             ours = pid and (self._root is None or self._origin(pid).actor.tree == self._root)
+            ours = ours and not self._is_erased(pid)
             carried = self._held(pid, at) if ours else frozenset(leaf.get("labels", ()))
             subject.labels |= carried - self._policy.quarantined if "bound" in leaf else carried
         tracker.end(position, leaf, payload)
@@ -246,6 +248,8 @@ def _span(
     """The positions to read, the family, and by process the last record that is the run's."""
     if pid is None:
         return 1, journal.log.tree.size, None, None
+    if tracking.is_erased(journal, pid):
+        journal.state(pid).check_whole()
     leaf, cut = tracking.opening(journal, pid)[0], _last(journal, pid)[0]
     cuts = {pid: cut}
     while leaf["kind"] == "fork":

@@ -1,12 +1,13 @@
 """All that is known of one process, as a fold over its records and those of its source."""
 
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from libos.audit.records import Leaf, Records
+from libos.audit.records import ERASED, Leaf, Records
 from libos.capabilities import narrowing
 from libos.capabilities.grants import Grant
-from libos.errors import StoreError
+from libos.errors import Erased, StoreError
 from libos.kernel.history import NEVER, WAITING, History
 from libos.kernel.transcript import Transcript
 
@@ -16,6 +17,12 @@ if TYPE_CHECKING:
 ENDS = ("done", "failed", "killed")
 OVER = ("done", "killed")  # a failed process can still be resumed
 STATES = ("ready", "running", "waiting", "paused", *ENDS)
+NO_SPEC: Leaf = {  # of a process that was erased
+    **dict.fromkeys(("name", "goal", "user"), ERASED),
+    **{key: {} for key in ("context", "settings", "enclosure", "budget")},
+    **dict.fromkeys(("image", "workspace", "policy", "session")),
+    "grants": [],
+}
 
 
 class State(History):
@@ -54,6 +61,7 @@ class State(History):
         self.lifted: dict[str, int] = {}  # by label: where a person last released it
         self.votes: dict[int, list[int]] = {}  # by request's record: approvals short of a quorum
         self.standing: list[int] = []  # the approvals that are remembered
+        self.erased = 0  # the first record that erased it, which holds what had to outlast that
         self.tracker: Tracker | None = None  # a cache of what its policy makes of its steps
 
     @property
@@ -85,6 +93,18 @@ class State(History):
         time = min(times, default=0) if self.rest == "waiting" else 0
         return None if time == NEVER else time
 
+    def check_whole(self) -> "State":
+        """For whatever needs its payloads."""
+        if self.erased:
+            day = time.strftime("%F", time.gmtime(self.records.leaf(self.erased)["time"] / 1000))
+            own = [step.number for step in self.steps if step.call > self.first]
+            steps = f" and of steps {own[0]} to {own[-1]}" if own else ""
+            raise Erased(
+                f"Process {self.pid} was erased on {day}, by record {self.erased}. The text of its "
+                f"start{steps} is gone. `agentctl log {self.pid}` shows what is left."
+            )
+        return self
+
     def fold(self, position: int, leaf: Leaf) -> None:
         transition = self.TRANSITIONS.get(leaf["kind"])
         if transition is None:
@@ -103,7 +123,7 @@ class State(History):
         self.first, self.started = position, leaf["time"]
         self.base = leaf.get("tree")
         self.branch(position, self.base)
-        self.spec = self.records.read(position)[1]
+        self.spec = self.records.read_or(position, NO_SPEC)[1]
         self.grants = _parse(leaf, self.spec)
         for id, within in self.spec.get("within", {}).items():
             self.grants[id] = narrowing.unpack(self.grants[id], within)
@@ -118,9 +138,10 @@ class State(History):
         self.owner = self.ended = self.ending = self.rest = None
         self.parent = leaf.get("parent")
         for at in sorted({*leaf["restrictions"]} - {*self.restrictions}):
-            self.on_restrict(at, self.records.read(at)[0])
+            self.on_restrict(at, self.records.leaf(at))
         self.paused, self.fork, self.rehearsal = "fork", self.pid, "live" not in leaf
-        self.policy_path, self.policy_digest = self.records.read(position)[1], leaf["policy"]
+        self.policy_path = self.records.read_or(position, None)[1]
+        self.policy_digest = leaf["policy"]
 
     def on_own(self, position: int, leaf: Leaf) -> None:
         self.interrupt(list(self.open.values()))
@@ -132,7 +153,7 @@ class State(History):
             self.paused = None
         self.policy_digest = leaf["policy"]
         if "payload" in leaf:
-            self.policy_path = self.records.read(position)[1]["policy"]
+            self.policy_path = self.records.read_or(position, NO_SPEC)[1]["policy"]
 
     def on_release(self, position: int, leaf: Leaf) -> None:
         self.interrupt(list(self.open.values()))
@@ -186,10 +207,10 @@ class State(History):
         self.goal = position
 
     def on_grant(self, position: int, leaf: Leaf) -> None:
-        self.grants |= _parse(leaf, self.records.read(position)[1])
+        self.grants |= _parse(leaf, self.records.read_or(position, NO_SPEC)[1])
 
     def on_restrict(self, position: int, leaf: Leaf) -> None:
-        to = _parse(leaf, self.records.read(position)[1])
+        to = _parse(leaf, self.records.read_or(position, NO_SPEC)[1])
         self.grants = narrowing.restrict(self.grants, [*to.values()])
         self.restrictions.append(position)
 
@@ -207,6 +228,15 @@ class State(History):
     def on_salvage(self, position: int, leaf: Leaf) -> None:
         self.branch(position, leaf["tree"])
         self.asides.clear()
+
+    def on_erase(self, position: int, leaf: Leaf) -> None:
+        """Its labels stay, and so does all that the ledger has of it."""
+        self.erased = self.erased or position
+        self.spec = NO_SPEC | self.records.read_or(self.erased, {})[1].get("spec", {})
+        self.grants, self.keys, self.checkpoints, self.asides = {}, {}, {}, {}
+        self.standing, self.applied, self.trees = [], [], []
+        self.policy_path = self.tree = self.base = self.tracker = None
+        self.transcript = Transcript(self.records, self.messages)
 
     def on_account(self, position: int, leaf: Leaf) -> None:
         """These change only what processes share and is folded apart: the ledger, or objects."""
@@ -241,11 +271,12 @@ class State(History):
         "apply": on_apply,
         "undo": on_undo,
         "discard": on_discard,
+        "erase": on_erase,
     }
 
 
 def _parse(leaf: Leaf, payload: dict[str, Any]) -> dict[str, Grant]:
-    pairs = zip(leaf["grants"], payload["grants"], strict=True)
+    pairs = () if payload is NO_SPEC else zip(leaf["grants"], payload["grants"], strict=True)
     return {id: Grant.parse(spec, id, leaf["time"]) for id, spec in pairs}
 
 

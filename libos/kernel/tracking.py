@@ -10,7 +10,7 @@ from libos.audit.values import thaw
 from libos.capabilities.action import Action
 from libos.kernel import index
 from libos.kernel.history import NEVER
-from libos.kernel.state import inherited
+from libos.kernel.state import NO_SPEC, inherited
 from libos.policy.policy import Policy
 from libos.policy.situation import Actor, Situation
 from libos.policy.trial import FAILED, Subject, Trial, facts_of
@@ -32,10 +32,14 @@ def origin_of(pid: str, root: str, spec: Leaf) -> Origin:
 
 def opening(journal: "Journal", pid: str) -> tuple[Leaf, Any]:
     for row in index.listed(journal.store, "pid = ?", pid):
-        leaf, said = journal.log.read(row.first)
+        leaf, said = journal.log.read_or(row.first, NO_SPEC)
         if (leaf.get("pid"), leaf.get("seq")) == (pid, 0):
             return leaf, said
     raise journal.store.tampered(f"its index does not lead to process {pid}")
+
+
+def is_erased(journal: "Journal", pid: str) -> bool:
+    return opening(journal, pid)[1] is NO_SPEC
 
 
 def find_origin(journal: "Journal", pid: str) -> Origin:
@@ -89,12 +93,14 @@ def counted(
 ) -> list[tuple[int, str, Hashable, int]]:
     """What a record adds to the windows, each with its time."""
     kind = leaf["kind"]
-    if kind == "call" and is_admitted(leaf) and touches(leaf, counters.ops):
-        actions = judged(leaf["op"], *value_of(journal, position, payload))
-    elif kind == "outcome" and leaf.get("verdict") == "permit" and "fs.write" in counters.ops:
-        actions = writes(journal, origin(leaf["pid"]), leaf)
+    calls = kind == "call" and is_admitted(leaf) and touches(leaf, counters.ops)
+    commits = kind == "outcome" and leaf.get("verdict") == "permit" and "fs.write" in counters.ops
+    if not (calls or commits) or not (payload := payload or journal.log.stored(position)[1]):
+        return []  # an erasure waits until no window on record counts what it takes
+    if calls:
+        actions = judged(leaf["op"], *thaw(payload))
     else:
-        return []
+        actions = writes(journal, origin(leaf["pid"]), leaf)
     situation = Situation(origin(leaf["pid"]).actor, again=leaf.get("again", 0))
     every = facts_of(actions, leaf["time"], situation)
     return [(leaf["time"], *entry) for facts in every for entry in counters.entries(facts)]

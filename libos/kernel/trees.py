@@ -101,7 +101,7 @@ def deliver(journal: Journal, state: State, message: Leaf, payload: bytes) -> No
 def fork(
     journal: Journal, state: State, at: int | str | None, live: bool, parent: State | None = None
 ) -> str:
-    if reason := judge.shortage(journal.account(state), "processes"):
+    if reason := judge.shortage(journal.account(state.check_whole()), "processes"):
         raise BudgetExceeded(f"A fork counts as a process. {reason}")
     leaf: Leaf = {"kind": "fork", "source": state.pid, "root": state.root, "cut": cut_of(state, at)}
     leaf |= {"policy": state.policy_digest, "charges": {"processes": 1}}

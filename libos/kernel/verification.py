@@ -24,7 +24,6 @@ def verify(place: Place, key: str | None, head: str | None) -> Verified:
     blobs: set[str] = set()
     versions: list[int] = []
     staining: list[int] = []
-    whole: dict[str, int] = {}  # by process: a record that an erasure would take the payload of
 
     def visit(position: int, previous: int | None, leaf: Leaf, payload: bytes | None) -> None:
         if previous != last.get(leaf.get("pid", "")):
@@ -35,10 +34,6 @@ def verify(place: Place, key: str | None, head: str | None) -> Verified:
             versions.append(position)
         if "lifted" in leaf or "stains" in leaf or (leaf["kind"] == "apply" and "carries" in leaf):
             staining.append(position)
-        if leaf["kind"] == "erase" and leaf["pid"] in whole:
-            raise store.tampered(f"record {whole[leaf['pid']]} has a payload that was erased")
-        if payload and leaf["kind"] != "erase":
-            whole[leaf["pid"]] = position
         names = ("policy",) if payload is None else ("policy", "tree", "aside")
         blobs.update(leaf[name] for name in names if name in leaf)
 
@@ -80,7 +75,7 @@ def _check_indexes(store: Store, last: dict[str, int]) -> None:
             raise store.tampered(f"its index of process {pid} differs from the records")
         requests -= expected
         if digest := index.types_of(state.spec):
-            types.setdefault(digest, state.erased or state.first)
+            types.setdefault(digest, state.first)
     if types != dict(store.query("SELECT digest, position FROM types")):
         raise store.tampered("its index of types differs from the records")
     if rows or requests:

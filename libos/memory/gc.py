@@ -20,14 +20,20 @@ class Freed(NamedTuple):
     """Of those blobs, and of the files that were removed."""
 
 
-def collect(store: Store, roots: Callable[[], tuple[set[str], set[str], set[str]]]) -> Freed:
-    """`roots` gives the trees, other blobs and undo ids to keep, inside the write transaction."""
+def collect(
+    store: Store, roots: Callable[[], tuple[set[str], set[str], set[str]]], erasing: bool = False
+) -> Freed:
+    """`roots` gives the trees, other blobs and undo ids to keep, inside the write transaction.
+
+    `erasing` drops every stat cache, which has names that are in no tree, and fails if any other
+    file has to stay.
+    """
     home = store.home
     private.wait_for_cleaner()
     with ExitStack() as held:
         bin = private.claim(held, home)
         with ExitStack() as alone:
-            _wait_for_pins(alone, home)
+            wait_for_pins(alone, home)
             tables = [
                 layer.table
                 for family in home.glob("layers/*")
@@ -36,21 +42,26 @@ def collect(store: Store, roots: Callable[[], tuple[set[str], set[str], set[str]
             ]
             with store.transaction(write=True):
                 trees, blobs, undos = roots()
-                reached = Trees(store).reach([*map(bytes.fromhex, trees), *tables])
+                reached = Trees(store).reach(map(bytes.fromhex, trees))
+                in_use = Trees(store).reach(tables) - reached
+                reached |= in_use
                 kept = blobs | {digest.hex() for digest in reached}
                 sizes = store.query("SELECT digest, length(data) FROM blobs")
                 unused = {digest: size for digest, size in sizes if digest not in kept}
                 store.write("DELETE FROM blobs WHERE digest = ?", zip(unused))
-            stale = [file for file in home.glob("stat-cache/*") if _table(file) not in reached]
+            caches = home.glob("stat-cache/*")
+            stale = [file for file in caches if erasing or _table(file) not in reached]
             undos = undos | swaps.pending(home).keys()
             for path in stale + [undo for undo in home.glob("undo/*") if undo.name not in undos]:
                 path.rename(bin / path.name)
         private.sweep(home)
         files = sum(path.lstat().st_size for path in bin.rglob("*"))
+    if erasing and in_use:
+        raise LibosError("A command that is running has files of an erased run beneath its own.")
     return Freed(len(unused), sum(unused.values()) + files)
 
 
-def _wait_for_pins(held: ExitStack, home: Path) -> None:
+def wait_for_pins(held: ExitStack, home: Path) -> None:
     deadline = time.monotonic() + limits.GC_WAIT_SECONDS
     while True:
         with ExitStack() as attempt:

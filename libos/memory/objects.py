@@ -47,6 +47,8 @@ class Found(NamedTuple):
     position: int
     leaf: Leaf
     name: str
+    erased: bool = False
+    """It then counts as a deletion, so that no older version comes back."""
 
     @property
     def key(self) -> str:
@@ -54,7 +56,7 @@ class Found(NamedTuple):
 
     @property
     def deleted(self) -> bool:
-        return "deleted" in self.leaf
+        return "deleted" in self.leaf or self.erased
 
     def describe(self, value: Any = None) -> Version:
         made = {field: self.leaf[field] for field in ("version", "pid", "step", "time")}
@@ -104,8 +106,9 @@ class Objects:
                 f"{sql} ORDER BY version DESC LIMIT 1", (world, cut, name, *wanted)
             )
             for position, number in rows:
-                leaf, said = self._records.read(position)
-                found = Found(position, leaf, said["name"]) if leaf["kind"] == "object" else None
+                leaf, said = self._records.read_or(position, gone := {"name": name})
+                fits = leaf["kind"] == "object"
+                found = Found(position, leaf, said["name"], said is gone) if fits else None
                 if not found or row_of(found) != (position, world, name, number):
                     raise self._store.tampered(f"its index of objects differs at record {position}")
                 return found

@@ -11,18 +11,30 @@ def check(records: Records, positions: list[int]) -> None:
     """`positions` are those of all versions."""
     store = records.store
     fault = store.tampered("its index of objects differs from the records")
+    [(count,)] = store.query("SELECT count(*) FROM objects")
 
     def rebuilt() -> Iterator[Words]:
+        left = count
         for position in positions:
-            leaf, said = records.read(position)
-            found = Found(position, leaf, said["name"])
-            if store.query("SELECT * FROM objects WHERE position = ?", [position]) != [
-                row_of(found)
-            ]:
+            found = found_at(records, position)
+            rows = [row_of(found)] if found.name else []
+            if store.query("SELECT * FROM objects WHERE position = ?", [position]) != rows:
                 raise fault
+            left -= len(rows)
             if not found.deleted:
                 yield words_of(found, value_of(records, found))
+        if left:
+            raise fault
 
-    [(count,)] = store.query("SELECT count(*) FROM objects")
-    if count != len(positions) or not store.has_just_words(rebuilt()):
+    if not store.has_just_words(rebuilt()):
         raise fault
+
+
+def found_at(records: Records, position: int) -> Found:
+    """An erased version has a name, and so a row, only while it hides one that has that name."""
+    leaf, said = records.read_or(position, None)
+    if said:
+        return Found(position, leaf, said["name"])
+    sql = "SELECT name FROM objects WHERE position = ?"
+    rows = records.store.query(sql, [leaf.get("follows", 0)])
+    return Found(position, leaf, rows[0][0] if rows else "", erased=True)

@@ -134,13 +134,13 @@ class Counters:
     def __init__(self, counted: Iterable[tuple[Clause, Over]]) -> None:
         distinct = {over.id: (clause, over) for clause, over in counted}
         self._matcher = Matcher([*distinct.values()])
-        self._pers = {id: over.per for id, (_, over) in distinct.items()}
+        self.pers = {id: over.per for id, (_, over) in distinct.items()}
         self.ops = self._matcher.ops
         self.id = sha256(" ".join(sorted(distinct)).encode()).hexdigest()[:32]
-        self.longest = max(self._pers.values(), default=0)
+        self.longest = max(self.pers.values(), default=0)
 
     def windows(self) -> dict[str, Window]:
-        return {id: Window(per) for id, per in self._pers.items()}
+        return {id: Window(per) for id, per in self.pers.items()}
 
     def entries(self, facts: Facts) -> Sequence[Entry]:
         """An amount that trips a rule may still be approved. It never takes anything off."""

@@ -55,6 +55,7 @@ def _write(call: Call, name: str, value: Any, how: Leaf) -> int:
         return 0
     leaf = {"kind": "object", "step": call.number, "world": seen.layers[0][0], **how}
     leaf |= {"version": number + 1, **labels.carries(state)}
+    leaf |= {"follows": last.position} if last else {}
     payload = freeze({"name": name} | ({} if how else {"value": value}))
     seen.add(Found(journal.append(state, leaf, payload), leaf, name), value)
     return int(number + 1)
