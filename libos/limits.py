@@ -214,3 +214,8 @@ MODEL_CONNECT_SECONDS = 10
 MODEL_ERROR_CHARS = 500  # of a server's own words in an error
 DIVERGENCE_LINES = 60  # of the diff that a failed replay shows
 DIVERGENCE_CHARS = 200  # of a value or a line there
+
+# Questions and exports
+SEARCH_PAGE = 1000  # steps
+SEARCH_WAIT_SECONDS = 60  # for someone else who is writing the search index
+TIMELINE_FOLD_STEPS = 1000  # a longer run is paged through the search index

@@ -7,9 +7,9 @@ import time
 from typing import Any
 
 import libos
+from libos.console.visible import is_plain, spelt
 
 _JOINERS = "\u200c\u200d"  # Persian and emoji need them, and they reorder nothing
-_INVISIBLE = "[\u034f\u115f\u1160\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 _UNITS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
 _INTEGER_BITS = 14_000  # Python reads and writes no more than 4,300 decimal digits
 
@@ -41,12 +41,25 @@ def exact(value: Any) -> str:
         text = repr(value)
     except ValueError:  # an integer with too many digits
         text = to_json(value)
-    return re.sub(_INVISIBLE, lambda match: ascii(match[0])[1:-1], text)
+    return spelt(text)
 
 
 def action(op: str, target: str) -> str:
     is_word = target and " " not in target and exact(target) == f"'{target}'"
     return f"{op} {target if is_word else exact(target)}" if target else op
+
+
+def step_row(step: "libos.StepReport") -> tuple[object, ...]:
+    text = "  " * bool(step.parent) + brief(action(step.op, step.target))
+    if step.op != "model":
+        args = (f"{name}={brief(exact(value), 40)}" for name, value in step.args.items())
+        text += brief("".join(f" {each}" for each in args), 120)
+    text += f" (answered by {step.by})" if step.by else ""
+    if step.shadow:
+        text += f" [shadow: {' '.join([step.shadow['verdict'], *step.shadow['rules']])}]"
+    text += f" [risk {step.risk:.1f}]" if step.risk else ""
+    text += f" -> {brief(step.error)}" if step.error else ""
+    return step.step, step.verdict, step.outcome, ",".join(step.rules), text
 
 
 def request_text(request: "libos.Request") -> str:
@@ -61,14 +74,14 @@ def request_text(request: "libos.Request") -> str:
     for name, value in request.args.items():
         label = name if name.isascii() and name.isidentifier() else exact(name)
         block = value.split("\n") if isinstance(value, str) else []
-        if len(block) > 1 and all(map(_reads_as_it_is, block)):
+        if len(block) > 1 and is_plain(value):
             lines += [f"    {label}:", *(f"      | {line}" for line in block)]
         else:
             lines.append(f"    {label}: {exact(value)}")
     lines += [f"  Labels: {', '.join(request.labels)}"] if request.labels else []
     lines += [f"  Approvers: {needs_text(request)}"] if request.needs else []
     lines += [f"  Remember: {standing_text(request.remember)}"] if request.remember else []
-    return "\n".join(lines)
+    return spelt("\n".join(lines))
 
 
 def needs_text(request: "libos.Request") -> str:
@@ -88,10 +101,6 @@ def standing_text(rule: dict[str, Any]) -> str:
     size, unit = next(it for it in _UNITS if not seconds % it[0])
     what = action(rule["op"], rule["target"])
     return f"{what} with {which}, in this process, for {seconds // size}{unit}"
-
-
-def _reads_as_it_is(line: str) -> bool:
-    return line.replace("\t", " ").isprintable() and not re.search(_INVISIBLE, line)
 
 
 def result_text(value: Any) -> str:

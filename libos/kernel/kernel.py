@@ -21,13 +21,13 @@ from libos.kernel.people import who
 from libos.kernel.primitives.model import close_clients
 from libos.kernel.process import Process
 from libos.kernel.questions.asking import Questions
-from libos.kernel.replay import Replayed, replay
+from libos.kernel.replay import Replayed, private_fold, replay, telling
 from libos.kernel.reports import Report
 from libos.kernel.review import Changed, what_if
 from libos.kernel.run import Run, Watch
 from libos.kernel.runner import Program
 from libos.kernel.settings import Settings
-from libos.kernel.state import fold_state
+from libos.kernel.state import State
 from libos.kernel.tools import by_name
 from libos.memory.private import wait_for_cleaner
 from libos.network.secrets import NONE
@@ -202,10 +202,14 @@ class Kernel(Branches, Questions):
 
         An attached process has no image, so give its `program`, and `tools` that return types.
         """
+        process, program, state = self._for_replay(pid, program, tools)
+        return await replay(process, program, state, self.progress and telling(self.progress, state))
+
+    def _for_replay(
+        self, pid: str, program: Program | None, tools: Tools
+    ) -> tuple[Process, Program, State]:
         journal = self._existing()
-        state = self._read(
-            pid, lambda j, state: fold_state(j.log, j.chain, state.check_whole().pid)
-        )
+        state = journal.read(lambda _: private_fold(journal, pid, self.progress))
         if program is None:
             loaded = loading.recorded_image(state)
             process = loading.process_for(journal, state, Policy.permissive(), NONE, loaded, {})
@@ -213,7 +217,7 @@ class Kernel(Branches, Questions):
         else:
             process = Process(Run(journal, state, Policy.permissive()))
             process.run.tools = by_name(tools)
-        return await replay(process, program, state)
+        return process, program, state
 
     def run(
         self,

@@ -1,0 +1,1 @@
+"""What an investigator asks of a store. Nothing here appends a record."""

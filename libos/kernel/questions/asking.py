@@ -1,0 +1,75 @@
+"""The questions, as methods of the kernel. What answers them is imported late."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from libos import limits
+from libos.errors import BadInput
+from libos.kernel import index
+from libos.kernel.history import NEVER
+from libos.kernel.inspector import Inspector
+
+if TYPE_CHECKING:
+    from libos.kernel.questions.catalog import Catalog, Progress
+    from libos.kernel.questions.search import Found, Timeline, When
+
+
+class Questions(Inspector):
+    progress: "Progress | None" = None
+    """Told how far the search index has got, when a question has to wait for it."""
+
+    def _catalog(self) -> "AbstractContextManager[Catalog]":
+        from libos.kernel.questions.catalog import opened
+
+        return opened(self._existing(), self.progress)
+
+    def _row(self, pid: str) -> index.Row:
+        journal = self._existing()
+        return journal.read(lambda _: journal.rows("pid = ?", index.find_pid(journal.store, pid)))[
+            0
+        ]
+
+    def search(
+        self,
+        text: str | None = None,
+        *,
+        op: str | None = None,
+        target: str | None = None,
+        verdict: str | None = None,
+        rule: str | None = None,
+        label: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        pid: str | None = None,
+        since: "When" = None,
+        until: "When" = None,
+        limit: int = 50,
+        before: int | None = None,
+    ) -> "Found":
+        """A page of the steps of any run that pass all these tests, latest first."""
+        from libos.kernel.questions.search import Filter, check_limit, moment, search
+
+        check_limit(limit)
+        now, pid = self._clock(), None if pid is None else self._row(pid).pid
+        times = moment("since", since, now, 0), moment("until", until, now, NEVER)
+        wanted = Filter(op, target, verdict, rule, label, text, pid, context or {}, *times)
+        wanted.terms()  # a mistake in it should not have to wait for the index
+        with self._catalog() as catalog:
+            return search(catalog, wanted, limit, before)
+
+    def timeline(self, pid: str, after: int = 0, limit: int = 50) -> "Timeline":
+        """A page of `log`: the steps that come after this one."""
+        from libos.kernel.questions.search import Timeline, check_limit, report
+
+        check_limit(limit)
+        if after < 0:
+            raise BadInput(f"after: a step's number is 0 or more, not {after}.")
+        row, journal = self._row(pid), self._existing()
+        pid, numbers = row.pid, range(after + 1, min(after + limit, row.steps) + 1)
+        if row.steps <= limits.TIMELINE_FOLD_STEPS:
+            return Timeline(pid, self.log(pid, numbers), row.steps)
+        with self._catalog() as catalog:
+            steps = journal.read(
+                lambda _: [report(journal, pid, n, catalog.records(pid, n)) for n in numbers]
+            )
+        return Timeline(pid, steps, row.steps)
