@@ -42,6 +42,7 @@ class Call:
     outlives = False  # even if it is aborted, it has something to put on record
     folder = False  # its target is a folder whose entries are judged one by one
     staged = False  # it is a command that sees no more than a branch
+    unsplit = False  # its first action is a whole command line
     outward = False  # though it commits with its record, it reaches outside the fork that makes it
 
     # What the gate fills in

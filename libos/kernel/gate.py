@@ -29,6 +29,7 @@ from libos.kernel.matching import hold, is_spent, recall, rejoin
 from libos.kernel.recorded import Recorded
 from libos.kernel.situations import Weighing
 from libos.kernel.state import State
+from libos.policy.trial import parts_of
 
 _FREE = Ruling("permit", [])
 _WAITS = ("sleep", "recv", "wait")  # free, but for time
@@ -67,7 +68,7 @@ def admit(call: Call) -> None:
     if runs and (call.judged or call.charged):
         _charge(leaf, ruling, step)
     if state.labels or call.run.policy.historic:
-        _label(call, state, actions, leaf, runs)
+        label(call, state, actions, leaf, runs)
     payload = pair(call.pack(state, leaf, notes), freeze(notes, "The call"))
     if call.deadline or call.clamped:
         _clamp(call, leaf)
@@ -91,7 +92,7 @@ def admit(call: Call) -> None:
             journal.make_durable()
 
 
-def _label(call: Call, state: State, actions: list[Action], leaf: Leaf, runs: bool) -> None:
+def label(call: Call, state: State, actions: list[Action], leaf: Leaf, runs: bool) -> None:
     """An action labels its process from when it is admitted, as calls can be made inside it."""
     run, policy = call.run, call.run.policy
     leaf |= call.marks or {}
@@ -194,7 +195,10 @@ def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ru
         authority = run.authority(state, account, step.uses if step else None)
         if weighing := run.policy.historic and Weighing(authority, actions, first=step is None):
             authority.situation.again = step.time if step and step.uses is not None else 0
-        if len(actions) == 1:
+        if weighing and call.unsplit:  # each of its commands counts against those after it
+            parts = [*(parts_of(actions[0]) or actions[:1]), *actions[1:]]
+            ruling = judge.combine(parts, authority.in_turn, call.target)
+        elif len(actions) == 1:
             ruling = authority.rule(actions[0], call.folder)
         else:
             ruling = judge.combine(actions, authority.in_turn, call.target)

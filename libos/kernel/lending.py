@@ -70,17 +70,20 @@ def lend(
     permit: bool = False,
     seconds: float | None = None,
     folder: bool = False,
+    surveyed: bool = False,
     refusal: Denied | None = None,
 ) -> Loan:
     """Judge the action, and if it may run, sync its intent. The same key rejoins it.
 
     It is then `lent`, with `seconds` to report in; or with `permit`, `permitted`, with `seconds`
     to `redeem` it in. The lender of a `folder` judges its entries, and a `refusal` is its own.
+    That of a `surveyed` command gives the process the labels of the files that it could read.
     """
     run = proc.keyed(key).run
     seconds = seconds or (limits.PERMIT_SECONDS if permit else limits.REPORT_SECONDS)
     call = LentCall(run, key, action, effect, implied, seconds, permit)
     call.parent, call.folder, call.refusal = proc._within, folder, refusal
+    call.staged = surveyed
 
     def job(_: None) -> Loan:
         state = run.journal.state(run.pid) if run.replaying else run.state()
@@ -105,7 +108,8 @@ def lend(
 def vouch(proc: Process, key: str, by: str, note: str = "") -> Loan:
     """`by` has approved a deferred action outside libos, where it then ran. `report` comes next.
 
-    If the gate still won't have it, it goes on record as having run `despite` that.
+    If the gate still won't have it, it goes on record as having run `despite` that. A command
+    counts as `surveyed`.
     """
     run, journal = proc.run, proc.run.journal
 
@@ -116,6 +120,7 @@ def vouch(proc: Process, key: str, by: str, note: str = "") -> Loan:
             raise (Spent if step else NoLoan)(f"No action with the key {key!r} was held back.")
         action, *implied = loans.actions_of(state, step)
         call = LentCall(run, key, action, step.effect, implied, limits.REPORT_SECONDS, False)
+        call.folder, call.staged = "folder" in state.records.read(step.call)[1][1], True
         said = {"by": by, "note": note, "value": None}
         if step.status is DEFERRED and not state.paused:
             if step.answer is None:
@@ -124,7 +129,10 @@ def vouch(proc: Process, key: str, by: str, note: str = "") -> Loan:
         if not call.intent:
             answer = {"kind": "answer", "step": step.number, "answer": "despite"}
             leaf, (args, notes) = state.records.read(step.call)
-            leaf = {name: leaf[name] for name in leaf.keys() - {"payload", "permit"}}
+            stale = {"payload", "permit", "risk", "shadow", "labelled"}
+            leaf = {name: leaf[name] for name in leaf.keys() - stale}
+            call.marks = None  # its weights are on record already
+            gate.label(call, state, [action, *implied], leaf, runs=True)
             leaf |= {"approval": journal.append(state, answer, freeze(said)), "despite": 1}
             leaf |= {"lent": journal.now + limits.REPORT_SECONDS * 1000, "charges": {"calls": 1}}
             journal.append(state, leaf, pair(freeze(args), freeze(notes)))

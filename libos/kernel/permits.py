@@ -27,6 +27,11 @@ _VERDICTS: dict[str, Verdict] = {"permitted": "permit"}
 _VERDICTS |= dict.fromkeys(WAITING, "defer")
 _VERDICTS |= dict.fromkeys(("denied", "rejected", "cancelled"), "deny")
 _UNJUDGED = {"exec": "argv", "fs.write": "destination"}  # which libos's own calls do judge
+# What libos notes of its own calls, and which would excuse an action from a rule or a count.
+_OURS: dict[str, list[tuple[str, Any]]] = {
+    "exec": [("incidental", True)],
+    "fs.write": [("inert", True), ("do", "commit"), ("do", "merge")],
+}
 
 
 class Submission(Body):
@@ -61,6 +66,9 @@ def submit(proc: Process, asked: Submission) -> Loan:
     if (name := _UNJUDGED.get(asked.op)) in asked.args:
         why = "would not be judged as a target. Submit each command or path as a `target`"
         raise Refused(400, "BadInput", f"args.{name} {why}.")
+    for name, value in _OURS.get(asked.op, ()):
+        if asked.args.get(name) == value:
+            raise Refused(400, "BadInput", f"Only libos gives args.{name} that value. Rename it.")
     try:
         args = json.loads(rfc8785.dumps(asked.args))
         digest(action := Action(asked.op, asked.target, args))

@@ -181,6 +181,10 @@ def _succeeded(op: str, result: Any) -> bool:
     match op, result:
         case "exec", {"exit_code": status}:
             return status == 0 and not result.get("limit")
+        case "exec", _:
+            return False
+        case "tool", {"resultType": "input_required" | "task"}:  # an MCP tool that has yet to act
+            return False
         case "net", {"status": int(status)}:
             return status < 400
         case "code", [ok, *_]:

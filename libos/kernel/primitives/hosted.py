@@ -40,6 +40,7 @@ class HostedCall(HostCode):
         if effect not in (READ, IDEMPOTENT, EXTERNAL):
             raise BadInput(unknown("effect", effect, (READ, IDEMPOTENT, EXTERNAL)))
         self.op, self.effect, self._function = action.op, effect, function
+        self.unsplit = action.op == "exec"
         self.is_async = inspect.iscoroutinefunction(function)
         super().__init__(run, action.target, dict(action.args), simplify)
         self._implied = [Action(op, at, thaw(freeze(dict(args)))) for op, at, args in implied]
