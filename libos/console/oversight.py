@@ -1,6 +1,5 @@
 """The routes of approvers, auditors and admins."""
 
-from itertools import islice
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -43,7 +42,8 @@ def sees(asked: Asked, pid: str) -> bool:
     def job(_: None) -> bool:
         sql = "pid = (SELECT root FROM processes WHERE pid = ?)"  # a family has one context
         for row in index.listed(journal.store, sql, pid):
-            return asked.holder.sees(journal.log.read(row.first)[1]["context"])
+            spec = journal.log.read_or(row.first, None)[1]  # an erased one has lost its tenant
+            return asked.holder.sees(spec["context"]) if spec else asked.holder.all_tenants
         return False
 
     return journal.read(job)
@@ -82,10 +82,11 @@ def answer(asked: Asked, id: str, body: Answer) -> Answered:
 @route("GET", "/v1/processes", "auditor", "admin")
 def processes(asked: Asked, query: AfterProcess) -> list[Summary]:
     """A page of processes, oldest first. An empty one is the last."""
-    every = asked.kernel.ps(all=True)
-    if query.after:
-        every = every[[each.pid for each in every].index(visible(asked, query.after)) + 1 :]
-    return [*islice((each for each in every if sees(asked, each.pid)), API_PAGE)]
+    found, after = list[Summary](), query.after and visible(asked, query.after)
+    while len(found) < API_PAGE and (page := asked.kernel.after(after, API_PAGE)):
+        found += (each for each in page if sees(asked, each.pid))
+        after = page[-1].pid
+    return found[:API_PAGE]
 
 
 @route("GET", "/v1/processes/{pid}/steps", "auditor", "admin")

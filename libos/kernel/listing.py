@@ -19,6 +19,8 @@ from libos.kernel.reports import Report, StepReport, Summary
 from libos.kernel.state import ENDS, OVER, STATES, State
 
 _NEWEST = "first IN (SELECT first FROM processes WHERE {} ORDER BY first DESC LIMIT {})"
+# Processes that never run, and only keep a token or a server's pins.
+_KEEPERS = "state = 'ready' AND parent IS NULL AND (name LIKE 'token:%' OR name LIKE 'mcp-pins:%')"
 _BUSIEST = """first IN (SELECT first FROM processes WHERE state NOT IN {}
     ORDER BY state != 'running', last DESC LIMIT {})"""
 
@@ -55,7 +57,7 @@ class Listing(Inspector):
         if not self._exists():
             return Listed([], 0)
         journal = self._journal()
-        where = "1 = 1" if all else f"state NOT IN {ENDS}"
+        where = "1 = 1" if all else f"state NOT IN {ENDS} AND NOT ({_KEEPERS})"
 
         def job(_: None) -> Listed:
             chosen = _shown_as(journal, state) if state else where
@@ -72,6 +74,15 @@ class Listing(Inspector):
             return Listed([_summary(journal, row) for row in sorted(rows.values())], total - shown)
 
         return journal.read(job)
+
+    def after(self, pid: str, limit: int) -> list[Summary]:
+        """Those of `ps --all` that follow this one, or with no pid its first."""
+        journal = self._existing()
+        where = """first IN (SELECT first FROM processes WHERE first > coalesce(
+            (SELECT first FROM processes WHERE pid = ?), -1) ORDER BY first LIMIT ?)"""
+        return journal.read(
+            lambda _: [_summary(journal, row) for row in journal.rows(where, pid, limit)]
+        )
 
     def activity(self, limit: int) -> Activity:
         if not self._exists():
