@@ -1,13 +1,17 @@
 """The `fs.read` and `fs.write` actions for a real path that a tool on the host will touch."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from libos.audit.records import Leaf
 from libos.capabilities.action import Action
 from libos.errors import BadInput
+from libos.kernel import labels
+from libos.kernel.judge import Authority
 from libos.kernel.process import Process
 from libos.kernel.protected import protected_for
+from libos.kernel.run import Run
 
 ELSEWHERE = "@"
 """`/tmp/a` is `@/tmp/a` to rules and grants, provided that it is in one of the `others`."""
@@ -67,6 +71,39 @@ class Paths:
             if not anywhere.refusal(Action(op, real[1:])):
                 return Action(op, ELSEWHERE + real, args)
         return Action(op, real, args)
+
+    def labels(self, names: Collection[str] | None, sourced: Iterable[str] = ()) -> Leaf:
+        """The marks for showing these files, or with None for a command that could read any.
+
+        The gate sees neither the entries of a folder nor what other processes have applied.
+        """
+        run = self._run
+        found = {*sourced, *labels.of_entries(run.policy, run.origin.actor, "fs.read", names or ())}
+        top = next(iter(names)) if names and len(names) == 1 else "."
+
+        def job(_: None) -> Leaf:
+            held, stains = run.journal.state(run.pid).labels, labels.stains
+            applied = {
+                label
+                for name, label in stains(run.journal.store, self.root, top)
+                if name is None  # erased, so it could be any
+                or "\\" in name  # which is not spelt as it is on disk
+                or (os.path.lexists(self.root / name) if names is None else name in names)
+            }
+            return labels.marks(found - held, applied - held)
+
+        return run.journal.read(job) if names is None or names else {}
+
+
+def authority_of(run: Run) -> Authority:
+    """For judging entries outside the log's lock."""
+    journal = run.journal
+
+    def job(_: None) -> Authority:
+        state = journal.state(run.pid)
+        return run.authority(state, journal.account(state), None).frozen()
+
+    return journal.read(job)
 
 
 def beneath(real: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ from libos.adapters.mcp import maps, wire
 from libos.adapters.mcp.config import REFERENCE, Config, Server
 from libos.adapters.mcp.maps import Map, Touch
 from libos.adapters.mcp.wire import Fault, Json, Lost, part
-from libos.adapters.paths import Paths
+from libos.adapters.paths import Paths, authority_of
 from libos.audit.records import Leaf
 from libos.capabilities.action import Action
 from libos.errors import BadInput, Deferred, ToolError
@@ -112,6 +112,8 @@ class McpCall(HostedCall):
     response: Json = {}  # noqa: RUF012 (it is replaced, never changed)
     rest: Json | None = None  # the request's other parameters, for the record
     fault: Fault | None = None
+    follow: Callable[[Json], Awaitable[Json]] | None = None  # from a task's start to its end
+    _touched: list[Action] | Exception
 
     def __init__(
         self,
@@ -125,11 +127,19 @@ class McpCall(HostedCall):
         super().__init__(guard.proc.run, Action("tool", target, args), ask, effect)
         self._guard, self._kinds, self.is_async = guard, kinds, True
 
+    def survey(self) -> None:
+        """Before the gate, as to run git or walk a folder there would hold up the whole store."""
+        if self._kinds and not self.run.replaying:
+            try:
+                self._touched = self._touch().actions
+            except Exception as error:
+                self._touched = error
+
     def actions(self, state: State) -> list[Action]:
         if not self._kinds:
             return super().actions(state)
-        self._authority = self.run.authority(state, self.run.journal.account(state), None).frozen()
-        self._touched = self._touch().actions
+        if isinstance(self._touched, Exception):
+            raise self._touched
         return [*super().actions(state), *self._touched]
 
     def annotate(self, actions: list[Action], notes: Leaf) -> None:
@@ -139,26 +149,31 @@ class McpCall(HostedCall):
 
     def _touch(self) -> Touch:
         base = self._guard.bases[self.target.partition("/")[0]]
-        return Touch(self._kinds or {}, self.args, self._guard.paths, base, self._authority)
+        authority = authority_of(self.run)
+        return Touch(self._kinds or {}, self.args, self._guard.paths, base, authority)
 
     async def perform(self) -> Json:
-        if not self._kinds:
-            result = await self._ask(self.args)
-        elif {*self._kinds.values()} == {"url"}:
-            result = await self._ask(self._touch().args)
+        touch, guard = None, self._guard
+        if not self._kinds or {*self._kinds.values()} == {"url"}:
+            self.response = await self._function(self._touch().args if self._kinds else self.args)
         else:  # one at a time, or a move could put a link where a read has just been judged
-            async with self._guard.files:
-                if (touch := self._touch()).actions != self._touched:
+            async with guard.files:
+                if (touch := await asyncio.to_thread(self._touch)).actions != self._touched:
                     raise Fault(wire.REFUSED, "Its files have just changed. Make the call again.")
-                result = touch.sifted(await self._ask(touch.args))
-        return self._guard.fit(result, ":" not in self.target)
-
-    async def _ask(self, args: Json) -> Json:
-        self.response = await self._function(args)
-        return wire.result_of(self.response)
+                self.response = await self._function(touch.args)
+        if self.follow:
+            self.response = await self.follow(self.response)
+        result = wire.result_of(self.response)
+        if touch and guard.paths:
+            result = touch.sifted(result)
+            read = (it.target for it in touch.actions if it[::2] == ("fs.read", {"do": "read"}))
+            self.extras |= guard.paths.labels({*read, *touch.shown})
+        return guard.fit(result, ":" not in self.target)
 
     async def make(self) -> Json:
         """For a client: with the server's own error, and a cancellation that it hears at once."""
+        if self._kinds:
+            await asyncio.to_thread(self.survey)
         try:
             return part(await self._guard.proc._make(self))
         except asyncio.CancelledError as error:
@@ -173,6 +188,13 @@ class McpCall(HostedCall):
             if self.fault:
                 raise Fault(wire.INTERNAL, f"{self.fault} {doubt}") from None
             raise
+
+    async def respond(self) -> Json:
+        try:
+            result = await self.make()
+        except Fault as fault:
+            return fault.reply()
+        return self.response | wire.success(result)
 
     def fail(self, error: BaseException) -> None:
         if not isinstance(error, Fault):

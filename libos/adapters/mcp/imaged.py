@@ -174,6 +174,7 @@ class Connected(Process):
             call = ServedCall(
                 clients.guard, call.target, call.args, ask, offer["effect"], offer["map"]
             )
+            call.survey()
         return super()._make(call)
 
     def call_sync(self, name: str, /, **args: Any) -> Any:

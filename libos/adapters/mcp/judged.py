@@ -1,5 +1,6 @@
 """The requests that pass the gate: calls, reads, and all that a server asks of its client."""
 
+import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -13,7 +14,9 @@ from libos.adapters.mcp.calls import Guard, McpCall
 from libos.adapters.mcp.catalog import beside, escape
 from libos.adapters.mcp.link import Link
 from libos.adapters.mcp.servers import Servers
+from libos.adapters.mcp.tasks import Tasks
 from libos.adapters.mcp.wire import BAD_PARAMS, INTERNAL, Fault, Json, Send, amend, part
+from libos.errors import LibosError
 
 _JUDGED = {"tools/call", "tools/list", "resources/read", "prompts/get"}
 _JUDGED |= {"sampling/createmessage", "elicitation/create", "roots/list"}
@@ -29,7 +32,7 @@ class Request(NamedTuple):
 class Judged:
     def __init__(self, guard: Guard, servers: Servers) -> None:
         self._guard, self._servers = guard, servers
-        self.task_owners: dict[str, Link] = {}
+        self.tasks = Tasks()
 
     async def call(self, request: Request) -> Json:
         message, params = request.message, part(request.message, "params")
@@ -66,23 +69,30 @@ class Judged:
                 if ".." in re.split(r"[/\\]", unquote(own)):
                     raise Fault(BAD_PARAMS, "Write a file's URI without `..`.")
                 host = "" if url.netloc == "localhost" else url.netloc  # as in file://notes.txt
-                args, kinds = {key: own, "path": unquote(host + url.path)}, {"path": "list"}
+                args = {key: own, "path": (path := unquote(host + url.path))}
+                kinds = {"path": "list" if os.path.isdir(path) else "read"}
         return await self._gated(link, McpCall(self._guard, target, args, ask, kinds=kinds), params)
 
     async def _gated(self, link: Link, call: McpCall, params: Json) -> Json:
         call.rest = {key: params[key] for key in params.keys() - PARAMS}
-        try:
-            result = await call.make()
-            response = call.response | wire.success(result)
-        except Fault as fault:
-            response = fault.reply()
-        return await self._inspected(link, response)
+        if "task" in params or part(params, "_meta", wire.CAPABILITIES, "extensions"):
+            return await self._inspected(link, await self.tasks.make(link, call))
+        return await self._inspected(link, await call.respond())
 
     async def relay(self, link: Link, message: Json, send: Send) -> Json:
-        response = await link.ask(message, send)
-        if message["method"].startswith("tasks/") and "result" in response:
-            response["result"] = self._guard.fit(response["result"], is_tools=True)
+        response, params = await link.ask(message, send), part(message, "params")
+        if message["method"] == "tasks/result":
+            response = await self.tasks.ended(link, params.get("taskId"), response)
+        elif message["method"].startswith("tasks/") and "result" in response:
+            response["result"] = await self.tasks.told(link, response["result"])
         return await self._inspected(link, response)
+
+    async def notice(self, link: Link, message: Json, send: Send) -> None:
+        """Of a task's state. If it can't pass, the client learns why when it asks."""
+        with suppress(Fault, LibosError):
+            task = await self.tasks.told(link, part(message, "params"))
+            await self._inspected(link, wire.success(task))
+            send({**message, "params": task})
 
     async def _inspected(self, link: Link, response: Json) -> Json:
         """A response can carry requests of the server's, and each has to pass."""
@@ -96,8 +106,6 @@ class Judged:
             )
         for each in map(part, requests):
             await self.serve(link, each, _left_to_the_client)
-        if isinstance(id := (part(result, "task") or result).get("taskId"), str):
-            self.task_owners.setdefault(id, link)
         return response
 
     async def serve(

@@ -88,6 +88,7 @@ class Link:
         self.transport: Child | Remote | None = None
         self._ids, self._opening = itertools.count(1), asyncio.Lock()
         self._unasked, self._since = 0, 0.0
+        self._doubts: dict[int, asyncio.TimerHandle] = {}  # by request
 
     async def ask(self, message: Json, send: Send | None = None) -> Json:
         """The whole response, under an id of ours. Raises Fault if there is none."""
@@ -166,12 +167,15 @@ class Link:
             raise
         finally:
             del self.asked[id]
+            self._excuse(id)
 
     def hear(self, raw: bytes | None, during: int | None = None) -> None:
         """`during` is the request on whose HTTP stream it came, or 0 for the server's own."""
         if raw and not _MEANT.match(raw):  # a stray print, or a line of its log
             if self._count(raw) < 10 and not raw.isspace():
                 log.warning("The server %s printed %r", self.name, raw[:200])
+            if not raw.isspace():
+                self._suspect(during)
             return
         try:
             message = wire.parse(raw)
@@ -190,6 +194,19 @@ class Link:
         if part(message, "result", "_meta").get(SUBSCRIPTION) == id:
             message["result"]["_meta"][SUBSCRIPTION] = asked.message.get("id")
         asked.answer.set_result(message)
+
+    def _suspect(self, during: int | None) -> None:
+        """It may have been an answer, unless a real one or word of progress follows in time."""
+        seconds, loop = limits.MCP_STRAY_SECONDS, asyncio.get_running_loop()
+        why = f"The server {self.name} printed what is not JSON-RPC, and no answer in {seconds} s."
+        for id, asked in self.asked.items():
+            if during in (None, id) and not _listens(asked):
+                self._excuse(id)
+                self._doubts[id] = loop.call_later(seconds, self.fail, id, Lost(INTERNAL, why))
+
+    def _excuse(self, id: int) -> None:
+        if doubt := self._doubts.pop(id, None):
+            doubt.cancel()
 
     def _find(self, id: object) -> Asked | None:
         return self.asked.get(id) if type(id) is int else None
@@ -211,6 +228,7 @@ class Link:
         if method == "notifications/progress":
             if not (asked := self._find(params.get("progressToken"))):
                 return
+            self._excuse(params["progressToken"])
             params["progressToken"] = part(asked.message, "params", "_meta").get("progressToken")
         elif SUBSCRIPTION in (meta := part(params, "_meta")):
             if not (asked := self._find(meta[SUBSCRIPTION])):

@@ -78,6 +78,7 @@ class Touch:
         self.args, self.base, self.top = {**args}, base, ""
         self.actions: list[Action] = []
         self.sift: Callable[[str], str] | None = None
+        self.shown: set[str] = set()  # the entries of listings
         self._paths, self._authority = paths, authority
         if odd := lookalike(args, kinds):
             raise InvalidCall(f"The argument {odd} is spelt in the wrong case.")
@@ -159,9 +160,10 @@ class Touch:
 
     def _shows(self, path: str) -> bool:
         real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-        return not self._authority.hides(
-            self.paths.action("fs.read", real).target, os.path.isdir(real)
-        )
+        name = self.paths.action("fs.read", real).target
+        if shows := not self._authority.hides(name, os.path.isdir(real)):
+            self.shown.add(name)
+        return shows
 
     def _lines(self, path: str, shown: Callable[[str], bool]) -> str:
         self.sift = lambda text: "\n".join(filter(shown, text.split("\n")))

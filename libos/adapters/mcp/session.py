@@ -62,6 +62,7 @@ class Session:
         for task in self.tasks:
             task.cancel()
         await asyncio.gather(*self.tasks, return_exceptions=True)
+        await self._judged.tasks.close()
         for link in self._servers.links:
             link.close()
 
@@ -131,8 +132,8 @@ class Session:
             links, message = [link], amend(message, ref={**ref, "name": name})
         elif isinstance(uri := (ref or params).get("uri"), str):
             links = [(await self._servers.owner(uri, message, is_prompt=False))[0]]
-        elif owner := self._judged.task_owners.get(str(params.get("taskId"))):
-            links = [owner]
+        elif owners := [it for it, id in self._judged.tasks.known if id == params.get("taskId")]:
+            links = owners[:1]
         for link in links:
             response = await self._judged.relay(link, message, send)
             if part(response, "error").get("code") != wire.NO_METHOD:
@@ -156,6 +157,9 @@ class Session:
         send = send or self._push
         if message["method"] == CANCELLED:
             self._cancel(link, message)
+        elif "id" not in message and message["method"].startswith("notifications/tasks"):
+            if len(self.tasks) < limits.MCP_REQUESTS:
+                self._start(None, None, self._judged.notice(link, message, send))
         elif "id" not in message:
             if not is_judged(message["method"]):
                 send(message)

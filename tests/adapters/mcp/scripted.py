@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 FOLDER = Path(sys.argv[1])
-OWN = "echo slow grow big die flood garbage huge chatter sample inquire broken env"
+OWN = "echo slow grow big die flood garbage huge chatter sample inquire broken env mumble later"
 parked = {}
 
 
@@ -63,6 +63,13 @@ def call(id, name, args, params):
             return {"resultType": "input_required", "inputRequests": asked}
         case "broken":
             send(id=id, error={"code": 7, "message": "no", "data": [1], "x-odd": 1})
+        case "mumble":
+            print("Traceback (most recent call last):", flush=True)
+        case "later":
+            id = args["id"]
+            parked[id] = args["result"]
+            task = {"taskId": id, "status": "working"}
+            return {"task": task} if "task" in params else {**task, "resultType": "task"}
         case "env":
             return text(os.environ.get(args["name"], "unset"))
         case _:
@@ -81,6 +88,14 @@ def answer(id, method, params):
             return rest if "cursor" in params else {"tools": tools()[:3], "nextCursor": "3"}
         case "tools/call":
             return call(id, params["name"], params.get("arguments", {}), params)
+        case "tasks/result":
+            return parked.get(params["taskId"], text("another client's"))
+        case "tasks/cancel":
+            return {**params, "status": "cancelled"}
+        case "tasks/get":
+            task = {**params, "status": "completed", "result": parked[params["taskId"]]}
+            send(method="notifications/tasks", params=task)
+            return task
         case "resources/list":
             return {"resources": [{"uri": f"{FOLDER.name}://notes", "name": "notes"}]}
         case "prompts/list":

@@ -122,13 +122,13 @@ def test_a_server_that_cannot_be_reached_is_an_error(tmp_path):
 def test_a_session_that_its_server_has_forgotten_begins_again(tmp_path, monkeypatch):
     import httpx2
 
-    from libos.adapters.mcp.listener import SESSIONS
+    from libos.limits import MCP_SESSIONS
 
     server = Scripted(tmp_path / "a")
     with listening(tmp_path, "--", *server.words) as url, gateway(tmp_path, "--", url) as client:
         assert text(client.call("echo")) == "{}"
         with httpx2.Client() as http:
-            for _ in range(SESSIONS):
+            for _ in range(MCP_SESSIONS):
                 http.post(url, json={"jsonrpc": "2.0", "id": 1, "method": "initialize"})
         client.ask("ping")
         assert text(client.call("echo")) == "{}"
