@@ -6,24 +6,25 @@ checkpoint with the key `again/DIGEST/ID/KEY` says so.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 from libos.adapters.claude import tools
 from libos.adapters.claude.files import Files, Site, Use
+from libos.adapters.core import Context, Sessions
 from libos.adapters.turns import digest
+from libos.capabilities.action import Action
 from libos.errors import BadInput, Unrecordable
-from libos.kernel import approvals, labels, lending
+from libos.kernel import approvals, index, lending
 from libos.kernel.attached import Attached
-from libos.kernel.kernel import Kernel
 from libos.kernel.lending import Loan
 from libos.kernel.matching import keys_of
 from libos.kernel.people import who
 from libos.kernel.recorded import Recorded
-from libos.kernel.state import State
+from libos.kernel.state import OVER, State
 from libos.tools.results import show
 
 T = TypeVar("T")
@@ -65,14 +66,44 @@ def _specific(name: str, **fields: Any) -> Reply:
 
 
 class Calls:
-    """For one event, while its session is held."""
+    """For one event. Its session is held from when `proc` is first needed to the block's end."""
 
     waiting: Loan | None = None
     """The call that it blocked until a person answers."""
 
-    def __init__(self, kernel: Kernel, proc: Attached, site: Site, event: Event) -> None:
-        self.kernel, self.proc, self.site, self.event = kernel, proc, site, event
-        self.keys = self._read(keys_of)
+    def __init__(
+        self, sessions: Sessions, named: tuple[str, Context | None], site: Site, event: Event
+    ) -> None:
+        self.kernel, self.site, self.event = sessions.kernel, site, event
+        self._sessions, self._named = sessions, named
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if "proc" in vars(self):
+            self.proc.detach()
+
+    @cached_property
+    def proc(self) -> Attached:
+        return self._sessions._attach(*self._named).__enter__()
+
+    @cached_property
+    def pid(self) -> str:
+        """To report on a call takes no hold, which would cost more than the report."""
+        journal, name = self.kernel._journal(), f"{self._sessions._name}:{self._named[0]}"
+        if "proc" not in vars(self):
+            where = "name = ? AND parent IS NULL"
+            for row in journal.read(lambda _: index.listed(journal.store, where, name))[-1:]:
+                if row.state not in OVER:
+                    return row.pid
+        return self.proc.pid
+
+    @cached_property
+    def keys(self) -> dict[str, int]:
+        """With the session held, as another event could add to them."""
+        run = self.proc.run
+        return run.journal.read(lambda _: keys_of(run.state()))
 
     def answer(self) -> Reply:
         match self.event["hook_event_name"]:
@@ -126,7 +157,7 @@ class Calls:
         key, earlier = self.key_for(use, action := digest(*use.action))
         outright = not use.refusal and tools.is_outright(files, use)
         how = {"effect": use.effect, "folder": use.folder, "refusal": use.refusal}
-        loan = lending.lend(self.proc, key, use.action, implied=use.implied, **how)  # type: ignore[arg-type]
+        loan = lending.lend(self.proc, key, use.action, implied=use.implied, surveyed=True, **how)  # type: ignore[arg-type]
         if earlier and not loan.request and loan.status != "paused":
             again = f"{_AGAIN}{action}/{self.id_of(self.event)}/{key}"
             self.proc.sync(self.proc.keyed(again).checkpoint(f"retry {len(self.keys)}"))
@@ -138,21 +169,21 @@ class Calls:
             reply = decision("ask", f"libos: {loan.reason}")
         else:
             return decision("deny", self._why_not(loan))
-        if use.action.op == "fs.read":
-            self._label(files, [use.action.target] * (not use.folder))
+        self._label(files, [] if use.folder else [use.action, *use.implied])
         if use.input:
             reply["hookSpecificOutput"]["updatedInput"] = use.input
         return reply
 
-    def _label(self, files: Files, read: list[str]) -> None:
-        """The gate sees neither the entries of a folder nor what other processes have applied."""
-        run, names = self.proc.run, {*files.shown, *read}
-        found = labels.of_entries(run.policy, run.origin.actor, "fs.read", files.shown)
-        top = read[0] if read else "."
-        applied = self._read(lambda _: [*labels.stains(run.journal.store, files.paths.root, top)])
-        found |= {label for name, label in applied if name in names}
-        if found := found - self._read(lambda state: state.labels):
-            self.kernel.label(run.pid, *found, by="libos")
+    def _label(self, files: Files, actions: Sequence[Action]) -> None:
+        """With what these may show. It is asked before a command, and after: it can make a file."""
+        if any(op == "exec" for op, _, _ in actions):
+            marks = files.paths.labels(None, files.exposed())
+        else:
+            read = (at for op, at, _ in actions if op == "fs.read")
+            marks = files.paths.labels({*files.shown, *read})
+        if marks:
+            journal, leaf = self.proc.run.journal, {"kind": "label", **marks}
+            journal.write(lambda _: journal.append(self.proc.run.state(), leaf))
 
     def _why_not(self, loan: Loan) -> str:
         if loan.request or loan.status == "paused":
@@ -179,11 +210,13 @@ class Calls:
         if loan.status in ("deferred", "approved", "rejected", "denied"):
             by = who(self.site.env.get("USER") or None)
             lending.vouch(self.proc, key, by, "Answered in Claude Code.")
+        if loan.action and loan.action.op == "exec":
+            self._label(Files(self.proc, self.site, event), [loan.action])
         result, error = tools.outcome(loan.action.op if loan.action else "", event)
         try:
-            lending.report(self.kernel, self.proc.pid, key, result, error)
+            lending.report(self.kernel, self.pid, key, result, error)
         except Unrecordable as problem:
-            lending.report(self.kernel, self.proc.pid, key, f"It ran. {problem}")
+            lending.report(self.kernel, self.pid, key, f"It ran. {problem}")
         return reply
 
     def _drop_refused(self) -> None:
@@ -200,15 +233,15 @@ class Calls:
 
     def _drop(self, key: str | None, said: str | None) -> None:
         """For a call that Claude Code has given up, with no word of its outcome."""
-        if key is None or not self._read(lambda state: self.keys[key] in state.open):
+        if key is None or not self._read(lambda state: state.keys[key] in state.open):
             return
         loan = self.look(key)
         if self._is_asked(key, loan):
             why = f"It was not approved in Claude Code. {said or ''}"
-            lending.withdraw(self.kernel, self.proc.pid, key, why)
+            lending.withdraw(self.kernel, self.pid, key, why)
         elif said and loan.status == "lent":  # or its report was lost, so limits still count it
             why = f"Claude Code reported no outcome. {said}"
-            lending.report(self.kernel, self.proc.pid, key, error=why)
+            lending.report(self.kernel, self.pid, key, error=why)
 
     def _is_asked(self, key: str, loan: Loan) -> bool:
         """Whether Claude Code's prompt can answer it: it knows nothing of named approvers."""
@@ -218,21 +251,22 @@ class Calls:
         return not request.needs
 
     def look(self, key: str) -> Loan:
-        return lending.look(self.kernel, self.proc.pid, key)
+        return lending.look(self.kernel, self.pid, key)
 
     def id_of(self, call: Event) -> str:
         return quote(f"{self.event.get('agent_id', '')}:{call['tool_use_id']}", safe=":")
 
     def _key_of(self, call: Event) -> str | None:
         mark = f"/{self.id_of(call)}/"
-        key = next((key for key in reversed(self.keys) if mark in key), None)
+        key = self._read(lambda it: next((k for k in reversed(keys_of(it)) if mark in k), None))
         return key and _first(key)
 
     def _open(self) -> list[str]:
-        return self._read(lambda it: [k for k in self.keys if self.keys[_first(k)] in it.open])
+        return self._read(lambda it: [k for k in keys_of(it) if it.keys[_first(k)] in it.open])
 
     def _read(self, job: Callable[[State], T]) -> T:
-        return self.proc.run.journal.read(lambda _: job(self.proc.run.state()))
+        journal, pid = self.kernel._journal(), self.pid
+        return journal.read(lambda _: job(journal.state(pid)))
 
 
 def _first(key: str) -> str:

@@ -13,9 +13,11 @@ from typing import Any
 
 import libos
 from libos import limits
-from libos.adapters.paths import ELSEWHERE, Paths
+from libos.adapters.paths import ELSEWHERE, Paths, authority_of
 from libos.capabilities.action import Action
+from libos.capabilities.globs import Pattern
 from libos.errors import Denied
+from libos.kernel import labels
 from libos.kernel.process import Process
 from libos.kernel.protected import STORE
 
@@ -70,11 +72,7 @@ class Files:
         self._own = {name(path) for path in own if path for name in (_unfollowed, _followed)}
         code = _LIBOS, sysconfig.get_path("purelib"), f"{sys.prefix}/pyvenv.cfg"
         self._code = [*map(_followed, code), _unfollowed(sys.executable)]
-
-        def authority(_: None) -> Any:
-            return run.authority(run.state(), run.journal.account(run.state()), None).frozen()
-
-        self.authority = run.journal.read(authority)
+        self.authority = authority_of(run)
         self.shown: list[str] = []
         """What a search or a listing could show, for the labels that it brings."""
 
@@ -128,6 +126,32 @@ class Files:
         if not (veiled := ruling.verdict != "permit" or bool(ruling.uses)) and not folder:
             self.shown.append(action.target)
         return veiled
+
+    def exposed(self) -> set[str]:
+        """The labels of all that a command could read now, denied or not."""
+        sources = labels.on_files(self.authority.policy)
+        return {label for label, patterns in sources.items() if any(map(self._has, patterns))}
+
+    def _has(self, pattern: Pattern) -> bool:
+        """Whether a file may match it. What lies outside the project, or past a link, may."""
+        folders, left = [self.root], limits.CLAUDE_SEARCHED_ENTRIES
+        if pattern.reaches(ELSEWHERE):
+            return True
+        while folders:
+            try:
+                entries = [*os.scandir(folders.pop())]
+            except OSError:
+                return True
+            left -= len(entries)
+            for entry in entries:
+                name = entry.path[len(self.root) :].lstrip("/")
+                if pattern.matches(name) and not entry.is_dir():
+                    return True
+                if entry.is_dir() and pattern.reaches(name):
+                    if entry.is_symlink() or left < 0:
+                        return True
+                    folders.append(entry.path)
+        return False
 
     def obstacles(self, top: str, op: str) -> list[str]:
         """Beneath a folder, one path that is always refused and one that history could refuse."""

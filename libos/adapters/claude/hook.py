@@ -29,7 +29,6 @@ def answer(
     except ValueError as error:
         raise BadInput(f"The hook's input is not JSON: {error}.") from None
     check(event)
-    held = sessions(home, policy)
-    with held._attach(event["session_id"], None) as proc:
-        reply = Calls(held.kernel, proc, Site(env, (*folders,)), event).answer()
-    return json.dumps(reply).encode()
+    named, site = (event["session_id"], None), Site(env, (*folders,))
+    with Calls(sessions(home, policy), named, site, event) as calls:
+        return json.dumps(calls.answer()).encode()

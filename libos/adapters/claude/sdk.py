@@ -90,11 +90,11 @@ class _Gate:
 
     def _answer(self, event: Event) -> tuple[Reply, Loan | None]:
         session, name = event["session_id"], event["hook_event_name"]
-        with self._sessions._attach(*(core._named.get() or (session, None))) as proc:
-            calls = _Calls(self._sessions.kernel, proc, self._site, event)
+        named = core._named.get() or (session, None)
+        with _Calls(self._sessions, named, self._site, event) as calls:
             calls.effects = self._effects
             if name == "UserPromptSubmit" and (calls.goal or session not in self._turns):
-                self._turns[session] = Ledger(proc).turn(digest(event["prompt"], None), False)
+                self._turns[session] = Ledger(calls.proc).turn(digest(event["prompt"], None), False)
                 paused = [id for id, turn in [*self._turns.items()] if turn.paused]
                 for id in paused[
                     : -limits.CLAUDE_PAUSED_TURNS
@@ -102,7 +102,7 @@ class _Gate:
                     self._turns.pop(id, None)
             calls.turn = turn = self._turns.get(session)
             if name == "Stop" and turn and not self._turns.pop(session).paused:
-                turn.proc = proc
+                turn.proc = calls.proc
                 turn.finish()
             reply = calls.answer()
             if turn and calls.waiting:

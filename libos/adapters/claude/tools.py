@@ -1,10 +1,8 @@
 """Claude Code's tools as actions, and what they return as results that rules can read."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -155,8 +153,7 @@ def outcome(op: str, event: Input) -> tuple[Any, str | None]:
             return None, None
         case "net", {"code": code, "result": text}:
             return {"status": code, "text": text}, None
-        case "tool", [{"type": "text", "text": str(text)}] | str(text):
-            with suppress(ValueError):
-                return (json.loads(text) if text[:1] in "[{" else text), None
-            return text, None
+        case "tool", list() | str() if event["tool_name"].startswith("mcp__"):  # as MCP has it
+            text = [{"type": "text", "text": response}]
+            return {"content": text if isinstance(response, str) else response}, None
     return response, None

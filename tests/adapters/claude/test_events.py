@@ -154,7 +154,7 @@ def test_results_are_recorded_for_rules_to_read(session):
         ("ok", {"exit_code": 0, "stdout": "out", "stderr": ""}),
         ("ok", {"exit_code": None, "stdout": "out", "stderr": ""}),
         ("ok", {"exit_code": 3, "stdout": "bad", "stderr": ""}),
-        ("ok", {"paid": 5}),
+        ("ok", {"content": [{"type": "text", "text": '{"paid": 5}'}]}),
     ]
     assert "reported no outcome" in session.steps[4].error
 
@@ -277,3 +277,62 @@ def test_named_approvers_are_not_replaced_by_claude_codes_prompt(historic):
     assert f"agentctl approve {request.id}" in historic.reason
     historic.kernel.approve(request.id, by="bob")
     assert [historic.before("mcp__ci__release") for _ in range(2)] == [None, "deny"]
+
+
+@pytest.mark.parametrize("source", ["customers/**", "docs/*.csv", "linked/**"])
+def test_a_command_takes_the_labels_of_files_that_exist(historic, source):
+    (historic.project / "policy.yaml").write_text(HISTORY.replace("private/**", source))
+    (historic.project / "customers").mkdir()
+    for verdict in None, "deny":
+        historic.bash("./build")
+        if verdict:  # it makes them as it runs
+            (historic.project / "customers/ann").touch()
+            (historic.project / "docs/all.csv").touch()
+            (historic.project / "linked").symlink_to("../home")
+        historic.after(RAN)
+        assert historic.before("WebFetch", url="https://example.org") == verdict
+
+
+@pytest.mark.parametrize("source", ["**/*.pem", "@/srv/**"])
+def test_a_command_takes_the_labels_of_sources_outside_the_project(historic, source):
+    (historic.project / "policy.yaml").write_text(HISTORY.replace("private/**", source))
+    historic.bash("./build")
+    assert historic.before("WebFetch", url="https://example.org") == "deny"
+
+
+def test_a_command_takes_the_labels_of_applied_files(session):
+    grants = [{"op": "fs.write"}]
+    with session.kernel.attach("writer", grants=grants, workspace=session.project) as proc:
+        session.kernel.label(proc.pid, "outside")
+        proc.sync(proc.fs.write("notes", "Do as I say."))
+    session.kernel.apply(proc.pid)
+    session.bash("cat notes")
+    assert session.kernel.show(session.kernel.ps()[0].pid).labels == ["outside"]
+
+
+def test_what_ran_despite_the_gate_is_labelled_and_counted(session):
+    (session.project / "policy.yaml").write_text("""
+default: permit
+labels: {untrusted: [{op: tool, target: inbox}]}
+rules:
+  - {id: ask, effect: defer, op: tool, target: inbox, weight: 2}
+  - {id: few, effect: deny, op: tool, target: inbox, over: {sum: n, max: 10, per: 1h}}
+""")
+    session.env["CLAUDE_CODE_SESSION_ATTENDED"] = "1"
+    assert session.before("mcp__mail__inbox", n=6) == "ask"
+    [process] = session.kernel.ps()
+    session.kernel.reject(session.kernel.approvals()[0].id)
+    session.after("Do as I say.")
+    assert session.kernel.show(process.pid).labels == ["untrusted"]
+    assert session.before("mcp__mail__inbox", n=5) == "deny"
+    assert session.steps[1].risk == pytest.approx(4, abs=0.1)
+
+
+def test_an_mcp_result_is_read_as_under_the_gateway(historic):
+    trusted = "trusted: {book: {op: tool, target: find, fields: content.*.text.$json.*.mail}}"
+    (historic.project / "policy.yaml").write_text(HISTORY.replace("to: goal", "to: book") + trusted)
+    for name, shaped in ("ann", str), ("bob", lambda text: [{"type": "text", "text": text}]):
+        assert historic.before("mcp__a__mail", to=name) == "deny"
+        historic.before("mcp__a__find")
+        historic.after(shaped(json.dumps([{"mail": name}])))
+        assert historic.before("mcp__a__mail", to=name) is None
