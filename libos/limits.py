@@ -188,7 +188,7 @@ MCP_LAST_SECONDS = 10  # for the requests that are open when stdin ends
 MCP_TOKEN_CHARS = 16  # at least
 MCP_SESSIONS = 32  # one more ends the one that has been idle for longest
 MCP_STRAY_SECONDS = 10  # for an answer, once a server has printed what is not JSON-RPC
-MCP_TASKS = 256  # of one client that are open, and that have ended but can still be fetched
+MCP_TASKS = 256  # of one client that can be fetched; those that have ended go first
 
 # Claude Code. Its hook's own two are in cli/hook.py, which must start without importing this
 CLAUDE_SEARCHED_ENTRIES = 200_000
@@ -215,7 +215,37 @@ MODEL_ERROR_CHARS = 500  # of a server's own words in an error
 DIVERGENCE_LINES = 60  # of the diff that a failed replay shows
 DIVERGENCE_CHARS = 200  # of a value or a line there
 
+# Bundles
+BUNDLE_BYTES = 16 * GIB
+BUNDLE_LINE_BYTES = 384 * MIB  # a record with the largest payload, in base64
+BUNDLE_LINE_ITEMS = 4_000_000  # values in one line's JSON
+
+# Counterfactuals
+MODEL_CHARS = 200  # of the name of a fork's model
+
 # Questions and exports
 SEARCH_PAGE = 1000  # steps
 SEARCH_WAIT_SECONDS = 60  # for someone else who is writing the search index
+EXPLAIN_VALUES = 32  # of one step's arguments, that are traced to where they came from
+EXPLAIN_HOPS = 32  # from one process to another
+EXPORT_BATCH = 512  # records between two saves of a cursor
+EXPORT_SECONDS = 10  # for a collector or a webhook's receiver to answer
+METRIC_SERIES = 200  # of one metric; any more are counted together as "other"
+METRIC_OPEN_CALLS = 10_000  # that are being timed
+WEBHOOK_RETRY_SECONDS = 600  # the longest wait between two attempts
 TIMELINE_FOLD_STEPS = 1000  # a longer run is paged through the search index
+
+# The console
+CONSOLE_LINK_SECONDS = 900  # in which a login link has to be opened
+CONSOLE_LOGIN_SECONDS = 12 * 3600
+CONSOLE_LOGINS = 16  # of one token; another ends the oldest
+CONSOLE_THREADS = 4
+CONSOLE_PROCESSES = 25  # trees, or forks, on a page
+CONSOLE_CHILDREN = 6  # shown under each tree's first process
+CONSOLE_REQUESTS = 20  # on a page
+CONSOLE_STEPS = 50  # on a page
+CONSOLE_CHANGES = 200  # that what-if lists
+CONSOLE_CHARS = 600  # of a value in a list of steps
+CONSOLE_ENTRIES = 30  # of a list, a mapping or a diff there
+CONSOLE_DIFFS = 5  # of one step there
+CONSOLE_FILES = 200  # whose diffs a request or a step's own page shows

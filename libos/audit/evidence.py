@@ -13,11 +13,19 @@ import orjson
 
 from libos.audit.log import Log
 from libos.audit.merkle import Frontier
-from libos.audit.records import NO_SEAL, Leaf
+from libos.audit.notes import Verifier
+from libos.audit.records import NO_SEAL, Leaf, Records
 from libos.audit.sqlite import SCHEMA, SqliteStore
 from libos.audit.store import DATABASE, Place, Store, disconnected
-from libos.errors import BadInput, StoreError, Tampered
+from libos.audit.succession import key_records
+from libos.errors import BadInput, Erased, StoreError, Tampered
 
+WITHHELD = b"withheld"
+"""In place of a payload that a bundle was made without."""
+UNTRUSTED_KEY = (
+    "The key came from the evidence itself, so anyone could have made all of it. Get the store's "
+    "`agentctl audit key` by another way, and give it with --key."
+)
 _COPIED = {"records": SCHEMA[0], "head": SCHEMA[1], "blobs": SCHEMA[2]}
 _RECORDS = """SELECT position, previous, CAST(leaf AS BLOB), node, mac, CAST(payload AS BLOB)
     FROM records WHERE position < ?"""
@@ -36,11 +44,16 @@ class EvidenceStore(SqliteStore):
         super().begin(write)
 
     def local(self, folder: Path) -> Path:
-        (empty := self.home / "workspace").mkdir(exist_ok=True)
+        (empty := self.home.parent / "workspace").mkdir(exist_ok=True)
         return empty
 
     def tampered(self, fault: str) -> Tampered:
         return Tampered(f"The evidence at {self.place} is damaged or was altered: {fault}.")
+
+    def blob(self, digest: str) -> bytes:
+        if self.evidence and self.missing_blobs([digest]):
+            raise Erased(f"{self.place} was exported without that file or tree ({digest[:12]}).")
+        return super().blob(digest)
 
     def check_room(self, size: int) -> None:
         if shutil.disk_usage(self.home).free < size:
@@ -61,6 +74,22 @@ class EvidenceLog(Log):
     def is_current(self) -> bool:
         return True
 
+    def open(self, position: int, leaf: Leaf, payload: bytes | None) -> bytes | None:
+        return None if payload == WITHHELD else super().open(position, leaf, payload)
+
+    def read(self, position: int) -> tuple[Leaf, Any]:
+        sql = "SELECT 1 FROM records WHERE position = ? AND payload = ?"
+        if self.store.query(sql, (position, WITHHELD)):
+            raise Erased(
+                f"{self.store.place} was exported without the payload of record {position}, of "
+                f"process {self.leaf(position).get('pid')}. Ask for a full export of that process."
+            )
+        return super().read(position)
+
+    def time_at(self, position: int) -> int:
+        [(held,)] = self._query("SELECT min(position) FROM records WHERE position >= ?", position)
+        return super().time_at(held)
+
     def stream(self, start: int, stop: int) -> Iterator[tuple[int, Leaf, bytes | None]]:
         sql = """SELECT position, leaf, CASE WHEN length(payload) < 8192 THEN payload END
             FROM records WHERE position >= ? AND position < ? ORDER BY 1 LIMIT 1000"""
@@ -69,6 +98,15 @@ class EvidenceLog(Log):
                 leaf = orjson.loads(line)
                 yield at, leaf, payload and self.open(at, leaf, payload)
             start = rows[-1][0] + 1
+
+
+def named_key(store: Store, latest: bool = False) -> Verifier:
+    """The key that the records start from, at record 0 or a restore; or the one they lead to."""
+    try:
+        named = [Records(store, None).leaf(0), *(leaf for _, leaf in key_records(store))]
+        return Verifier.parse([it for it in named if latest or "handover" not in it][-1]["key"])
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise store.tampered("record 0, or a later record of its key, names none") from None
 
 
 @contextmanager
@@ -94,8 +132,8 @@ def copy_store(folder: Path, store: EvidenceStore) -> int:
     """
     (scratch := store.home / "theirs").mkdir()
     try:
-        wal = [f"{DATABASE}-wal"] * os.path.lexists(folder / f"{DATABASE}-wal")
         with disconnected(folder):
+            wal = [f"{DATABASE}-wal"] * os.path.lexists(folder / f"{DATABASE}-wal")
             for name in (DATABASE, *wal):
                 with open_file(folder / name) as theirs, open(scratch / name, "wb") as ours:
                     store.check_room(3 * os.fstat(theirs.fileno()).st_size)

@@ -128,3 +128,9 @@ def consistent(old: int, size: int, proof: Sequence[bytes], old_root: bytes, roo
         else:
             before, after = node_hash(node, before), node_hash(node, after)
     return before == old_root and after == root
+
+
+def before(index: int, size: int, proof: Sequence[bytes]) -> Frontier:
+    """The tree of the leaves before `index`, which a checked proof of its inclusion holds."""
+    siblings = zip(_descend(index + 1, size, to_leaf=True)[1], proof, strict=True)
+    return Frontier(index, [node for (start, _), node in siblings if start < index][::-1])

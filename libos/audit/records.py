@@ -96,6 +96,9 @@ class Records:
             return self._unseal(position, *row)
         raise self.store.tampered(f"record {position} is missing")
 
+    def time_at(self, position: int) -> int:
+        return int(self.leaf(position).get("time", 0))
+
     def seal_at(self, position: int) -> bytes:
         rows = self._query("SELECT CAST(mac AS BLOB) FROM records WHERE position = ?", position)
         return bytes(rows[0][0]) if rows else NO_SEAL

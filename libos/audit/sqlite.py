@@ -177,6 +177,14 @@ class SqliteStore(Store):
             self._unsynced = error
             raise self._explain(error) from error
 
+    def check_structure(self) -> None:
+        own = "sql IS NOT NULL AND NOT (type = 'table' AND name GLOB 'words_*')"
+        found = self.query(f"SELECT CAST(sql AS BLOB) FROM sqlite_master WHERE {own}")
+        if {sql for (sql,) in found} != {sql.encode() for sql in SCHEMA if "CREATE" in sql}:
+            raise self.tampered("its tables are not those that libos made")
+        if (said := self.query("PRAGMA integrity_check(1)")[0][0]) != "ok":
+            raise self.tampered(f"{DATABASE} is corrupt ({' '.join(said.split())})")
+
     def add_words(self, words: Words) -> None:
         self.write("INSERT INTO words (rowid, space, text) VALUES (?, ?, ?)", [words])
 

@@ -130,6 +130,9 @@ class Store(ABC):
     def close(self) -> None:
         """Disconnect. The next use connects again."""
 
+    def check_structure(self) -> None:  # noqa: B027 (a server answers for its own files)
+        """Raise Tampered if the database could answer two queries of one table differently."""
+
     def attempts(self) -> Iterator[None]:
         """Turns for trying again after `Disconnected`. Raises StoreError when it gives up."""
         yield

@@ -18,6 +18,8 @@ from libos.errors import Tampered
 Visit = Callable[[int, int | None, Leaf, bytes | None], None]
 """Gets each checked record: its position, its process's previous one, its leaf and payload,
 which is None if it was erased."""
+Progress = Callable[[int, int], object]
+"""Gets how much is done, and of how much."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,14 @@ class Verified:
     key: str
     caveats: list[str]
     left_out: list[str] = field(default_factory=list)
+    """What evidence lacks on purpose."""
+    holds: str | None = None
+    """What a bundle has all of."""
 
 
-def verify_log(store: Store, verifier: Verifier | None, kept: str | None, visit: Visit) -> Verified:
+def verify_log(
+    store: Store, verifier: Verifier | None, kept: str | None, visit: Visit, progress: Progress
+) -> Verified:
     """Raise Tampered at the first fault. `kept` is a head that was kept elsewhere."""
     caveats = []
     store.query("SELECT 1 FROM head")  # fixes what is seen of the log, before its key is read
@@ -66,7 +73,7 @@ def verify_log(store: Store, verifier: Verifier | None, kept: str | None, visit:
             heads["the given head"] = succession.open_kept(kept, verifier, changes)
         except ValueError as error:
             raise Tampered(f"The given head does not verify, as {error}.") from None
-    size = _check_records(store, key, heads, visit)
+    size = _check_records(store, key, heads, visit, progress)
     signed = heads["its own head"].size
     if size > signed and key is None:
         raise Tampered(
@@ -80,11 +87,13 @@ def verify_log(store: Store, verifier: Verifier | None, kept: str | None, visit:
     return Verified(size, signed, str(verifier), caveats)
 
 
-def _check_records(store: Store, key: Key | None, heads: dict[str, Head], visit: Visit) -> int:
+def _check_records(
+    store: Store, key: Key | None, heads: dict[str, Head], visit: Visit, progress: Progress
+) -> int:
     tree, before, records = Frontier(), NO_SEAL, Records(store, None)
     whole: dict[str, int] = {}  # by process: a record whose payload an erasure would take
     sizes = {head.size for head in heads.values()}
-    for position, previous, line, node, seal, payload in _rows(store):
+    for position, previous, line, node, seal, payload in rows(store, progress):
         if position != tree.size:
             raise store.tampered(f"record {tree.size} is missing")
         if node != tree.append(line) or (key and seal != key.seal(position, before, line)):
@@ -110,10 +119,15 @@ def _check_records(store: Store, key: Key | None, heads: dict[str, Head], visit:
     return tree.size
 
 
-def _rows(store: Store) -> Iterator[Any]:
-    sql = """SELECT position, previous, CAST(leaf AS BLOB), node, mac, CAST(payload AS BLOB)
-        FROM records WHERE position > ? ORDER BY position LIMIT 16"""  # payloads can be large
-    after = -(2**63)
-    while rows := store.query(sql, (after,)):
-        yield from rows
-        after = rows[-1][0]
+def rows(store: Store, progress: Progress) -> Iterator[Any]:
+    """The whole table of records. A large payload is fetched alone, which bounds the memory."""
+    sql = """SELECT position, previous, CAST(leaf AS BLOB), node, mac,
+            CASE WHEN length(payload) >= 8192 THEN ? ELSE CAST(payload AS BLOB) END
+        FROM records WHERE position > ? ORDER BY position LIMIT 1000"""
+    alone = "SELECT CAST(payload AS BLOB) FROM records WHERE position = ?"
+    after, [(last,)] = -(2**63), store.query("SELECT max(position) FROM records")
+    while page := store.query(sql, (b"", after)):
+        for row in page:
+            yield row if row[5] != b"" else (*row[:5], store.query(alone, row[:1])[0][0])
+        after = page[-1][0]
+        progress(after, last)

@@ -1,13 +1,16 @@
 """`agentctl audit`: the log's key and head, and checking the log against them."""
 
-from typing import Annotated
+import os
+from typing import Annotated, Any
 
 import typer
 
 import libos
+from libos.cli.arguments import AnyPid, Pid
+from libos.cli.bar import bar
 from libos.cli.commands import command, group
 from libos.cli.output import emit, verbatim
-from libos.cli.rendering import fields
+from libos.cli.rendering import fields, harmless
 
 audit = group("audit", "Check the signed log.")
 
@@ -16,27 +19,90 @@ audit = group("audit", "Check the signed log.")
 def key() -> None:
     """Print the public key, as C2SP signed-note text."""
     with libos.Kernel() as kernel:
-        verbatim(f"{kernel.key()}\n")
+        verbatim(harmless(f"{kernel.key()}\n"))
 
 
 @command(audit)
 def head() -> None:
     """Print a signed head, as C2SP tlog-checkpoint text."""
     with libos.Kernel() as kernel:
-        verbatim(kernel.head())
+        verbatim(harmless(kernel.head()))
+
+
+def _file(help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar="FILE", help=help)
 
 
 @command(audit)
 def verify(
-    key: Annotated[str | None, typer.Option(metavar="FILE", help="A saved `audit key`.")] = None,
-    head: Annotated[str | None, typer.Option(metavar="FILE", help="A saved `audit head`.")] = None,
+    path: Annotated[
+        str | None, typer.Argument(help="A bundle, a proof or a copy of a store. Else this store.")
+    ] = None,
+    key: Annotated[str | None, _file("A saved `audit key`.")] = None,
+    head: Annotated[str | None, _file("A saved `audit head`.")] = None,
+    proof: Annotated[str | None, _file("An `audit prove` between it and a bundle's.")] = None,
 ) -> None:
     """Check every record, and say what that can't prove."""
-    with libos.Kernel() as kernel:
-        verified = kernel.verify(_read(key), _read(head))
-    lines = [f"The log verifies: {verified.records} records under the key {verified.key}"]
-    lines += [f"Note: {caveat}" for caveat in verified.caveats]
+    if path is not None and _is_proof(path):
+        return _verify_proof(_read(path) or "", _read(key), _read(head))
+    with libos.Kernel(evidence=path) as kernel, bar("Verifying") as progress:
+        verified = kernel.verify(_read(key), _read(head), _read(proof), progress)
+    what = "bundle" if verified.holds else "log"
+    lines = [f"The {what} verifies: {verified.records} records under the key {verified.key}"]
+    lines += [verified.holds] if verified.holds else []
+    lines += [f"Note: {caveat}" for caveat in (*verified.left_out, *verified.caveats)]
     emit({"ok": True, **fields(verified)}, "\n".join(lines))
+
+
+def _is_proof(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(64).lstrip(b"\xef\xbb\xbf \r\n").startswith((b"c2sp.org/", b"old "))
+
+
+def _verify_proof(text: str, key: str | None, kept: str | None) -> None:
+    from libos.audit.proofs import Proof, check
+    from libos.kernel.verification import parse_key
+
+    if key is None:
+        raise libos.BadInput("A proof is checked with the key that signed its head: --key FILE.")
+    proof = Proof.parse(text)
+    size = check(proof, parse_key(key), kept).size
+    if proof.leaf is None:
+        said = f"The log of {size} records extends the given one of {proof.number}."
+        return emit({"ok": True, "size": size, "since": proof.number}, said)
+    leaf = proof.leaf.decode(errors="replace")
+    said = f"Record {proof.number} is in the signed log of {size} records:\n{leaf}"
+    emit({"ok": True, "size": size, "record": proof.number, "leaf": leaf}, said)
+
+
+@command(audit)
+def export(
+    pid: Pid,
+    output: Annotated[str, _file("The bundle to write.", "-o", "--output")],
+    no_payloads: Annotated[
+        bool, typer.Option("--no-payloads", help="Leave out all text and files but the policies.")
+    ] = False,
+) -> None:
+    """Write a run as one file, which verifies elsewhere."""
+    with libos.Kernel() as kernel, bar("Exporting") as progress:
+        done = kernel.export(pid, output, not no_payloads, progress)
+    emit(done._asdict(), f"Wrote process {done.pid} to {output}: {done.records:,} records.")
+
+
+@command(audit)
+def prove(
+    pid: AnyPid = None,
+    step: Annotated[int | None, typer.Argument(metavar="STEP", help="The step of PID.")] = None,
+    record: Annotated[int | None, typer.Option(metavar="N", help="A position in the log.")] = None,
+    since: Annotated[str | None, _file("An earlier head, which the log extends.")] = None,
+    head: Annotated[str | None, _file("The head to prove it for, if not a fresh one.")] = None,
+) -> None:
+    """Print a proof of inclusion, or with --since one of consistency."""
+    with libos.Kernel() as kernel:
+        text = kernel.prove(pid, step, record=record, since=_read(since), head=_read(head))
+    verbatim(harmless(text))
 
 
 def _read(file: str | None) -> str | None:

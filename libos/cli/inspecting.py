@@ -102,13 +102,16 @@ def replay(
         typer.Option(metavar="FILE", help="Run nothing, and list what this policy would change."),
     ] = None,
     all: Annotated[bool, typer.Option("--all", help="With --policy: every run.")] = False,
+    image: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Your own copy of its image, to run instead.")
+    ] = None,
 ) -> None:
     """Run a program against its record, touching nothing."""
     if all == (pid is not None) or (all and policy is None):
         raise libos.BadInput("Give a PID, or both --all and --policy FILE.")
     with libos.Kernel() as kernel:
         if policy is None:
-            same = kernel.replay(pid or "")
+            same = kernel.replay(pid or "", image=image)
             emit(same, f"Process {same.pid} replays as recorded: {same.steps} steps, {same.state}.")
             return
         changed = kernel.what_if(pid, policy)

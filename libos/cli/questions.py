@@ -1,20 +1,22 @@
 """An investigator's questions. None of them appends a record."""
 
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import libos
-from libos.cli.arguments import parse_pairs
+from libos.cli.arguments import Pid, parse_pairs
+from libos.cli.bar import bar
 from libos.cli.commands import app, command
 from libos.cli.output import emit, table, tell
-from libos.cli.rendering import local_time, step_row
+from libos.cli.rendering import action, brief, exact, local_time, one_line, step_row, to_json
 
 if TYPE_CHECKING:
     from libos.kernel.questions.search import Hit
+    from libos.kernel.questions.tracing import Link
+    from libos.kernel.questions.writers import Applying
 
 
 def _text(metavar: str, help: str) -> Any:
@@ -24,19 +26,7 @@ def _text(metavar: str, help: str) -> Any:
 @contextmanager
 def asking() -> Iterator["libos.Kernel"]:
     """A kernel that shows a bar while a question waits for the index."""
-    with libos.Kernel() as kernel, ExitStack() as stack:
-        bars: list[Any] = []
-
-        def progress(done: int, total: int) -> None:
-            if not bars and done < total and os.isatty(2):
-                from rich.console import Console
-                from rich.progress import Progress
-
-                bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
-                bars.extend([bar, bar.add_task("Indexing new records", total=total)])
-            if bars:
-                bars[0].update(bars[1], completed=done)
-
+    with libos.Kernel() as kernel, bar("Reading records") as progress:
         kernel.progress = progress
         yield kernel
 
@@ -71,3 +61,127 @@ def search(
     emit(found, hits_text(found.hits) or "No step matches.")
     if found.before:
         tell(f"There are more. Add --before {found.before} for the next page.")
+
+
+_CAME = {
+    "goal": "the goal of",
+    "start": "the start of",
+    "fork": "the forking of",
+    "prompt": "a prompt in",
+    "model": "a model's reply in",
+    "result": "the result of",
+    "message": "a message in",
+    "object": "an object in",
+    "file": "a file in",
+    "action": "the action of",
+    "label": "a label on",
+    "apply": "the applied files of",
+}
+
+
+def _link_text(link: "Link") -> str:
+    step = f" step {link.step}, {brief(action(link.op, link.target or ''))}" if link.op else ""
+    how = f"from {_CAME[link.kind]}" if link.kind in _CAME else "passed on by"
+    return f"    {how} {link.name} ({link.pid}){step}{f', by {link.by}' if link.by else ''}"
+
+
+@command(app)
+def explain(pid: Pid, step: Annotated[int, typer.Argument(metavar="STEP")]) -> None:
+    """Say what allowed or stopped a step, and where its labels and arguments came from."""
+    with asking() as kernel:
+        chain = kernel.explain(pid, step)
+    hit, shown = chain.hit, chain.hit.step
+    lines = [
+        f"Step {step} of {hit.name} ({hit.pid}), {local_time(shown.time)}: {shown.outcome}",
+        f"  {step_row(shown)[-1]}",
+        "Policy:",
+    ]
+    lines += [f"  {it}" for it in str(chain.policy or "None judged it.").split("\n")]
+    for id, text in chain.rule_texts.items():
+        lines += [f"Rule {id}, as it was then:", *(f"  {line}" for line in text.split("\n"))]
+    lines += ["Grants:"] * bool(chain.grants)
+    for grant in chain.grants:
+        rests, by = "  " * grant.depth + "within " * bool(grant.depth), f", by {grant.by}"
+        made = f"from the {grant.how} of {grant.pid}{by if grant.by else ''}"
+        lines.append(f"  {rests}{grant.id} {to_json(grant.spec, ensure_ascii=False)}, {made}")
+    lines += ["People:"] * bool(chain.answers)
+    for it in chain.answers:
+        lines.append(
+            f"  {local_time(it.time)}  {it.by}: {it.answer} {exact(it.note) * bool(it.note)}".rstrip()
+        )
+    for title, every in (("Labels:", chain.labels), ("Arguments:", chain.arguments)):
+        lines += [title] * bool(every)
+        for each in every:
+            lines.append(f"  {each.name}" + (f": {brief(exact(each.value))}" if each.value else ""))
+            lines += [*map(_link_text, each.links)] or ["    from no earlier record"]
+    emit(chain, "\n".join(map(one_line, lines)))
+
+
+def _applies_text(applies: Iterable["Applying"]) -> str:
+    return "\n".join(
+        one_line(f"{local_time(it.time)}  {it.by} applied {path} from {it.pid}")
+        + " (undone)" * it.undone
+        for it in applies
+        for path in it.paths
+    )
+
+
+@command(app)
+def blame(path: Annotated[str, typer.Argument(metavar="PATH")]) -> None:
+    """List the steps that wrote a file, commands too, and when it was applied."""
+    with asking() as kernel:
+        found = kernel.blame(path)
+    parts = []
+    for file, landed in sorted({(it.path, it.landed) for it in found.writes}):
+        hits = [it.hit for it in found.writes if (it.path, it.landed) == (file, landed)]
+        parts.append(
+            f"{'Wrote' if landed else 'Tried to write'} {one_line(file)}:\n{hits_text(hits)}"
+        )
+    parts.append(_applies_text(found.applies) or "It was never applied.")
+    emit(found, "\n\n".join(parts) if found.writes else "No step wrote it.")
+
+
+@command(app)
+def touched(
+    source: Annotated[
+        str,
+        typer.Argument(metavar="SOURCE", help="PID@STEP, or a file, URL or tool. * is any text."),
+    ],
+    op: Annotated[str | None, _text("OP", "Only steps of this op are sources.")] = None,
+    limit: Annotated[int, _text("N", "How many steps.")] = 1000,
+) -> None:
+    """List the processes that a source reached, and what they did afterwards."""
+    pid, _, step = source.rpartition("@")
+    with asking() as kernel:
+        if pid and step.isdecimal() and op is None:
+            found = kernel.touched(pid, int(step), limit=limit)
+        else:
+            found = kernel.touched(op=op, target=source, limit=limit)
+    rows = [(it.pid, it.name, it.step, it.how, it.via) for it in found.exposed]
+    parts = [table([("PID", "NAME", "STEP", "EXPOSED BY", "VIA"), *rows]), hits_text(found.steps)]
+    parts += [f"And {found.more:,} later steps." * bool(found.more), _applies_text(found.applies)]
+    emit(found, "\n\n".join(filter(None, parts)) if rows else "No such step was ever admitted.")
+
+
+@command(app)
+def compare(
+    left: Annotated[str, typer.Argument(metavar="PID")],
+    right: Annotated[str, typer.Argument(metavar="OTHER")],
+    limit: Annotated[int, _text("N", "How many steps of each.")] = 50,
+) -> None:
+    """Show two runs from the step at which they part."""
+    with asking() as kernel:
+        found = kernel.compare(left, right, limit)
+    lines = [f"- {found.left}", f"+ {found.right}"]
+    for name, both in found.setup.items():
+        lines += [f"{sign} {name}: {brief(exact(it))}" for sign, it in zip("-+", both, strict=True)]
+    lines.append(f"Steps alike: {found.shared}. They {'then' if found.pairs else 'never'} part.")
+    rows = []
+    for pair in found.pairs:
+        alike = pair.left and pair.right and not pair.differs
+        for sign, step in [(" ", pair.left)] if alike else [("-", pair.left), ("+", pair.right)]:
+            if step:
+                *row, text = step_row(step)
+                result = f" -> {brief(exact(step.result))}" if "result" in pair.differs else ""
+                rows.append((sign, *row, f"{text}{result}"))
+    emit(found, "\n".join([*lines, table(rows)]))

@@ -84,24 +84,24 @@ def update(store: Store, states: Collection[State]) -> None:
 def advance(store: Store, since: int, written: Iterable[State] | None) -> None:
     """The log has passed a stride. `written` is all that have records since the one before."""
     if written is None:  # not known, as another writer has had a part in it
-        store.write(_CATCH_UP, [(*latest, pid) for pid, latest in _tail(store, since).items()])
+        store.write(_CATCH_UP, [(*latest, pid) for pid, latest in tail(store, since).items()])
     else:
         rows = [(state.last, len(state.steps), state.first) for state in written]
         store.write("UPDATE processes SET last = ?, steps = ? WHERE first = ?", rows)
 
 
-def _tail(store: Store, size: int) -> dict[str, tuple[int, int]]:
+def tail(store: Store, size: int) -> dict[str, tuple[int, int]]:
     """Each process's last record and highest step, since the stride before that size."""
-    tail: dict[str, tuple[int, int]] = {}
+    found: dict[str, tuple[int, int]] = {}
     sql = "SELECT position, CAST(leaf AS BLOB) FROM records WHERE position >= ? ORDER BY position"
     for position, line in store.query(sql, (size // STRIDE * STRIDE,)):
         try:
             leaf = orjson.loads(line)
             pid = leaf.get("pid", "")
-            tail[pid] = position, max(leaf.get("step", 0), tail.get(pid, (0, 0))[1])
+            found[pid] = position, max(leaf.get("step", 0), found.get(pid, (0, 0))[1])
         except (ValueError, TypeError, AttributeError):
             raise store.tampered(f"record {position} makes no sense") from None
-    return tail
+    return found
 
 
 def listed(store: Store, where: str, *values: Any) -> list[Row]:
@@ -112,13 +112,14 @@ def listed(store: Store, where: str, *values: Any) -> list[Row]:
 
 def rows(store: Store, size: int, where: str = "1 = 1", *values: Any) -> list[Row]:
     """`size` is the log's at the last commit, since rows are only brought up at the next."""
-    tail = _tail(store, size)
-    return [
-        row._replace(last=tail[row.pid][0], steps=max(row.steps, tail[row.pid][1]))
-        if row.pid in tail
-        else row
-        for row in listed(store, where, *values)
-    ]
+    latest = tail(store, size)
+    return [caught_up(row, latest) for row in listed(store, where, *values)]
+
+
+def caught_up(row: Row, latest: dict[str, tuple[int, int]]) -> Row:
+    if row.pid not in latest:
+        return row
+    return row._replace(last=latest[row.pid][0], steps=max(row.steps, latest[row.pid][1]))
 
 
 def descendants(store: Store, state: State) -> list[Row]:

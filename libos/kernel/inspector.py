@@ -17,7 +17,8 @@ from libos.kernel.reports import Report, StepReport, Summary
 from libos.kernel.state import ENDS, State
 
 if TYPE_CHECKING:
-    from libos.audit.verify import Verified
+    from libos.audit.verify import Progress, Verified
+    from libos.kernel.export import Exported
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -126,26 +127,77 @@ class Inspector:
     def key(self) -> str:
         """The public key, in the text form of C2SP `signed-note`."""
         journal = self._existing()
+        if self.evidence:
+            from libos.audit.evidence import named_key
+
+            return str(named_key(journal.store, latest=True))
         return journal.read(lambda _: str(journal.log.key.signer.verifier))
 
     def head(self) -> str:
         """A signed, durable head over the whole log, as a C2SP `tlog-checkpoint`."""
         journal = self._existing()
+        return (journal.read if self.evidence else journal.write)(signed_head, journal)
 
-        def job(_: None) -> str:
-            journal.make_durable()
-            journal.log.flush(sign=True)
-            return stored_head(journal.store, journal.log.key.signer.verifier)[0]
+    def verify(
+        self,
+        key: str | None = None,
+        head: str | None = None,
+        proof: str | None = None,
+        progress: "Progress" = lambda *_: None,
+    ) -> "Verified":
+        """Check every record and rebuild the indexes. Raises Tampered at the first fault.
 
-        return journal.write(job)
-
-    def verify(self, key: str | None = None, head: str | None = None) -> "Verified":
-        """Check every record and rebuild the indexes. Raises Tampered at the first fault."""
+        `proof` is one of consistency, between a bundle's own head and `head`.
+        """
         from libos.kernel.verification import verify
 
         if not self._exists():
             self._existing()
-        return verify(self.place, key, head)
+        return verify(self.place, key, head, proof, progress)
+
+    def export(
+        self,
+        pid: str,
+        file: PathLike,
+        payloads: bool = True,
+        progress: "Progress" = lambda *_: None,
+    ) -> "Exported":
+        """Write a bundle of a process and all below it, and put that on record."""
+        from libos.kernel.export import export
+
+        pid = self._read(pid, lambda _, state: state.pid)
+        return export(self._journal(), pid, Path(file), payloads, progress)
+
+    def prove(
+        self,
+        pid: str | None = None,
+        step: int | None = None,
+        *,
+        record: int | None = None,
+        since: str | None = None,
+        head: str | None = None,
+    ) -> str:
+        """That a step's call, or a record, is in the log; or that the log extends `since`.
+
+        The proof is against `head`, or else a fresh one.
+        """
+        from libos.kernel.proving import call_of, prove
+
+        if (pid is None) != (step is None) or [pid, record, since].count(None) != 2:
+            raise BadInput("Give one of: a PID and a STEP, --record N, and --since FILE.")
+        if pid is not None and step is not None:
+            record = self._read(pid, lambda _, state: call_of(state, step))
+        journal, note = self._existing(), self.head() if head is None else head
+        return journal.read(lambda _: prove(journal, record, since, note))
+
+
+def signed_head(journal: Journal) -> str:
+    """Inside a job, which writes unless the store is evidence."""
+    if journal.store.evidence:
+        return str(journal.store.query("SELECT note FROM head")[0][0].decode())
+    journal.make_durable()
+    journal.log.flush(sign=True)
+    return stored_head(journal.store, journal.log.key.signer.verifier)[0]
 
 
 def is_orphaned(journal: Journal, state: State) -> bool:

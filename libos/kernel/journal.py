@@ -162,7 +162,7 @@ class Journal:
                 for job in jobs:
                     self._attempt(job)
                 log.flush(sign=self._durable)
-                if self._written:
+                if log.tree.size > self.committed:
                     self._index()
                 try:
                     store.commit()

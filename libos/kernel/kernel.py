@@ -3,10 +3,10 @@
 import asyncio
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, cast
 
 from libos.audit.records import Leaf
 from libos.errors import BadInput
@@ -34,6 +34,7 @@ from libos.network.secrets import NONE
 from libos.policy.policy import Policy
 
 if TYPE_CHECKING:
+    from libos.kernel.stepping import Stop
     from libos.kernel.erasure import Erasure
 
 T = TypeVar("T")
@@ -196,28 +197,48 @@ class Kernel(Branches, Questions):
         return await self.resume_async(pid, wait=wait, watch=watch)
 
     async def replay_async(
-        self, pid: str, program: Program | None = None, tools: Tools = ()
+        self,
+        pid: str,
+        program: Program | None = None,
+        tools: Tools = (),
+        image: PathLike | None = None,
     ) -> Replayed:
         """Run the program against its record, touching nothing. Raises Diverged.
 
         An attached process has no image, so give its `program`, and `tools` that return types.
+        For evidence give that, or your own copy of its `image`.
         """
-        process, program, state = self._for_replay(pid, program, tools)
-        return await replay(process, program, state, self.progress and telling(self.progress, state))
+        process, program, state = self._for_replay(pid, program, tools, image)
+        return await replay(
+            process, program, state, self.progress and telling(self.progress, state)
+        )
+
+    def step_through(
+        self,
+        pid: str,
+        program: Program | None = None,
+        tools: Tools = (),
+        *,
+        breaks: Iterable[int | str] = (),
+    ) -> "Generator[Stop, None, Replayed]":
+        """As `replay`, but it stops before each result, or each that `breaks` names."""
+        from libos.kernel.stepping import stops
+
+        return stops(self, *self._for_replay(pid, program, tools), breaks)
 
     def _for_replay(
-        self, pid: str, program: Program | None, tools: Tools
+        self, pid: str, program: Program | None, tools: Tools, image: PathLike | None = None
     ) -> tuple[Process, Program, State]:
         journal = self._existing()
         state = journal.read(lambda _: private_fold(journal, pid, self.progress))
-        if program is None:
-            loaded = loading.recorded_image(state)
+        loaded = loading.for_replay(state, image, program is not None)
+        if loaded:
             process = loading.process_for(journal, state, Policy.permissive(), NONE, loaded, {})
             program = loaded.program
         else:
             process = Process(Run(journal, state, Policy.permissive()))
             process.run.tools = by_name(tools)
-        return process, program, state
+        return process, cast(Program, program), state
 
     def run(
         self,
@@ -238,9 +259,15 @@ class Kernel(Branches, Questions):
         _check_no_loop()
         return self._block(self.resume_async(pid, wait=wait, watch=watch))
 
-    def replay(self, pid: str, program: Program | None = None, tools: Tools = ()) -> Replayed:
+    def replay(
+        self,
+        pid: str,
+        program: Program | None = None,
+        tools: Tools = (),
+        image: PathLike | None = None,
+    ) -> Replayed:
         _check_no_loop()
-        return self._block(self.replay_async(pid, program, tools))
+        return self._block(self.replay_async(pid, program, tools, image))
 
     def what_if(self, pid: str | None, policy: Policy | PathLike) -> list[Changed]:
         """The steps of one run, or of all, that another policy would have judged otherwise."""

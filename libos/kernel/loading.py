@@ -1,7 +1,9 @@
 """Making a process of an image ready to run, from its records."""
 
+import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from libos.errors import BadInput
 from libos.kernel.journal import Journal
@@ -14,6 +16,8 @@ from libos.policy.policy import Policy
 
 if TYPE_CHECKING:
     from libos.kernel.images import Loaded
+
+log = logging.getLogger("libos")
 
 
 class Elsewhere(BadInput):
@@ -31,6 +35,36 @@ def recorded_image(state: State) -> "Loaded":
             f"it: kernel.attach({state.pid!r}, {mode}=True), or kernel.replay(pid, program)."
         )
     return Loaded.recorded(state.spec["image"])
+
+
+def for_replay(state: State, image: Any, has_program: bool) -> "Loaded | None":
+    """None if the caller has the program. `state` is a private fold, and may be changed.
+
+    Of evidence, no path is left in it: code, skills and servers are those that the caller names.
+    """
+    from libos.kernel.images import Loaded
+
+    store, spec = state.records.store, state.spec
+    if image is not None and has_program:
+        raise BadInput("Give a program or an image to replay, not both.")
+    if store.evidence:
+        for position in (state.first, *(step.call for step in state.steps[:1])):
+            state.records.read(position)  # which says so if it was left out
+        if image is None and not has_program:
+            raise BadInput(
+                f"{store.place} is evidence, so the program that it names is never run. Replay "
+                "your own copy: --image FILE, or kernel.replay(pid, program) if it was attached."
+            )
+        folder = spec["workspace"] and str(store.local(Path(spec["workspace"])))
+        spec["settings"].pop("skills", None)
+        spec |= {"workspace": folder, "aliases": [], "sealed": [], "guarded": [], "image": None}
+    if image is None:
+        return None if has_program else recorded_image(state)
+    own = (loaded := Loaded.read(image)).spec()
+    if own["digest"] != spec.get("digest"):
+        log.warning("%s or its code differs from what process %s ran.", image, state.pid)
+    spec |= {name: own[name] for name in ("image", "settings", "enclosure")}
+    return loaded
 
 
 def borrowed(state: State, lender: Mapping[str, HostTool]) -> dict[str, HostTool]:

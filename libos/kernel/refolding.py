@@ -6,7 +6,9 @@ from libos.audit.records import Leaf, Records
 from libos.errors import StoreError
 from libos.kernel import index, labels
 from libos.kernel.state import State, fold_state
+from libos.memory.trees import Trees
 
+TREES = ("before", "after", "aside", "tree")  # the fields of a leaf that name one
 HELD_RECORDS = 50_000  # of unfinished processes; past this they are folded one by one at the end
 
 
@@ -16,9 +18,12 @@ class Refolding:
     def __init__(self, records: Records, settle: Callable[[State], None]) -> None:
         self.records, self._settle = records, settle
         self.last: dict[str, int] = {}
-        self.blobs: set[str] = set()
         self.versions: list[int] = []
         self.types: dict[str, int] = {}
+        self._policies: set[str] = set()
+        self._trees: set[str] = set()
+        self._children: dict[str, list[tuple[int, str]]] = {}
+        self._keys: list[int] = [0]
         self._staining: list[int] = []
         self._live: dict[str, State] = {}
         self._later: dict[str, None] = {}
@@ -31,13 +36,14 @@ class Refolding:
                 f"record {position} is linked to the wrong one before it"
             )
         if not pid:
-            return
-        if kind != "call":
+            self._keys += [position] if kind == "key" else []
+            return self._check_export(position, leaf) if kind == "export" else None
+        if previous is None or (kind != "call" and kind != "outcome") or "lifted" in leaf:
             self._note(position, previous, leaf)
-            if payload is not None and ("tree" in leaf or "aside" in leaf):
-                self.blobs.update(leaf[name] for name in ("tree", "aside") if name in leaf)
         if "policy" in leaf:
-            self.blobs.add(leaf["policy"])
+            self._policies.add(leaf["policy"])
+        if payload is not None and ("tree" in leaf or "after" in leaf or "aside" in leaf):
+            self._trees.update(leaf[name] for name in TREES if name in leaf)
         self.last[pid] = position
         state = self._live.get(pid)
         if state is None or leaf["seq"] != state.seq + 1:
@@ -62,6 +68,8 @@ class Refolding:
         if previous is None:
             if any(leaf[name] not in self.last for name in ("parent", "source") if name in leaf):
                 raise ValueError("A process comes from an earlier one")
+            if "parent" in leaf:
+                self._children.setdefault(leaf["parent"], []).append((position, leaf["pid"]))
             if kind == "start":
                 self._live[leaf["pid"]] = state = State(self.records)
                 state.seq = -1
@@ -69,6 +77,19 @@ class Refolding:
             self.versions.append(position)
         if "lifted" in leaf or "stains" in leaf or (kind == "apply" and "carries" in leaf):
             self._staining.append(position)
+
+    def _check_export(self, position: int, leaf: Leaf) -> None:
+        """A bundle's reader has only this record's word that no other was left out."""
+        store, size, shares = self.records.store, leaf["size"], leaf["processes"]
+        whole, true = [leaf["of"]], leaf["keys"] == self._keys
+        for pid in whole:
+            whole += [child for at, child in self._children.get(pid, ()) if at < size]
+            last = self.last[pid]
+            while last >= size:
+                [(last,)] = store.query("SELECT previous FROM records WHERE position = ?", [last])
+            true &= pid in shares and shares[pid]["last"] == last
+        if not true or {*whole} != {pid for pid in shares if shares[pid]["whole"]}:
+            raise store.tampered(f"the export in record {position} misstates its run")
 
     def _put_off(self, pid: str) -> None:
         self._live.pop(pid, None)
@@ -93,8 +114,13 @@ class Refolding:
                 raise records.store.tampered(
                     f"the records of process {pid!r:.40} make no sense"
                 ) from None
-        if missing := records.store.missing_blobs(self.blobs):
-            raise records.store.tampered(f"blob {min(missing)[:12]} is missing")
+
+    def check_blobs(self) -> None:
+        """Every policy is there, and every tree down to its last file."""
+        store = self.records.store
+        reached = Trees(store).reach(map(bytes.fromhex, self._trees))
+        if missing := store.missing_blobs(self._policies | {it.hex() for it in reached if it}):
+            raise store.tampered(f"blob {min(missing)[:12]} is missing")
 
     def stains(self) -> set[tuple[str, str, str]]:
         rows: set[tuple[str, str, str]] = set()

@@ -26,7 +26,7 @@ IDLE_RECORDS = 50_000  # after which windows that no decision has asked for are 
 
 def first_after(journal: "Journal", time: int) -> int:
     log = journal.log
-    return bisect_right(range(log.tree.size), time, 1, key=lambda at: log.leaf(at).get("time", 0))
+    return bisect_right(range(log.tree.size), time, 1, key=log.time_at)
 
 
 class Tally:

@@ -64,8 +64,8 @@ class Trees:
             return table
         return self._update(table, {os.fsencode(name): edits[name] for name in edits}, ())[0]
 
-    def reach(self, digests: Iterable[bytes]) -> set[bytes]:
-        """These nodes, and every blob beneath them."""
+    def reach(self, digests: Iterable[bytes], files: bool = True) -> set[bytes]:
+        """These nodes, and every blob beneath them, or without `files` every node."""
         waiting, visited = list(digests), {EMPTY}
         contents: set[bytes] = set()
         while waiting:
@@ -78,7 +78,7 @@ class Trees:
                 contents.update(entry.digest for entry in node.values() if not entry.live)
             else:
                 waiting += node.slots if isinstance(node, Fan) else node
-        return visited | contents
+        return visited | contents if files else visited
 
     def add(self, data: bytes) -> bytes:
         digest = sha256(data).digest()
