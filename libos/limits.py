@@ -249,3 +249,10 @@ CONSOLE_CHARS = 600  # of a value in a list of steps
 CONSOLE_ENTRIES = 30  # of a list, a mapping or a diff there
 CONSOLE_DIFFS = 5  # of one step there
 CONSOLE_FILES = 200  # whose diffs a request or a step's own page shows
+
+# Keys and witnesses
+SIGNER_SECONDS = 10  # for an ssh-agent to sign in
+WITNESS_SECONDS = 10  # of silence, in either direction
+WITNESS_BYTES = 65_536  # of a request or an answer
+WITNESS_CONNECTIONS = 64
+WITNESS_TRIES = 4  # when others publish the same log at once

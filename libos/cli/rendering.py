@@ -54,12 +54,20 @@ def step_row(step: "libos.StepReport") -> tuple[object, ...]:
     if step.op != "model":
         args = (f"{name}={brief(exact(value), 40)}" for name, value in step.args.items())
         text += brief("".join(f" {each}" for each in args), 120)
+    text = "[invented result] " * step.replaced + text
     text += f" (answered by {step.by})" if step.by else ""
     if step.shadow:
         text += f" [shadow: {' '.join([step.shadow['verdict'], *step.shadow['rules']])}]"
     text += f" [risk {step.risk:.1f}]" if step.risk else ""
     text += f" -> {brief(step.error)}" if step.error else ""
     return step.step, step.verdict, step.outcome, ",".join(step.rules), text
+
+
+def replaced_text(it: dict[str, Any]) -> str:
+    """One of a report's `replaced`."""
+    if it["what"] == "result":
+        return f"the result of step {it['step']} is invented, by fork {it['fork']}"
+    return f"the {it['what']} is {brief(exact(it['value']))}, from fork {it['fork']} on"
 
 
 def request_text(request: "libos.Request") -> str:

@@ -1,7 +1,7 @@
-"""The server that runs detached processes, and answers the API."""
+"""The server that runs detached processes, and answers the API and the console."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -25,16 +25,23 @@ def serve(
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A name that clients know it by.")
     ] = None,
+    publish: Annotated[Path | None, typer.Option(metavar="FILE", help="For the head.")] = None,
+    witness: Annotated[str | None, typer.Option(metavar="URL", help="To cosign the head.")] = None,
+    witness_key: Annotated[str | None, typer.Option(metavar="FILE", help="Its key.")] = None,
+    publish_every: Annotated[str, typer.Option(metavar="TIME", help="For either.")] = "1m",
 ) -> None:
-    """Run detached processes, take up what a crash left, and answer the API."""
+    """Run detached processes, take up what a crash left, and serve the API and console."""
     import asyncio
     import gc
+    import os
     import signal
     import time
 
-    from libos.cli import hooking
+    from libos.cli import hooking, keys
     from libos.cli.diagnostics import listening
 
+    if os.environ.get("LIBOS_EVIDENCE"):
+        return console(port or 0, host, allow_host)
     gc.set_threshold(1000)  # `main` put collecting off, but an evicted process is garbage
 
     def say(text: str, pid: str | None = None, style: str = "") -> None:
@@ -65,20 +72,44 @@ def serve(
     with libos.Kernel() as kernel, listening(say, routine=True), ExitStack() as listeners:
         # A listener is entered on this stack, and runs on a thread of its own.
         _listen(listeners, kernel.home, host, port, allow_host or [], say)
+        listeners.enter_context(keys.publishing(publish, witness, witness_key, publish_every, say))
         listeners.enter_context(hooking.serving(kernel.home))
         asyncio.run(main(kernel))
     say("Stopped. What is unfinished goes on under the next server.", style="bold")
 
 
+@command(app)
+def console(
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 for any.")] = 0,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="To listen on.")] = "127.0.0.1",
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A name that browsers know it by.")
+    ] = None,
+) -> None:
+    """Serve only the console, and print a link that logs you in."""
+    import gc
+    import signal
+
+    gc.set_threshold(1000)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), ExitStack() as listeners:
+        _listen(listeners, None, host, port, allow_host or [], tell)
+        while True:
+            signal.pause()
+
+
 def _listen(
     stack: ExitStack,
-    home: Path,
+    home: Path | None,
     host: str,
     port: int | None,
     names: list[str],
     say: Callable[[str], None],
 ) -> None:
-    """Several servers can share a store, so only a port that was asked for has to be free."""
+    """Several servers can share a store, so only a port that was asked for has to be free.
+
+    Without a `home`, it is only the console.
+    """
     import ipaddress
     import os
 
@@ -88,9 +119,12 @@ def _listen(
     except ValueError:
         raise libos.BadInput(f"--host takes an IP address, such as ::1, not {host!r}.") from None
     try:
-        from libos.console import server
+        from libos.console import server, site
     except ModuleNotFoundError as error:
-        return say(f"There is no API, as {error.name} is missing: pip install 'libos[server]'")
+        why = f"as {error.name} is missing: pip install 'libos[server]'"
+        if not home:
+            raise libos.BadInput(f"There is no console, {why}") from None
+        return say(f"There is no API or console, {why}")
     try:
         sock = server.listen(host, number := API_PORT if port is None else port)
     except OSError as error:
@@ -98,6 +132,18 @@ def _listen(
         if port is not None:
             raise libos.BadInput(f"{why} Give another --port or --host.") from None
         return say(f"{why} So this server has no API. --port chooses another.")
-    say(f"The API is at {stack.enter_context(server.serving(home, sock, names))}")
+    pages = stack.enter_context(closing(site.Site(libos.Kernel(home=home))))
+    if pages.kernel.evidence:
+        pages.kernel._journal()  # which checks it
+    url = stack.enter_context(server.serving(home, sock, names, pages))
+    if not home:
+        emit({"link": (link := pages.link(url))}, link)
+        say("Open that link: it logs you in, once. Ctrl-C stops the console.")
+    else:
+        say(f"The API is at {url}")
+        if os.isatty(2) and not is_json():  # others may read a log, and the link makes an admin
+            say(f"The console is there too. This link logs you in, once: {pages.link(url)}")
+        else:
+            say("The console is there too, for a token. `agentctl console` needs none.")
     if not is_local:
         say("It speaks plain HTTP. Let other machines reach it only through a proxy with TLS.")

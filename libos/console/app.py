@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from libos.console import auth, decisions, openapi, oversight  # noqa: F401 (they add routes)
 from libos.console.news import News
 from libos.console.routing import ROUTES, Route
+from libos.console.site import Site
 from libos.errors import BadInput, Denied
 from libos.kernel.failures import summary
 from libos.kernel.kernel import Kernel
@@ -25,19 +26,20 @@ from libos.kernel.protocol import Refused, dump, missing
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
-def create(kernel: Kernel, hosts: Iterable[str] = ()) -> Starlette:
-    """`hosts` are the names that it answers to, besides those of loopback."""
+def create(kernel: Kernel | None, hosts: Iterable[str] = (), site: Site | None = None) -> Starlette:
+    """`hosts` are the names that it answers to, besides loopback's. The API needs a `kernel`."""
     by_path: dict[str, dict[str, Route]] = {}
-    for route in ROUTES:
+    for route in ROUTES if kernel else ():
         by_path.setdefault(route.path, {})[route.method] = route
     names = {*auth.LOOPBACK, *(host.lower() for host in hosts)}
+    api = [Path(path, partial(_answer, it), methods=[*it]) for path, it in by_path.items()]
     app = Starlette(
-        routes=[Path(path, partial(_answer, it), methods=[*it]) for path, it in by_path.items()],
+        routes=api + (site.endpoints() if site else []),
         middleware=[Middleware(_guard, names)],
         exception_handlers={HTTPException: lambda _, error: _refusal(error)},
     )
     app.router.redirect_slashes = False
-    app.state.kernel, app.state.news = kernel, News(kernel._journal())
+    app.state.kernel, app.state.news = kernel, kernel and News(kernel._journal())
     return app
 
 

@@ -5,8 +5,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from libos.console.routing import Asked, route
+from libos.console.tokens import Holder
 from libos.kernel import index
 from libos.kernel.approvals import Request
+from libos.kernel.kernel import Kernel
 from libos.kernel.protocol import Body, Refused, missing
 from libos.kernel.reports import StepReport, Summary
 
@@ -36,14 +38,18 @@ class AfterStep(Body):
 
 
 def sees(asked: Asked, pid: str) -> bool:
+    return is_seen(asked.kernel, asked.holder, pid)
+
+
+def is_seen(kernel: Kernel, holder: Holder, pid: str) -> bool:
     """Only by a whole pid: a start of one, or a name, could tell of another tenant's."""
-    journal = asked.kernel._journal()
+    journal = kernel._journal()
 
     def job(_: None) -> bool:
         sql = "pid = (SELECT root FROM processes WHERE pid = ?)"  # a family has one context
         for row in index.listed(journal.store, sql, pid):
             spec = journal.log.read_or(row.first, None)[1]  # an erased one has lost its tenant
-            return asked.holder.sees(spec["context"]) if spec else asked.holder.all_tenants
+            return holder.sees(spec["context"]) if spec else holder.all_tenants
         return False
 
     return journal.read(job)

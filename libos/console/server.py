@@ -5,13 +5,14 @@ import logging
 import socket
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from libos.console import app
+from libos.console.site import Site
 from libos.kernel.kernel import Kernel
 
 API_CONNECTIONS = 512
@@ -47,13 +48,15 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def serving(home: Path, sock: socket.socket, hosts: Iterable[str] = ()) -> Iterator[str]:
-    """Gives its URL."""
+def serving(
+    home: Path | None, sock: socket.socket, hosts: Iterable[str] = (), site: Site | None = None
+) -> Iterator[str]:
+    """The API of the store at `home`, the console's `site`, or both. Gives its URL."""
     host, port = sock.getsockname()[:2]
     host = f"[{host}]" if ":" in host else host
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # not each malformed request
-    with sock, Kernel(home=home) as kernel:
-        application = app.create(kernel, [host, *hosts])
+    with sock, Kernel(home=home) if home else nullcontext() as kernel:
+        application = app.create(kernel, [host, *hosts], site)
         config = uvicorn.Config(
             application,
             http=_Bounded,
@@ -71,5 +74,7 @@ def serving(home: Path, sock: socket.socket, hosts: Iterable[str] = ()) -> Itera
         try:
             yield f"http://{host}:{port}"
         finally:
-            application.state.news.closing = server.should_exit = True
+            server.should_exit = True
+            if kernel:
+                application.state.news.closing = True
             thread.join()
