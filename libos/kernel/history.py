@@ -45,6 +45,8 @@ class Step:
             "raises",
             "lent",
             "redeem",
+            "streams",
+            "heeded",
         ),
     )
 
@@ -73,6 +75,8 @@ class Step:
         self.identity: bytes | None = None  # a cache of its request's digest
         self.lent = "lent" in leaf  # it is for someone else to perform
         self.redeem: int | None = None
+        self.heeded = False  # a turn that is being repeated went on from its failure
+        self.streams = "streams" in leaf  # the program sees some of its result before its end
 
     @property
     def overdue(self) -> bool:
@@ -166,7 +170,7 @@ class History:
         step = self.steps[leaf["step"] - 1]
         step.outcome, step.failed = position, "error" in leaf
         if step.order is None:
-            step.order = position
+            step.order = step.first if "early" in leaf else position
         if "tree" in leaf:
             self.branch(position, leaf["tree"])
             self.asides.pop(leaf.get("commits", step.number), None)
@@ -321,4 +325,6 @@ class History:
 
 
 def is_retried(step: Step) -> bool:
+    if step.heeded:
+        return False
     return step.effect in (READ, IDEMPOTENT) or step.refused or step.op in ("wait", "send", "recv")

@@ -64,6 +64,8 @@ class Tape:
             if call.run.replaying:
                 raise Deferred(f"Step {step.number} waits for a person.")
             return False  # it raised Deferred, so the results that are due came after it
+        if step and step.streams and not (due or step.outcome or call.run.replaying):
+            return False  # the results that are due may have come of what it had streamed
         if step is None or not (due or step.outcome):
             return await self._wait_for_end(call, step, caller)
         try:
