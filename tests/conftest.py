@@ -3,6 +3,19 @@ import os
 import pytest
 from hypothesis import settings
 
+QUIET = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "CREWAI_DISABLE_VERSION_CHECK": "true",
+    "OTEL_SDK_DISABLED": "true",
+    "ENABLE_INSTRUMENTATION": "false",
+    "LANGSMITH_TRACING": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+os.environ.update(QUIET)  # before any framework is imported
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -24,7 +37,7 @@ def postgres():
 def home(tmp_path_factory, monkeypatch, request):
     """No test sees the user's store, policy or model keys."""
     for name in list(os.environ):
-        if name.startswith(("LIBOS_", "OPENAI_", "ANTHROPIC_")):
+        if name.startswith(("LIBOS_", "OPENAI_", "ANTHROPIC_")) and name not in QUIET:
             monkeypatch.delenv(name)
     path = tmp_path_factory.mktemp("store") / "libos"
     monkeypatch.setenv("LIBOS_HOME", str(path))

@@ -27,7 +27,7 @@ from autogen_core.tools import BaseTool, FunctionTool, StaticWorkbench
 from pydantic import ValidationError
 
 from libos.adapters import core
-from libos.adapters.core import Sessions, Turn, active, explain, ungateable
+from libos.adapters.core import Sessions, Turn, active, explain, failure, ungateable
 from libos.adapters.defaults import with_defaults
 from libos.errors import BadInput, Deferred, InvalidCall
 from libos.kernel.call import UNWINDING
@@ -35,7 +35,8 @@ from libos.kernel.call import UNWINDING
 __all__ = ["govern", "sandbox_tools"]
 
 Runner = TypeVar("Runner", bound=ChatAgent | Team)
-_swallowed: ContextVar[list[Exception] | None] = ContextVar("libos.autogen", default=None)
+_ended: ContextVar[dict[str, Any]] = ContextVar("libos.autogen")
+"""The `value` or the `error` of the tool that is running, of which AutoGen keeps only the text."""
 
 
 def govern(runner: Runner, policy: Any = None, **options: Any) -> Runner:
@@ -166,7 +167,7 @@ class _Halted(FunctionExecutionResult):
 def _install() -> None:
     kind: Any = agents.AssistantAgent
     execute, process, run = kind._execute_tool_call, kind._process_model_result, FunctionTool.run
-    execute_code = agents.CodeExecutorAgent.execute_code_block
+    execute_code, run_json = agents.CodeExecutorAgent.execute_code_block, BaseTool.run_json
     manager: Any = BaseGroupChatManager
     end_with_error = manager._signal_termination_with_error
 
@@ -207,6 +208,15 @@ def _install() -> None:
             tool._func = partial(copy_context().run, function)
         return await run(tool, *args, **more)
 
+    @wraps(run_json)
+    async def noting_value(tool: Any, *args: Any, **more: Any) -> Any:
+        ended, token = _ended.get({}), _ended.set({})  # a tool that it calls is not this one
+        try:
+            ended["value"] = await run_json(tool, *args, **more)
+        finally:
+            _ended.reset(token)
+        return ended["value"]
+
     @wraps(execute_code)
     async def refuse_code(agent: Any, *args: Any, **more: Any) -> Any:
         if active():
@@ -222,6 +232,7 @@ def _install() -> None:
     manager._signal_termination_with_error = forgetting_speakers
     kind._execute_tool_call = staticmethod(gated_execute)
     kind._process_model_result = classmethod(halting_process)
+    BaseTool.run_json = noting_value  # type: ignore[method-assign, assignment]
     FunctionTool.run = run_in_context  # type: ignore[method-assign, assignment]
     agents.CodeExecutorAgent.execute_code_block = refuse_code  # type: ignore[method-assign, assignment]
     logging.getLogger("autogen_core").addFilter(  # to a team's runtime, a deferral is a crash
@@ -235,8 +246,7 @@ def _watch(kind: Any) -> None:
     if format_errors := getattr(kind, "_format_errors", None):
 
         def noting(bench: Any, error: Exception) -> Any:
-            if (swallowed := _swallowed.get()) is not None:
-                swallowed.append(error)
+            _ended.get({})["error"] = error
             return format_errors(bench, error)
 
         kind._format_errors = noting
@@ -257,26 +267,32 @@ async def _call(turn: Turn, execute: Any, call: Any, how: dict[str, Any]) -> Any
     if not isinstance(args, dict):
         raise InvalidCall("The arguments must be one JSON object.")
 
-    async def run(_: Any) -> list[Any]:
-        _swallowed.set(swallowed := list[Exception]())  # in a task that is this call's alone
+    ended: dict[str, Any] = {}
+
+    async def run(_: Any) -> Any:
+        _ended.set(ended)  # in a task that is this call's alone
         _, result = await execute(call, **how | {"workbench": [bench]})
-        if error := _waiting() or next(iter(swallowed), None):
+        if error := _waiting() or ended.get("error"):
             raise error
-        return [result.content, result.is_error]
+        return failure(result.content) if result.is_error else result.content
 
     effect: Any = "idempotent" if handoffs or hasattr(tool, "_task_runner") else None
     declared = getattr(tool, "_func", None) or getattr(tool, "run", None)
-    result = await turn.call(call.name, args, run, id=call.id, declared=declared, effect=effect)
-    return result if isinstance(result, list) else (str(result), False)
+    about = {"declared": declared, "effect": effect, "plain": partial(ended.get, "value")}
+    result = await turn.call(call.name, args, run, id=call.id, **about)
+    failed = isinstance(result, dict) and result == failure(result.get("error"))
+    return result["error"] if failed else str(result), failed
 
 
 async def _find(name: str, benches: Any) -> tuple[Any, Any]:
     """The workbench that has it, and the tool itself unless that is a server's."""
     for bench in benches:
-        if any(listed["name"] == name for listed in await bench.list_tools()):
-            _watch(bench.__class__)
-            if not isinstance(bench, StaticWorkbench):
+        _watch(bench.__class__)
+        if not isinstance(bench, StaticWorkbench):
+            if any(listed["name"] == name for listed in await bench.list_tools()):
                 return bench, None
-            own = bench._override_name_to_original.get(name, name)
-            return bench, next(tool for tool in bench._tools if tool.name == own)
+            continue
+        for tool in bench._tools:  # to list them would make each one's schema anew
+            if name == (getattr(bench._tool_overrides.get(tool.name), "name", None) or tool.name):
+                return bench, tool
     raise InvalidCall(f"There is no tool {name!r}.")

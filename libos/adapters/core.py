@@ -21,8 +21,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, aclosing, closing, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, Literal, cast
-from weakref import WeakKeyDictionary
 
+from libos import limits
+from libos.adapters.attempts import failure
 from libos.adapters.recording import recording
 from libos.adapters.sandbox import OPS, sandbox_tools
 from libos.adapters.turns import Ledger, Turn, active, digest
@@ -41,12 +42,12 @@ __all__ = [
     "active",
     "conversation",
     "explain",
+    "failure",
     "sandbox_tools",
     "ungateable",
     "within",
 ]
 
-TURN_WAIT_SECONDS = 600  # for another turn of the same conversation to end
 
 Context = Mapping[str, Any]
 REFUSED = (Denied, ToolError)
@@ -55,7 +56,6 @@ REFUSED = (Denied, ToolError)
 _named: ContextVar[tuple[str, Context | None] | None] = ContextVar("libos.named", default=None)
 _given: ContextVar[Ledger | None] = ContextVar("libos.given", default=None)
 _streams: dict[object, Ledger | None] = {}
-_replayed: WeakKeyDictionary[object, dict[str, bool]] = WeakKeyDictionary()  # keys, across turns
 
 
 @contextmanager
@@ -176,7 +176,7 @@ class Hold:
         if self._outer or self._ledger:
             return
         proc = self._sessions._attach(self._id, self._facts)
-        deadline = time.monotonic() + TURN_WAIT_SECONDS
+        deadline = time.monotonic() + limits.TURN_WAIT_SECONDS
         while not proc._try_claim():
             if time.monotonic() > deadline:
                 raise BadInput(
@@ -193,8 +193,6 @@ class Hold:
             return self.turn
         try:
             self._ledger = ledger = self._ledger or Ledger(cast(Attached, self._proc))
-            if ledger.proc.run.replaying:
-                ledger.open = _replayed.setdefault(ledger.proc.run.scope, ledger.open)
             self.turn = ledger.turn(self._name, self._resumed)
             if not self._resumed:
                 self.turn.add_goal(self._goal)

@@ -31,7 +31,7 @@ from crewai.utilities.string_utils import sanitize_tool_name
 from pydantic import create_model
 
 from libos.adapters import core
-from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, ungateable
+from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, failure, ungateable
 from libos.adapters.defaults import with_defaults
 from libos.errors import BadInput, LibosError
 from libos.kernel.call import UNWINDING
@@ -273,6 +273,7 @@ def _call(tool: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
             declared=getattr(tool, "func", None) or tool._run,
             effect="idempotent" if isinstance(tool, BaseAgentTool) else None,  # its calls have keys
             shown=tool.format_output_for_agent,
+            plain=lambda value: failure(value.message) if isinstance(value, ToolFailure) else value,
         )
     except REFUSED as error:
         return ToolFailure(message=explain(error))

@@ -3,6 +3,7 @@
 from difflib import unified_diff
 from typing import Any
 
+from libos import limits
 from libos.adapters.cassette import dump
 from libos.audit.values import thaw
 from libos.errors import BadInput, Diverged
@@ -12,9 +13,6 @@ from libos.kernel.history import Step
 from libos.kernel.recorded import CONVERSATION, Recorded, describe
 from libos.kernel.state import State
 from libos.kernel.tape import Tape
-
-DIFF_LINES = 60
-SHOWN_CHARS = 200  # of a value or a line
 
 _ABSENT = type("Absent", (), {"__repr__": lambda _: "nothing"})()
 
@@ -56,7 +54,9 @@ class Comparing(Tape):
         if {**was, "key": 0} != {**now, "key": 0}:  # a key often follows from the rest
             del was["key"], now["key"]
         path, before, after = _difference(was, now)
-        lines = [line[:SHOWN_CHARS] for line in _diff(was, now)[:DIFF_LINES]]
+        lines = [
+            line[: limits.DIVERGENCE_CHARS] for line in _diff(was, now)[: limits.DIVERGENCE_LINES]
+        ]
         where = f"  first difference, at {path[1:]}:\n    was {before}\n    now {after}"
         return self._at(step, "\n".join([_brief(call), where, *lines]))
 
@@ -103,6 +103,8 @@ def _difference(was: Any, now: Any, path: str = "") -> tuple[str, str, str]:
                 return _difference(before, after, inner)
     texts = [repr(was), repr(now)]
     same = next((at for at, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), 0)
-    start = max(same - SHOWN_CHARS // 4, 0)
-    before, after = ("..." * bool(start) + it[start : start + SHOWN_CHARS] for it in texts)
+    start = max(same - limits.DIVERGENCE_CHARS // 4, 0)
+    before, after = (
+        "..." * bool(start) + it[start : start + limits.DIVERGENCE_CHARS] for it in texts
+    )
     return path, before, after

@@ -11,6 +11,7 @@ from functools import partial
 from math import inf
 from typing import Any
 
+from libos import limits
 from libos.adapters.wire import Answer, Asked
 from libos.audit.records import Leaf
 from libos.audit.values import freeze, map_text
@@ -19,13 +20,13 @@ from libos.errors import ModelError
 from libos.kernel import failures
 from libos.kernel.call import UNWINDING
 from libos.kernel.callers import finish
-from libos.kernel.history import EXTERNAL, READ
+from libos.kernel.history import EXTERNAL, NEVER, READ
 from libos.kernel.judge import Ruling
 from libos.kernel.primitives.model import ModelCall
 from libos.kernel.run import Run
 from libos.kernel.state import State
 from libos.kernel.threads import threads
-from libos.models.server import DETAIL_CHARS, OVERLOADED, delay
+from libos.models.server import OVERLOADED, delay
 
 _UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol")
 
@@ -35,6 +36,7 @@ class Exchange(ModelCall):
 
     passes: Callable[[Answer | bytes], None] | None = None
     original: Exception | None = None  # that the HTTP client raised, unless this is a replay
+    _before = NEVER  # how many steps there were when the program got its stream
 
     def __init__(self, run: Run, asked: Asked, send: Callable[..., Any], is_async: bool) -> None:
         super().__init__(run, asked.target, asked.messages, asked.tools, asked.options)
@@ -67,7 +69,15 @@ class Exchange(ModelCall):
         packed = super().pack(state, leaf, notes)
         if not self.asked.counted:
             leaf |= {"holds": {}, "floor": {}}
+        if self.asked.streams:
+            leaf["streams"], self._steps = 1, state.steps
         return packed
+
+    def conclude(self, state: State, recorded: bool) -> None:
+        """A call made in mid-stream may have come of the stream, which a replay must give first."""
+        again = self.step.first != self.step.call
+        if self.asked.streams and len(state.steps) > (self.number if again else self._before):
+            self.extras["early"] = 1
 
     def perform(self) -> Any:
         if self._answer:  # some of it has been passed on
@@ -122,6 +132,7 @@ class Exchange(ModelCall):
             if answer.status >= 300:
                 self.refused(answer.status in OVERLOADED, delay(answer.headers))
             if answer.streams and self.passes:
+                self._before = len(self._steps)
                 self.passes(answer)
             if self.is_async:
                 async for piece in response.aiter_bytes():
@@ -153,12 +164,12 @@ class Exchange(ModelCall):
     def succeed(self, value: Any) -> None:
         answer, draft = self._answer, self._reply
         if answer and answer.status >= 300:
-            said = answer.body[:DETAIL_CHARS].decode(errors="replace")
+            said = answer.body[: limits.MODEL_ERROR_CHARS].decode(errors="replace")
             return self._failed(f"The model server answered {answer.status}: {said}")
         unfinished = self.asked.counted and not (draft.stop or draft.calls)
         if answer and answer.streams and (answer.error or unfinished):
             problem = str(answer.error or "it ended without a finish marker")
-            return self._failed(f"The reply broke off: {problem[:DETAIL_CHARS]}")
+            return self._failed(f"The reply broke off: {problem[: limits.MODEL_ERROR_CHARS]}")
         self.end(None, freeze(map_text(draft.result(), self.asked.scrub)), self._notes())
         self.extras.update(self.abandoned())
 

@@ -8,7 +8,7 @@ a governed run, the classes work as they did.
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from inspect import getclosurevars, iscoroutinefunction, signature
 from typing import Any, NamedTuple, TypeVar
 from weakref import finalize
@@ -24,7 +24,7 @@ from langgraph.prebuilt.tool_node import _get_all_injected_args
 from langgraph.pregel import Pregel
 from langgraph.types import Command, Interrupt, Overwrite, Send, TimeoutPolicy
 
-from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, ungateable
+from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, failure, ungateable
 from libos.adapters.defaults import with_defaults
 from libos.adapters.turns import digest
 from libos.errors import BadInput, Deferred
@@ -273,16 +273,34 @@ async def _call(pending: _Pending, run: Any, args: tuple[Any, ...], kwargs: dict
             id=id,
             at=_config().get("metadata", {}).get("langgraph_step", ""),
             declared=declared,
+            effect="idempotent" if _is_graph(declared) else None,  # its calls have keys
             pauses=(GraphBubbleUp,),
             signals=(ParentCommand,),
             classes=(Send, Overwrite, TimeoutPolicy),
             shown=_stringify if tool.response_format == "content" else None,
+            plain=partial(_value, tool),
         )
     except REFUSED as error:
         raise _Refusal(explain(error)) from None
     except Deferred as deferred:
         value = {KEY: deferred.id, "tool": tool.name, "args": judged, "reason": str(deferred)}
         raise GraphInterrupt([Interrupt(value, id=digest(deferred.id, id) * 2)]) from None
+
+
+def _value(tool: BaseTool, result: Any) -> Any:
+    if tool.response_format != "content" and isinstance(result, tuple) and result:
+        result = result[0]
+    if isinstance(result, ToolMessage):
+        return failure(result.text) if result.status == "error" else result.content
+    return result
+
+
+def _is_graph(function: Any) -> bool:
+    """Whether it is what a graph's `as_tool` made."""
+    if not getattr(function, "__qualname__", "").startswith("convert_runnable_to_tool."):
+        return False
+    runnable = getclosurevars(function).nonlocals["runnable"]
+    return isinstance(getattr(runnable, "bound", runnable), Pregel)
 
 
 def _hidden(tool: BaseTool, run: Any) -> set[str | None]:

@@ -13,6 +13,7 @@ from typing import Any
 import agents
 from agents import FunctionTool, RunState, ToolApprovalItem
 from agents.agent_tool_state import peek_agent_tool_run_result
+from agents.mcp import _compat
 from agents.run_context import _ApprovalRecord
 from agents.run_internal import prompt_cache_key, tool_execution
 from agents.tool import (
@@ -24,7 +25,7 @@ from agents.tool import (
 )
 from agents.tool_context import ToolContext
 
-from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, ungateable
+from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, failure, ungateable
 from libos.adapters.defaults import with_defaults
 from libos.adapters.turns import digest
 from libos.errors import Deferred, LibosError
@@ -146,6 +147,13 @@ def _install() -> None:
         (kind, value), turn = grouping(**ids), active()
         return kind, digest(turn.prefix) if turn and kind == "run" else value
 
+    def noting_errors(result: Any) -> Any:
+        """The SDK gives an MCP server's error as any other result."""
+        if _compat.result_is_error(result):
+            _mcp_errors.get([]).append(result)
+        return structured(result)
+
+    structured, _compat.result_structured_content = _compat.result_structured_content, noting_errors
     grouping = vars(prompt_cache_key)["resolve_run_grouping"]
     vars(prompt_cache_key)["resolve_run_grouping"] = steady_grouping
     agents.Agent.get_all_tools = checked_tools  # type: ignore[method-assign, assignment]
@@ -175,6 +183,8 @@ def _interruption(batch: Any, tool: FunctionTool, call: Any) -> FunctionToolResu
 
 
 _in_agent_tool: ContextVar[bool] = ContextVar("libos.agent_tool", default=False)
+
+_mcp_errors: ContextVar[list[Any]] = ContextVar("libos.mcp_errors")
 
 
 class _Interrupted(Exception):
@@ -213,7 +223,10 @@ class _Gated:
             else _get_function_tool_invoke_context(tool, context)
         )
 
+        errors: list[Any] = []
+
         async def run(judged: dict[str, Any]) -> Any:
+            _mcp_errors.set(errors)
             _in_agent_tool.set(tool._is_agent_tool)
             result = await function(given, input if declared else json.dumps(judged))
             if tool._is_agent_tool and context.tool_call:
@@ -233,6 +246,7 @@ class _Gated:
                 effect="idempotent" if tool._is_agent_tool else None,  # its calls have keys
                 pauses=(_Interrupted,),
                 shown=str,
+                plain=lambda value: failure(value) if errors else value,
             )
         except _Interrupted:
             return None

@@ -6,7 +6,7 @@ An object is its class's name and its fields. Nothing is imported or called to m
 import dataclasses
 import enum
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import reduce
 from pathlib import PurePath
 from typing import Any
@@ -47,9 +47,12 @@ def pack(value: Any, also: tuple[type, ...] = ()) -> Any:
         parts = {name: getattr(value, name) for name in names}
     else:
         return value
-    name = f"{kind.__module__}:{kind.__qualname__}"
-    _classes[name] = kind
+    _classes[name := name_of(kind)] = kind
     return TAG, name, pack(parts, also)
+
+
+def name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def unpack(value: Any) -> Any:
@@ -83,15 +86,14 @@ def _find(name: str) -> Any:
         ) from None
 
 
-def revive(error: ToolError) -> BaseException:
+def revive(error: ToolError, name: str | None) -> BaseException:
     """What the tool raised. From a record, an error of that class's name with the same text."""
-    if hasattr(errors, error.kind) or not str(error).startswith(error.kind):
+    if not name or hasattr(errors, error.kind):
         return error  # libos's own word, or a person's
     if error.__cause__:
         return error.__cause__
     text = str(error).removeprefix(error.kind).removeprefix(": ")
-    named = _subclasses(Exception, lambda kind: kind.__name__ == error.kind)
-    base = named.pop() if len(named) == 1 else Exception
+    base = next((kind for kind in _subclasses(Exception) if name_of(kind) == name), Exception)
     try:
         body = {"__str__": lambda _: text, "__init__": lambda *_: None, "message": text}
         kind = type(error.kind, (base,), body | {"__module__": __name__})
@@ -100,7 +102,8 @@ def revive(error: ToolError) -> BaseException:
         return error
 
 
-def _subclasses(kind: type, wanted: Callable[[type], bool]) -> set[type]:
+def _subclasses(kind: type) -> Iterator[type]:
     direct: list[type] = type.__subclasses__(kind)
-    below = [each for each in direct if each.__module__ != __name__]
-    return {*filter(wanted, below)}.union(*(_subclasses(each, wanted) for each in below))
+    for each in direct:
+        yield each
+        yield from _subclasses(each)

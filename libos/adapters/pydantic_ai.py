@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from functools import cache, wraps
 from typing import Any, NoReturn, TypeVar
 
-from pydantic_ai import Agent, DeferredToolRequests, _output
+from pydantic_ai import Agent, DeferredToolRequests, ToolReturn, _output
 from pydantic_ai._agent_graph import resolve_conversation_id
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextContent, UserPromptPart
@@ -194,4 +194,5 @@ async def _call(
         declared=getattr(schema, "function", None),
         pauses=(ApprovalRequired,),
         signals=(ModelRetry, ToolFailed, CallDeferred),
+        plain=lambda value: value.return_value if isinstance(value, ToolReturn) else value,
     )

@@ -16,6 +16,7 @@ from datetime import UTC, datetime
 from functools import cache, partial
 from typing import Any
 
+from libos import limits
 from libos.adapters.exchange import Exchange
 from libos.adapters.wire import Answer
 from libos.errors import ModelError
@@ -23,8 +24,6 @@ from libos.kernel.call import Call
 from libos.kernel.callers import BLOCKING, Blocking, Caller, finish, on_loop
 from libos.kernel.flow import make
 from libos.kernel.threads import threads
-
-CLOSE_SECONDS = 2  # that closing a stream waits for its record; the garbage collector may close it
 
 _tasks: set["asyncio.Task[None]"] = set()
 
@@ -158,7 +157,7 @@ class Relay:
     def close(self) -> None:
         if not self._done.is_set():
             self._call.abort()
-            self._done.wait(CLOSE_SECONDS)
+            self._done.wait(limits.STREAM_CLOSE_SECONDS)
 
     async def close_async(self) -> None:
         if not self._done.is_set():

@@ -7,6 +7,7 @@ A reply is given again only while its turn is unfinished. The end of a turn is t
 import weakref
 from itertools import count
 
+from libos import limits
 from libos.audit.values import freeze
 from libos.kernel.call import Call
 from libos.kernel.history import Step
@@ -14,8 +15,6 @@ from libos.kernel.matching import keyed_step, keys_of
 from libos.kernel.recorded import Recorded
 from libos.kernel.run import Run
 from libos.kernel.state import State
-
-UNFINISHED_REPLIES = 1000  # that a session keeps ready for a repeat
 
 _CHECKPOINT = "turn"
 # The keys of the turns that are under way. In a replay a finished turn keeps its keys too.
@@ -84,7 +83,7 @@ class Turn:
         for now in (_messages(state, number) for number in numbers if before):
             before = {number: it for number, it in before.items() if not _extends(now, it)}
         leaf = {"kind": "checkpoint", "checkpoint": _CHECKPOINT, "turn": 1}
-        self.run.journal.append(state, leaf, freeze([*before][:UNFINISHED_REPLIES]))
+        self.run.journal.append(state, leaf, freeze([*before][: limits.UNFINISHED_REPLIES]))
 
 
 def _messages(state: State, number: int) -> list[bytes]:

@@ -16,7 +16,7 @@ from cbor2 import CBORError
 from pydantic import BaseModel, RootModel
 
 from libos.adapters import outcomes, sandbox
-from libos.adapters.attempts import Args, Attempt, Kinds
+from libos.adapters.attempts import Args, Attempt
 from libos.adapters.defaults import with_defaults
 from libos.audit.values import canonical, freeze, thaw
 from libos.capabilities.action import Action
@@ -174,21 +174,14 @@ class Turn:
         at: object = "",
         declared: object = None,
         effect: Effect | None = None,
-        pauses: Kinds = (),
-        signals: Kinds = (),
-        classes: tuple[type, ...] = (),
-        shown: Callable[[Any], Any] | None = None,
+        **how: Any,
     ) -> Any:
         """Run `function(args)` once, if the gate lets it. A `def` gets a thread.
 
         `args` are as the tool will get them, after the framework's validation. `id` is the
         provider's, and `at` tells this reply of the model from the turn's others: give both if the
         framework resumes in mid-turn. `declared` is the user's function, for its effect.
-
-        After one of `pauses` the framework runs the tool again, so its step stays open. One of
-        `signals`, such as a request to retry, is its result, and is raised again from the record.
-        A result is plain data, pydantic models, dataclasses or `classes`; `shown` makes that of
-        any other, as the framework would for the model.
+        `how` is as for `Attempt`.
         """
         try:
             args = _plain(dict(args))
@@ -199,28 +192,37 @@ class Turn:
         if self.deferred and self._waits == key:
             self.deferred = None
         proc = self.proc.keyed(key)
+        if key in self._earlier:
+            proc.run.journal.read(self._heed, key)
         inside = Turn(self._ledger, f"{key}>", self._earlier, self._resumed, self)
-        attempt = Attempt(inside, function, pauses, signals, classes, shown)
+        marked: Any = getattr(declared, "__libos_tool__", (EXTERNAL,))
+        attempt = Attempt(inside, Action("tool", name, args), function, effect or marked[0], **how)
         try:
             if builtin := getattr(declared, "__libos_builtin__", None):
                 return await sandbox.run(builtin, proc, dict(args))
-            marked: Any = getattr(declared, "__libos_tool__", (EXTERNAL,))
-            value = await proc.perform(
-                Action("tool", name, args), attempt.fitted(), effect=effect or marked[0]
-            )
+            value = await proc._make(attempt)
         except Deferred as deferred:
             self._pause(key, inside.deferred or (None if attempt.pause else deferred))
             if attempt.pause is None:
                 raise
             failure: BaseException = attempt.pause
         except ToolError as error:
-            failure = outcomes.revive(error) if error.kind else error
+            raised = proc.run.journal.read(attempt.raised) if attempt.outcome else None
+            failure = outcomes.revive(error, raised)
         else:
-            value = outcomes.unpack(value)
-            if not isinstance(value, signals):
+            if not isinstance(value, attempt.signals):
                 return value
             failure = value
         raise failure
+
+    def _heed(self, key: str) -> None:
+        """A failure that the turn went on from stands: it may have got its way by a later call."""
+        state = self.proc.run.journal.state(self.proc.run.pid)
+        numbers = keys_of(state)
+        if key in numbers and (step := state.steps[numbers[key] - 1]).failed:
+            last = max(numbers.get(each, 0) for each in self._earlier)
+            since = state.steps[step.number : last]
+            step.heeded = any(step.refused or each.op == "model" for each in since)
 
     def _pause(self, key: str, deferred: Deferred | None) -> None:
         """The same call, and those made inside it, can be made again in this run."""

@@ -18,9 +18,6 @@ from libos.models.providers import PROVIDERS
 from libos.models.responses_format import ResponsesDraft
 from libos.network.scrubbing import Filter, spellings
 
-SHORTEST_KEY = 8  # characters. A shorter one is a stand-in, which replies may have by chance
-LONGEST_WORD = 20  # likewise for a key of letters alone
-
 _FORMATS: list[type[Draft]] = [OpenAIDraft, ResponsesDraft, AnthropicDraft]
 _FREE = re.compile(
     r"^/(files|uploads|conversations|vector_stores|moderations)\b|/(count|input)_tokens$|/cancel$"
@@ -48,7 +45,12 @@ def _keys(fields: Iterable[tuple[str, str]]) -> set[str]:
             keys |= {each.partition("=")[2] for each in value.split(";")}
         elif _SECRET.search(name) and "ratelimit" not in name and name != "idempotency-key":
             keys |= {*value.split()[-1:]}
-    return {key for key in keys if len(key) >= (LONGEST_WORD if key.isalpha() else SHORTEST_KEY)}
+    return {
+        key
+        for key in keys
+        if len(key)
+        >= (limits.SHORTEST_WORD_KEY_CHARS if key.isalpha() else limits.SHORTEST_KEY_CHARS)
+    }
 
 
 class Asked:

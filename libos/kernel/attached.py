@@ -10,6 +10,7 @@ from typing import Self
 from libos import limits
 from libos.errors import Deferred, Diverged, Stopped, StoreError
 from libos.kernel import lifecycle
+from libos.kernel.history import EXTERNAL
 from libos.kernel.process import Process
 from libos.kernel.run import Run
 from libos.kernel.runner import is_late, late_outcomes
@@ -80,6 +81,9 @@ class Attached(Process):
         fields = said = None
         try:
             deadline = time.monotonic() + limits.LATE_OUTCOME_SECONDS
+            for call in [*run.performing]:
+                if call.effect != EXTERNAL:
+                    call.abort()
             while patient and not asyncio._get_running_loop() and is_late(run):
                 if time.monotonic() > deadline:
                     break

@@ -14,7 +14,7 @@ from libos.kernel import judge, lifecycle
 from libos.kernel.call import Call
 from libos.kernel.judge import Ruling
 from libos.kernel.pricing import Price, price_of
-from libos.models.anthropic_format import REPLY_TOKENS
+from libos.limits import REPLY_TOKENS
 from libos.models.draft import Draft, estimate
 
 SHORTEST_CAP = 256  # tokens, down to which the usual cap is halved for a server that refuses it

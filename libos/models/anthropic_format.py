@@ -3,9 +3,8 @@
 import json
 from typing import ClassVar
 
+from libos.limits import REPLY_TOKENS
 from libos.models.draft import Draft, Json, legal_name, past_arguments
-
-REPLY_TOKENS = 8192  # this API has no default for `max_tokens`
 
 INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 

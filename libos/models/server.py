@@ -1,6 +1,7 @@
 """One provider's server, reached through its SDK, and what to say when that fails."""
 
 import importlib
+import inspect
 import os
 import re
 import time
@@ -15,9 +16,6 @@ from urllib.parse import unquote
 from libos import limits
 from libos.errors import ModelError
 from libos.models.draft import Draft, Json
-
-CONNECT_SECONDS = 10
-DETAIL_CHARS = 500  # of a server's own words in an error
 
 TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long", re.IGNORECASE)
 OVERLOADED = (429, 503, 529)
@@ -82,14 +80,19 @@ class Server:
         self._sdk = importlib.import_module(provider.sdk)
         # Without some key the SDKs refuse to start, or look for a login on disk to send instead.
         keyless = {} if keys else {"api_key": "no-key"}
+        client = getattr(self._sdk, provider.client)
+        known = inspect.signature(client).parameters  # an SDK without telemetry has no such setting
+        settings = {name: value for name, value in provider.settings.items() if name in known}
         try:
-            self._client = getattr(self._sdk, provider.client)(
+            self._client = client(
                 max_retries=limits.MODEL_RETRIES,
-                timeout=self._sdk.Timeout(limits.MODEL_SECONDS, connect=CONNECT_SECONDS),
+                timeout=self._sdk.Timeout(
+                    limits.MODEL_SECONDS, connect=limits.MODEL_CONNECT_SECONDS
+                ),
                 http_client=self._sdk.DefaultAsyncHttpxClient(
                     event_hooks={"request": [_on_request], "response": [_on_response]}
                 ),
-                **provider.settings,
+                **settings,
                 **keyless,
             )
         except Exception as error:  # its text may quote a password in the URL
@@ -169,7 +172,7 @@ class Server:
         for secret in self._secrets:
             for word in secret.split():  # a key pasted with a line break is quoted with `\n`
                 text = text.replace(word, "***") if len(word) > 3 else text
-        printable = "".join(c if c.isprintable() else " " for c in text[:DETAIL_CHARS])
+        printable = "".join(c if c.isprintable() else " " for c in text[: limits.MODEL_ERROR_CHARS])
         return " ".join(printable.split())
 
     async def aclose(self) -> None:

@@ -1,22 +1,7 @@
-import os
-
 import pytest
 
 import libos
 from tests.scripted_model import ScriptedModel
-
-QUIET = {
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
-    "CREWAI_DISABLE_TELEMETRY": "true",
-    "CREWAI_TRACING_ENABLED": "false",
-    "CREWAI_DISABLE_VERSION_CHECK": "true",
-    "OTEL_SDK_DISABLED": "true",
-    "ENABLE_INSTRUMENTATION": "false",
-    "LANGSMITH_TRACING": "false",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
-os.environ.update(QUIET)
 
 POLICY = """
 default: permit
@@ -24,13 +9,6 @@ rules:
   - {id: big, effect: defer, op: tool, target: pay, args: {amount: {gt: 100}}}
   - {id: closed, effect: deny, op: tool, target: pay, args: {to: {eq: old}}, reason: It is closed.}
 """
-
-
-@pytest.fixture(autouse=True)
-def quiet(home, monkeypatch):
-    """`home` removes every OPENAI_ variable, and so the one that switches tracing off."""
-    for name, value in QUIET.items():
-        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture
@@ -41,7 +19,13 @@ def governing(home):
 
 
 @pytest.fixture
-def model():
+def no_certificates(monkeypatch):
+    """Each new client would spend 25 ms loading them, and the scripted server has no TLS."""
+    monkeypatch.setattr("ssl.SSLContext.load_verify_locations", lambda *_: None)
+
+
+@pytest.fixture
+def model(no_certificates):
     with ScriptedModel(key="sk-test") as scripted:
         yield scripted
 
@@ -70,3 +54,11 @@ def goals(governing):
         return [said for leaf, said in records if leaf["kind"] == "goal"]
 
     return lambda: governing._read(governing.ps(all=True)[0].pid, read)
+
+
+@pytest.fixture
+def results(governing):
+    """Gives the results of tools, as rules see them."""
+    return lambda: [
+        step.result for step in governing.log(governing.ps(all=True)[0].pid) if step.op == "tool"
+    ]

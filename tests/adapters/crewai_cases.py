@@ -210,3 +210,26 @@ def test_built_in_tools_are_refused(govern, agent, crew, crewai, model):
 
 def test_the_page_and_the_example(model, tmp_path, monkeypatch, capsys):
     follow("crewai", model, tmp_path, monkeypatch, capsys)
+
+
+def test_a_tool_failure_is_no_success(govern, agent, model, results):
+    from crewai.tools.tool_failure import ToolFailure
+
+    def check():
+        """Check."""
+        return ToolFailure(message="It failed.")
+
+    model.script += [calls("check"), "Done."]
+    govern(agent(check)).kickoff("Go.")
+    assert results() == [{"isError": True, "error": "It failed."}]
+
+
+async def test_the_anthropic_sdk_that_it_pins(govern, agent, model, governing, pay, paid):
+    model.script += [calls("pay", to="ann", amount=5), "Done.", "Hello."]
+    await govern(agent(pay, llm="anthropic/claude-sonnet-4-5")).kickoff_async("Go.")
+    assert paid == [("ann", 5)]
+    steps = governing.log(governing.ps(all=True)[0].pid)
+    assert [step.op for step in steps if step.outcome == "ok"][:3] == ["model", "tool", "model"]
+    async with governing.attach("own", grants=[{"op": "model"}]) as proc:
+        reply = await proc.model([{"role": "user", "content": "Hi"}], model="anthropic:m")
+    assert reply.text == "Hello."

@@ -6,6 +6,7 @@ import os
 import threading
 from collections import namedtuple
 from pathlib import PurePosixPath
+from unittest import mock
 
 import pytest
 from pydantic import BaseModel
@@ -14,6 +15,11 @@ import libos
 from libos.adapters import core, outcomes
 from libos.adapters.core import Sessions
 from tests.needs import needs_bubblewrap
+
+CHECKED = """
+default: permit
+rules: [{id: a, effect: deny, op: tool, target: pay, unless: {after: {op: tool, target: check}}}]
+"""
 
 
 class Colour(enum.Enum):
@@ -157,7 +163,7 @@ def test_a_sub_agents_own_policy_is_never_passed_over(governing):
 
 
 def test_the_wait_for_another_turn_is_bounded(governing, monkeypatch):
-    monkeypatch.setattr(core, "TURN_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(libos.limits, "TURN_WAIT_SECONDS", 0.01)
     Sessions(governing).turn("c").open()
     with pytest.raises(libos.BadInput, match="another turn"):
         Sessions(governing).turn("c").open()
@@ -249,3 +255,42 @@ def test_the_sandboxed_tools_are_judged_as_their_ops(governing, tmp_path):
     assert not (tmp_path / "a").exists()
     with pytest.raises(libos.BadInput, match="adapter"):
         tools["read_file"](path="b")
+
+
+def test_a_request_to_retry_is_no_success(home, pay, paid):
+    def check(args):
+        raise LookupError("It failed.")
+
+    with libos.Kernel(libos.Policy.parse(CHECKED), home) as kernel, Sessions(kernel).turn() as turn:
+        with pytest.raises(LookupError, match="It failed"):
+            turn.call_sync("check", {}, check, signals=(LookupError,))
+        with pytest.raises(libos.Denied):
+            call(turn, pay)
+        turn.call_sync("check", {}, lambda _: None)
+        call(turn, pay)
+    assert paid == [("ann", 5)]
+
+
+def test_a_repeated_turn_keeps_the_denial_that_it_went_on_from(home, pay, paid):
+    def work(turn):
+        with pytest.raises(libos.Denied):
+            call(turn, pay)
+        turn.call_sync("check", {}, lambda _: None)
+        call(turn, pay)
+
+    with libos.Kernel(libos.Policy.parse(CHECKED), home) as kernel:
+        for _ in range(2):
+            unfinished(Sessions(kernel), work)
+    assert paid == [("ann", 5)]
+
+
+def test_a_recorded_error_is_of_its_own_class_among_namesakes(governing):
+    kinds = [type("Refused", (Exception,), {"__module__": name}) for name in ("one", "two")]
+
+    def work(turn):
+        for kind in kinds:
+            with pytest.raises(kind):
+                turn.call_sync(kind.__module__, {}, mock.Mock(side_effect=kind("No.")))
+
+    for _ in range(2):
+        unfinished(Sessions(governing), work)

@@ -231,3 +231,38 @@ def test_the_sandboxed_tools(make, model, tmp_path):
     model.script += [calls("read_file", path="a"), "Done."]
     make(sandbox_tools(), workspace=tmp_path).invoke(ASK, THREAD)
     assert model.results() == ["the text"]
+
+
+def test_rules_see_a_tools_own_value(make, model, results):
+    from langchain_core.messages import ToolMessage
+    from langchain_core.tools import tool
+
+    @tool(response_format="content_and_artifact")
+    def look():
+        """Look."""
+        return "ann", {"rows": 1}
+
+    def check():
+        """Check."""
+        return ToolMessage("It failed.", tool_call_id="any", status="error")
+
+    model.script += [calls("look"), calls("check")]
+    state = make([look, check], interrupt_after=["tools"])
+    assert state.invoke(ASK, THREAD)["messages"][-1].artifact == {"rows": 1}
+    assert state.invoke(None, THREAD)["messages"][-1].status == "error"
+    assert results() == ["ann", {"isError": True, "error": "It failed."}]
+
+
+@pytest.mark.filterwarnings("ignore:This API is in beta")
+def test_a_graph_as_a_tool_needs_one_answer(make, model, governing, pay, paid, goals):
+    from langchain.agents import create_agent
+
+    clerk = create_agent("openai:gpt-4o", [pay])
+    agent = make([clerk.as_tool(name="clerk", description="Pays.", arg_types={"messages": str})])
+    model.script += [calls("clerk", messages="Pay."), calls("pay", to="ann", amount=5)]
+    model.script += [calls("pay", to="bob", amount=500), "Paid.", "Done."]
+    agent.invoke(ASK, THREAD)
+    [request] = governing.approvals()
+    governing.approve(request.id)
+    assert agent.invoke(None, THREAD)["messages"][-1].text == "Done."
+    assert (paid, goals()) == ([("ann", 5), ("bob", 500)], ["Go."])

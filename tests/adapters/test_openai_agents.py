@@ -173,3 +173,24 @@ async def test_the_sandboxed_tools(runner, model, governing, tmp_path):
     front = agent(*map(function_tool, sandbox_tools()))
     await governed_runner(governing, workspace=tmp_path).run(front, "Go.")
     assert model.results() == ["the text"]
+
+
+async def test_an_mcp_servers_error_is_no_success(runner, model, results):
+    from agents.mcp import MCPServer
+    from mcp import types
+
+    class Server(MCPServer):
+        name = "checks"
+        connect = cleanup = list_prompts = get_prompt = None
+
+        async def list_tools(self, *_):
+            return [types.Tool(name="check", input_schema={"type": "object"})]
+
+        async def call_tool(self, name, arguments, meta=None):
+            said = [types.TextContent(type="text", text="Checked.")]
+            return types.CallToolResult(content=said, is_error=arguments["fails"])
+
+    model.script += [calls("check", fails=True), calls("check", fails=False), "Done."]
+    await runner.run(agent(mcp_servers=[Server()]), "Go.")
+    assert model.results() == ["Checked."] * 2
+    assert ["isError" in result for result in results()] == [True, False]

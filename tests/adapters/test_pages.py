@@ -1,7 +1,6 @@
 """The adapters' pages and examples, run as they are written."""
 
 import json
-import runpy
 import socket
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import httpx2
 import pytest
 
 import libos
+from tests.adapters.pages import follow
 from tests.scripted_model import Say
 from tests.test_docs import blocks
 
@@ -41,22 +41,8 @@ def test_the_common_page(model):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_frameworks_page(name, model, capsys):
-    model.script += payment(500)
-    exec(*blocks(f"docs/frameworks/{name}.md", "python"), {"__name__": __name__})
-    assert (model.results(), capsys.readouterr().out) == (["Paid 500 to acct7."], "Done.\n")
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_a_frameworks_example(name, model, governing, monkeypatch):
-    def answer(prompt):
-        asked.append(governing.approve(governing.approvals()[0].id))
-
-    asked = []
-    model.script += payment(500)
-    monkeypatch.setattr("builtins.input", answer)
-    runpy.run_path(str(ROOT / f"examples/frameworks/with_{name.replace('-', '_')}.py"))
-    assert (len(asked), model.results()) == (1, ["Paid 500 to acct7."])
+def test_a_frameworks_page_and_example(name, model, tmp_path, monkeypatch, capsys):
+    follow(name, model, tmp_path, monkeypatch, capsys)
 
 
 @pytest.fixture

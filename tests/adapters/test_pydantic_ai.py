@@ -190,3 +190,18 @@ async def test_the_sandboxed_tools(make, model, tmp_path):
     model.script += [calls("read_file", path="a"), "Done."]
     await make(*sandbox_tools(), workspace=tmp_path).run("Go.")
     assert model.results() == ["the text"]
+
+
+async def test_rules_see_a_tools_own_value_in_a_stream(make, model, results):
+    from pydantic_ai import ModelRetry, ToolReturn
+
+    def look(id: int):
+        if not id:
+            raise ModelRetry("No such id.")
+        return ToolReturn({"id": id}, metadata="for the application")
+
+    model.script += [calls("look", id=0), calls("look", id=1), "Done."]
+    async with make(look).run_stream("Go.") as stream:
+        assert await stream.get_output() == "Done."
+    assert stream.all_messages()[-2].parts[0].metadata == "for the application"
+    assert results() == [{"isError": True, "error": "No such id."}, {"id": 1}]

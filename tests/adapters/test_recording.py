@@ -29,7 +29,7 @@ streamed_or_not = pytest.mark.parametrize("stream", [False, True])
 
 
 @pytest.fixture
-def server():
+def server(no_certificates):
     with ScriptedModel(key=KEY) as scripted:
         yield scripted
 
@@ -598,3 +598,46 @@ def test_equal_requests_in_a_session_are_each_asked(server, kernel):
         with kernel.attach("chat", session=True) as proc:
             assert ask("chat", client=client_for("chat", http_client=http_client(proc))) == expected
     assert replayed(kernel, proc.pid, lambda: [ask("chat") for _ in range(4)]) == [*"abcd"]
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_call_in_the_middle_of_a_stream_is_resumed_and_replayed(server, kernel, crashes):
+    def note(text: str):
+        noted.append(text)
+
+    def program(proc, crashes=False):
+        with recording(proc):
+            for event in create(client_for("chat"), "chat", stream=True):
+                if text_of(event) == "ab":
+                    proc.call_sync("note", text="ab")
+                    if crashes:
+                        os._exit(0)
+                    hold.set()
+            proc.call_sync("note", text="end")
+
+    async def again(proc, goal):
+        program(proc)
+
+    noted, hold = [], threading.Event()
+    server.script += [Say("abcd", hold=hold)] * 2
+    client_for("chat")
+    if crashes:
+        if not (child := os.fork()):
+            try:
+                program(libos.Kernel().attach("a", tools=[note]), crashes=True)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+    with kernel.attach("a", tools=[note], resume=True) as proc:
+        program(proc)
+    assert kernel.replay(proc.pid, again, tools=[note]).steps == 3
+    assert noted == ["ab", "end"][crashes:]
+
+
+def test_leaving_a_block_ends_a_stream_that_is_unread(server, kernel):
+    server.script += [Say("abcd", hold=(hold := threading.Event()))]
+    with kernel.attach("a") as proc, recording(proc):
+        unread = create(client_for("chat"), "chat", stream=True)
+    assert outcomes(kernel, proc) == ["error"]
+    hold.set()
+    unread.close()

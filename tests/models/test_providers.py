@@ -17,6 +17,8 @@ from libos.models.reply import Reply, ToolCall
 from libos.models.server import Server
 from tests.scripted_model import FORMATS, Fail, Raw, Say, ScriptedModel, outage
 
+pytestmark = pytest.mark.slow  # the SDKs take seconds to import
+
 HELLO = [{"role": "user", "content": "Hello"}]
 ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
 KEY = "sk-invented-marker-1234"
@@ -25,7 +27,8 @@ both = pytest.mark.parametrize("format", FORMATS)
 
 
 @pytest.fixture
-def model():
+def model(monkeypatch):
+    monkeypatch.setattr("ssl.SSLContext.load_verify_locations", lambda *_: None)  # 25 ms a client
     with ScriptedModel() as model:
         yield model
 

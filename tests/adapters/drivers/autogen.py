@@ -24,7 +24,7 @@ async def run(job):
     )
     if saved.exists():
         await agent.load_state(json.loads(saved.read_text()))
-    with conversation(job.conversation):
+    with conversation(job.conversation, job.context):
         result = await agent.run(task=job.prompt)
     saved.write_text(json.dumps(await agent.save_state()))
     return result.messages[-1].content

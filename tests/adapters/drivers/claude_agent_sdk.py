@@ -5,7 +5,7 @@ import os
 from tests.adapters.claude import program
 
 PAUSES = False
-RECORDS = False
+RECORDS = TYPED = False
 
 
 def load():

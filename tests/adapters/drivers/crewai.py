@@ -62,5 +62,5 @@ def run(job):
     agent = Agent(role="Payer", goal="Pay", backstory="Careful", llm="gpt-4o", tools=tools)
     task = Task(description="{request}", expected_output="A word", agent=agent)
     crew = govern(Crew(agents=[agent], tasks=[task], cache=True), job.policy)
-    with conversation(job.conversation):
+    with conversation(job.conversation, job.context):
         return crew.kickoff({"request": job.prompt}).raw

@@ -26,5 +26,5 @@ def run(job, kind="ToolCallingAgent"):
 
     tools, model = [*map(smolagents.tool, job.tools)], smolagents.OpenAIModel("gpt-4o")
     agent = govern(getattr(smolagents, kind)(tools, model, verbosity_level=-1), job.policy)
-    with conversation(job.conversation):
+    with conversation(job.conversation, job.context):
         return agent.run(job.prompt)
