@@ -1,17 +1,26 @@
 """Taking a process's text out of the log and its indexes. It commits with the `erase` record."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from hashlib import sha256
+from pathlib import Path
 
 from libos.audit.records import ERASED, STUB, Leaf
 from libos.audit.values import freeze
-from libos.kernel import index, labels
+from libos.kernel import index, labels, trees
 from libos.kernel.journal import Journal
 from libos.kernel.state import State
 from libos.memory import objects
 from libos.memory.objects_audit import found_at
 
 Chain = list[tuple[int, Leaf]]
+UNDER_WAY = "erasing"  # a file of the store: locked during an erasure, and empty after it
+FINISH = "`agentctl audit erase --yes` finishes it."
+
+
+def unfinished(home: Path) -> list[str]:
+    """A note, if an erasure was cut short."""
+    marked = (home / UNDER_WAY).exists() and (home / UNDER_WAY).stat().st_size > 0
+    return [f"An erasure is unfinished, so its bytes may still be on disk. {FINISH}"] * marked
 
 
 def erased_name(token: str, name: str) -> str:
@@ -25,11 +34,13 @@ def taken(chain: Chain) -> Chain:
     return [(at, leaf) for at, leaf in chain if at > since and "payload" in leaf]
 
 
-def erase(journal: Journal, chosen: Iterable[State], why: str, by: str) -> None:
-    """Nothing here asks whether it is safe: erasure.py does."""
+def erase(journal: Journal, chosen: Mapping[str, Chain], why: str, by: str) -> None:
+    """`chosen` has what is `taken` of each process. needs.py says whether that is safe."""
     store, gone = journal.store, []
-    for state in chosen:
-        records = taken(journal.chain(state.pid, state.last))
+    for pid, records in chosen.items():
+        if (state := journal.state(pid)).ended == "failed":
+            trees.kill_each(journal, [state], by)
+            records = taken(journal.chain(pid))
         for at, leaf in records:
             if leaf["kind"] == "object" and "deleted" not in leaf:
                 found = found_at(journal.log, at)

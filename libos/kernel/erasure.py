@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from libos.capabilities.durations import parse_duration
 from libos.errors import BadInput, LibosError, StoreError
-from libos.kernel import erasing, index, policies, trees
+from libos.kernel import erasing, index, policies
 from libos.kernel.branches import Branches
+from libos.kernel.erasing import FINISH, UNDER_WAY, unfinished
 from libos.kernel.journal import Journal
 from libos.kernel.lifecycle import check_context
 from libos.kernel.needs import Needs, is_standing
@@ -19,11 +19,6 @@ from libos.kernel.people import who
 from libos.kernel.questions import catalog
 from libos.kernel.state import State
 from libos.memory import gc, swaps
-
-UNDER_WAY = (
-    "erasing"  # a file of the store: locked during an erasure, and empty once it is finished
-)
-FINISH = "`agentctl audit erase --yes` finishes it."
 
 
 @dataclass(frozen=True)
@@ -47,10 +42,6 @@ class Request:
     kill_failed: bool
 
 
-def is_unfinished(home: Path) -> bool:
-    return (home / UNDER_WAY).exists() and (home / UNDER_WAY).stat().st_size > 0
-
-
 def erase(
     kernel: Branches, policy: policies.Source, request: Request, yes: bool, by: str | None
 ) -> Erasure:
@@ -67,18 +58,17 @@ def erase(
     if given:
         journal.read(needs.catch_up)  # the long part, which holds up no writer
 
-    def plan(_: None) -> tuple[Erasure, list[State]]:
+    def plan(_: None) -> tuple[Erasure, dict[str, erasing.Chain]]:
         asked = {state.pid: state for state in _select(journal, request)} if given else {}
         chains = {pid: erasing.taken(journal.chain(pid, it.last)) for pid, it in asked.items()}
         asked = {pid: state for pid, state in asked.items() if chains[pid]}
         blocked = needs.blocked(asked, chains) if asked else {}
-        going = sorted(
-            (it for it in asked.values() if it.pid not in blocked), key=lambda it: it.first
-        )
-        records = [record for state in going for record in chains[state.pid]]
+        order = sorted(asked.keys() - blocked, key=lambda pid: asked[pid].first)
+        going = {pid: chains[pid] for pid in order}
+        records = [record for chain in going.values() for record in chain]
         objects = (journal.log.read(at)[1] for at, leaf in records if leaf["kind"] == "object")
         shared = sum(not said["name"].startswith("/") for said in objects)
-        return Erasure([state.pid for state in going], len(records), shared, blocked), going
+        return Erasure(order, len(records), shared, blocked), going
 
     def job(_: None) -> Erasure:
         found, going = plan(None)
@@ -90,13 +80,12 @@ def erase(
             marker.write(b"1")
             os.fsync(marker.fileno())
             swaps.sync(home, {"."})
-            trees.kill_each(journal, [it for it in going if it.ended == "failed"], person)
-            erasing.erase(journal, map(journal.state, found.processes), given[0], person)
+            erasing.erase(journal, going, given[0], person)
         return found
 
     if not yes:
         found = journal.read(plan)[0]
-        found.notes.extend([f"An earlier erasure is unfinished. {FINISH}"] * is_unfinished(home))
+        found.notes.extend(unfinished(home))
         return found
     with open(os.open(home / UNDER_WAY, os.O_RDWR | os.O_CREAT, 0o600), "wb", 0) as marker:
         fcntl.flock(marker, fcntl.LOCK_EX)
@@ -106,7 +95,7 @@ def erase(
             if swaps.pending(home):
                 raise BadInput("Nothing was erased, as an `apply` has just been cut short. Retry.")
             found = journal.write(job)
-        notes = _finish(kernel) if is_unfinished(home) or not given else []
+        notes = _finish(kernel) if unfinished(home) or not given else []
         marker.truncate(0)
     return Erasure(**{**vars(found), "done": True, "notes": notes})
 
@@ -138,7 +127,7 @@ def _select(journal: Journal, request: Request) -> Iterator[State]:
         if wanted and row.root == row.pid:
             context = log.read_or(row.first, {"context": {}})[1]["context"]
             fits[row.pid] = all(it in context and str(context[it]) == wanted[it] for it in wanted)
-        if wanted and not fits[row.root]:
+        if wanted and not fits.get(row.root):
             continue
         last = log.leaf(row.last)
         if last["kind"] != "erase" and (before is None or last["time"] <= before):

@@ -42,7 +42,8 @@ class Needs:
             self._learn(policies.for_start(self._own))
             for row in index.listed(store, f"state NOT IN {OVER}"):
                 state = journal.state(row.pid)
-                self._learn(policies.for_waking(store, state.policy_path, state.policy_digest))
+                held = policies.for_waking(store, state.policy_path, state.policy_digest)
+                self._learn(policies.in_force(held))
         start, self._seen = self._seen, journal.log.tree.size
         for _at, leaf, _payload in journal.log.stream(start, self._seen):
             if "policy" in leaf and leaf["policy"] not in self._digests:
