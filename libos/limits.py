@@ -229,6 +229,7 @@ SEARCH_WAIT_SECONDS = 60  # for someone else who is writing the search index
 EXPLAIN_VALUES = 32  # of one step's arguments, that are traced to where they came from
 EXPLAIN_HOPS = 32  # from one process to another
 EXPORT_BATCH = 512  # records between two saves of a cursor
+EXPORT_POLL_SECONDS = 0.25
 EXPORT_SECONDS = 10  # for a collector or a webhook's receiver to answer
 METRIC_SERIES = 200  # of one metric; any more are counted together as "other"
 METRIC_OPEN_CALLS = 10_000  # that are being timed

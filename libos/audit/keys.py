@@ -13,6 +13,7 @@ import orjson
 
 from libos.audit.notes import Signer, Verifier
 from libos.audit.store import Store
+from libos.audit.succession import key_records
 from libos.errors import StoreError
 
 KEY_FILE, NEXT_FILE = "key", "key.next"
@@ -68,6 +69,10 @@ class Key:
 
 
 def _signer(data: dict[str, Any], name: str) -> Signer:
+    if "agent" in data:
+        from libos.audit.ssh_agent import AgentSigner
+
+        return AgentSigner(data["agent"], bytes.fromhex(data["public"]), name)
     return Signer(bytes.fromhex(data["seed"]), name)
 
 
@@ -78,7 +83,7 @@ def _read(path: Path) -> Key:
         raise StoreError(
             f"The store's key {path} can't be read: {error}. Check the log without it "
             "(`agentctl audit verify --key FILE`), or go on under a new one "
-            "(`agentctl audit restore`)."
+            "(`agentctl audit restore --in-place`)."
         ) from error
 
 
@@ -88,8 +93,8 @@ def _announced(store: Store) -> Key | None:
         key = _read(store.home / NEXT_FILE)
     except StoreError:
         return None
-    rows = store.query("SELECT CAST(leaf AS BLOB) FROM records WHERE position = ?", [key.start - 1])
-    return key if rows and f'"key":"{key.signer.verifier}"'.encode() in rows[0][0] else None
+    named = (leaf.get("key") for _, leaf in key_records(store))
+    return key if str(key.signer.verifier) in named else None
 
 
 def settle(store: Store) -> None:

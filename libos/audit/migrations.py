@@ -9,7 +9,7 @@ from libos.audit.server import Connection, Server
 _NAME = 'TEXT COLLATE "C"'
 MIGRATIONS = (
     f"""
-    CREATE TABLE about (version INTEGER NOT NULL, id TEXT NOT NULL);
+    CREATE TABLE about (version INTEGER NOT NULL, id TEXT NOT NULL, born OID NOT NULL);
     CREATE TABLE turn ();  -- only ever locked: by whoever appends
     CREATE DOMAIN blob AS BYTEA;
     CREATE FUNCTION json_each(list TEXT) RETURNS TABLE (value TEXT) IMMUTABLE ROWS 10
@@ -51,6 +51,7 @@ MIGRATIONS = (
     CREATE TABLE tallies (id {_NAME}, stretch BIGINT, until BIGINT NOT NULL, mac BYTEA NOT NULL,
         data BYTEA NOT NULL, PRIMARY KEY (id, stretch));
     CREATE INDEX ON tallies (until);
+    CREATE TABLE born ();  -- made last, so that restoring a dump gives it another OID
     """,
 )
 
@@ -68,7 +69,8 @@ def migrate(server: Server, db: Connection, role: str | None = None) -> tuple[in
         for version, statements in enumerate(MIGRATIONS[found:], found + 1):
             db.execute(statements)
             if version == 1:
-                db.execute("INSERT INTO about VALUES (0, %s)", (os.urandom(8).hex(),))
+                about = "INSERT INTO about VALUES (0, %s, 'born'::regclass)"
+                db.execute(about, (os.urandom(8).hex(),))
             db.execute("UPDATE about SET version = %s", (version,))
         if role:
             grants = sql.SQL(

@@ -9,8 +9,6 @@ from nacl.bindings import crypto_sign, crypto_sign_seed_keypair
 from nacl.exceptions import CryptoError
 from nacl.signing import VerifyKey
 
-ED25519 = b"\x01"
-
 
 class Head(NamedTuple):
     size: int
@@ -20,23 +18,29 @@ class Head(NamedTuple):
 class Verifier:
     """A named public key. There is no way to read a note but to check it."""
 
+    KIND, WHAT = b"\x01", "an Ed25519 key"
+
     def __init__(self, name: str, public: bytes) -> None:
         self.name = name
-        self.id = sha256(name.encode() + b"\n" + ED25519 + public).digest()[:4]
-        self._public = public
+        self.id = sha256(name.encode() + b"\n" + self.KIND + public).digest()[:4]
+        self.public = public
 
     @classmethod
     def parse(cls, text: str) -> "Verifier":
         parts = re.fullmatch(r"([^\s+]+)\+([0-9a-f]{8})\+([A-Za-z0-9+/]{44})", text.strip())
-        if not parts or (key := b64decode(parts[3]))[:1] != ED25519:
-            raise ValueError("it is not an Ed25519 key in the form NAME+ID+KEY")
+        if not parts or (key := b64decode(parts[3]))[:1] != cls.KIND:
+            raise ValueError(f"it is not {cls.WHAT} in the form NAME+ID+KEY")
         verifier = cls(parts[1], key[1:])
         if verifier.id.hex() != parts[2]:
             raise ValueError("its id does not match its name and key")
         return verifier
 
     def __str__(self) -> str:
-        return f"{self.name}+{self.id.hex()}+{b64encode(ED25519 + self._public).decode()}"
+        return f"{self.name}+{self.id.hex()}+{b64encode(self.KIND + self.public).decode()}"
+
+    def message(self, text: str, signature: bytes) -> tuple[bytes, bytes]:
+        """What is signed, and the Ed25519 part of the signature."""
+        return text.encode(), signature
 
     def open_note(self, note: str) -> str:
         """The text of a note that this key signed. Other signers are ignored."""
@@ -51,7 +55,7 @@ class Verifier:
             signature = b64decode(encoded, validate=True)
             if name == self.name and signature[:4] == self.id:
                 try:
-                    VerifyKey(self._public).verify(text.encode(), signature[4:])
+                    VerifyKey(self.public).verify(*self.message(text, signature[4:]))
                 except CryptoError:
                     raise ValueError("its signature is wrong") from None
                 signed = True

@@ -4,15 +4,17 @@ Statements wait until a result is needed, and then go in one message. So a write
 lock for one round trip: from reading what it missed, to sending its records with the commit.
 """
 
+import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from typing import Any
 from unicodedata import combining, normalize
 
 from libos import limits
+from libos.audit.keys import sync_path
 from libos.audit.migrations import MIGRATIONS, migrate
 from libos.audit.server import Connection, Server, psycopg
 from libos.audit.store import Disconnected, Place, Store, Words
@@ -61,7 +63,8 @@ class PostgresStore(Store):
                     f"The store at {self.place} has format {version}. Stop its nodes, and run "
                     "`agentctl database migrate` as its owner."
                 )
-            id = db.execute("SELECT id FROM about").fetchall()[0][0] if version else ""
+            about = "SELECT id, born <> 'born'::regclass::oid FROM about"
+            id, self._copied = db.execute(about).fetchall()[0] if version else ("", False)
             if not re.fullmatch("[0-9a-f]{16}", id) or self._id not in ("", id):
                 raise self.tampered("it was dropped or replaced")
             unless.pop_all()
@@ -166,8 +169,28 @@ class PostgresStore(Store):
 
     def begin(self, write: bool) -> None:
         self._connected()
+        if write and self._copied:
+            raise StoreError(
+                f"The store at {self.place} was restored from a dump, and may be out of date. "
+                "Run `agentctl audit restore --in-place` as its owner."
+            )
         self._open, self.writing = True, write
         self._waiting.append(_BEGIN[write])
+
+    @contextmanager
+    def taking_over(self) -> Iterator[None]:
+        """Its key goes in a new folder, as the original may still be in use."""
+        id, trigger = os.urandom(8).hex(), b"ALTER TABLE records %s TRIGGER append_only"
+        self._copied = False
+        with self.transaction(write=True):
+            self._waiting += [trigger % b"DISABLE", b"DROP TABLE born;CREATE TABLE born ()"]
+            self.write("DELETE FROM leases", [()])
+            self.query("UPDATE about SET id = ?, born = to_regclass('born')", [id])
+            self._id, self.home = id, self.home.with_name(id)
+            self.home.mkdir(mode=0o700)
+            sync_path(self.home.parent)
+            yield
+            self._waiting.append(trigger % b"ENABLE")
 
     def announce(self) -> None:
         self._announces = True

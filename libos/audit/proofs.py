@@ -68,6 +68,9 @@ class Prover:
             return bytes(data)
         raise self._store.tampered(f"record {position} is missing")
 
+    def earlier(self, size: int) -> Head:
+        return Head(size, self._root(0, size))
+
     def leaf(self, position: int) -> bytes:
         return self._column("leaf", position)
 

@@ -175,6 +175,13 @@ class Store(ABC):
             finally:
                 self.end()
 
+    @contextmanager
+    def taking_over(self) -> Iterator[None]:
+        """A transaction that may replace seals, in which a copy becomes a store of its own."""
+        with self.transaction(write=True):
+            yield
+        self.sync()
+
     def blob(self, digest: str) -> bytes:
         rows = self.query("SELECT CAST(data AS BLOB) FROM blobs WHERE digest = ?", (digest,))
         if not rows or sha256(rows[0][0]).hexdigest() != digest:

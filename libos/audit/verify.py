@@ -37,12 +37,21 @@ class Verified:
 
 
 def verify_log(
-    store: Store, verifier: Verifier | None, kept: str | None, visit: Visit, progress: Progress
+    store: Store,
+    verifier: Verifier | None,
+    kept: str | None,
+    visit: Visit,
+    progress: Progress,
+    restoring: bool = False,
 ) -> Verified:
-    """Raise Tampered at the first fault. `kept` is a head that was kept elsewhere."""
+    """Raise Tampered at the first fault. `kept` is a head that was kept elsewhere.
+
+    Whoever is `restoring` checks the seals, and so the unsigned tail, themselves.
+    """
     caveats = []
     store.query("SELECT 1 FROM head")  # fixes what is seen of the log, before its key is read
-    key = Key.load(store) if verifier is None or (store.home / KEY_FILE).exists() else None
+    has_key = not restoring and (store.home / KEY_FILE).exists()
+    key = Key.load(store) if verifier is None or has_key else None
     if key and verifier is None:
         verifier = key.signer.verifier
         caveats.append(
@@ -75,7 +84,7 @@ def verify_log(
             raise Tampered(f"The given head does not verify, as {error}.") from None
     size = _check_records(store, key, heads, visit, progress)
     signed = heads["its own head"].size
-    if size > signed and key is None:
+    if size > signed and key is None and not restoring:
         raise Tampered(
             f"The last {size - signed} records have no signature yet, and only the store's secret "
             "key can tell whether they are genuine. Run `agentctl audit head` where that key is."

@@ -24,7 +24,9 @@ _MODULES = (
     "doctor",
     "tokens",
     "audit",
+    "keys",
     "erasing",
+    "exports",
     "policy",
 )
 

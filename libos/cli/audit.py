@@ -41,8 +41,13 @@ def verify(
     key: Annotated[str | None, _file("A saved `audit key`.")] = None,
     head: Annotated[str | None, _file("A saved `audit head`.")] = None,
     proof: Annotated[str | None, _file("An `audit prove` between it and a bundle's.")] = None,
+    witness_key: Annotated[str | None, _file("Of a witness that must have cosigned it.")] = None,
 ) -> None:
     """Check every record, and say what that can't prove."""
+    if witness_key is not None:
+        from libos.audit.witness import check_cosigned
+
+        check_cosigned(_read(head), _read(witness_key) or "")
     if path is not None and _is_proof(path):
         return _verify_proof(_read(path) or "", _read(key), _read(head))
     with libos.Kernel(evidence=path) as kernel, bar("Verifying") as progress:

@@ -13,6 +13,7 @@ _PAUSES = {
     "tree": "with one of its ancestors",
     "fork": "as every new fork is",
     "divergence": "because it diverged from its record",
+    "restore": "because the store was restored from a backup",
     "fault": "because it could not be loaded",
     "loop": "because it repeats itself",
 }

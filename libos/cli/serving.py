@@ -29,6 +29,12 @@ def serve(
     witness: Annotated[str | None, typer.Option(metavar="URL", help="To cosign the head.")] = None,
     witness_key: Annotated[str | None, typer.Option(metavar="FILE", help="Its key.")] = None,
     publish_every: Annotated[str, typer.Option(metavar="TIME", help="For either.")] = "1m",
+    webhook: Annotated[
+        str | None, typer.Option(metavar="URL", help="Announce what waits for a person here.")
+    ] = None,
+    webhook_content: Annotated[
+        bool, typer.Option("--webhook-content", help="With its target and arguments.")
+    ] = False,
 ) -> None:
     """Run detached processes, take up what a crash left, and serve the API and console."""
     import asyncio
@@ -70,6 +76,10 @@ def serve(
         await serving
 
     with libos.Kernel() as kernel, listening(say, routine=True), ExitStack() as listeners:
+        if webhook is not None:
+            from libos.console.webhook import announcing
+
+            listeners.enter_context(announcing(kernel, webhook, webhook_content, say))
         # A listener is entered on this stack, and runs on a thread of its own.
         _listen(listeners, kernel.home, host, port, allow_host or [], say)
         listeners.enter_context(keys.publishing(publish, witness, witness_key, publish_every, say))

@@ -16,6 +16,7 @@ from libos.kernel.call import Call
 from libos.kernel.history import (
     ENDED,
     EXTERNAL,
+    IDEMPOTENT,
     INTERNAL,
     NEVER,
     QUESTION,
@@ -215,7 +216,9 @@ def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ru
     if ruling.verdict == "deny":
         return actions, ruling
     if state.rehearsal and (call.effect == EXTERNAL or call.outward):
-        ruling = judge.defer(ruling, judge.FORK)
+        ruling = judge.defer(ruling, judge.INVENTED if state.invented else judge.FORK)
+    if state.restored and (call.effect == EXTERNAL or (call.leaves and call.effect == IDEMPOTENT)):
+        ruling = judge.defer(ruling, judge.RESTORED)
     if state.requests and call.effect == EXTERNAL and _has_unknown_twin(actions[0], state):
         ruling = judge.defer(ruling, judge.TWIN)
     if account.budget or account.above:

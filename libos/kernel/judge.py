@@ -18,9 +18,13 @@ from libos.policy.situation import Situation
 _NEEDS = {"spawn": ("calls", "processes")}
 
 # Rules of the kernel's own, which no policy can disable.
-FORK, TWIN = "fork-rehearsal", "unknown-outcome"
+FORK, INVENTED, TWIN = "fork-rehearsal", "fork-invented", "unknown-outcome"
+RESTORED = "restored-store"
 REASONS = {
     FORK: "This is a fork, so its external effects need approval. Fork with --live to skip that.",
+    INVENTED: "This fork's past has an invented result, which the agent and the policy take for "
+    "true. This action would be real.",
+    RESTORED: "This process was restored from a backup, and may have done this since.",
     TWIN: "An identical call may already have happened: its outcome is unknown.",
 }
 

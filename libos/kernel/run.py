@@ -77,6 +77,8 @@ class Run:
         self.workspace, self._no_history = self.origin.workspace, Situation(self.origin.actor)
         # What no grant of this process reads, or writes. Both hold for its descendants too.
         self.sealed = [*map(str, secrets.files), *state.spec.get("sealed", ())]
+        if journal.log.key and journal.log.key.agent:
+            self.sealed.append(journal.log.key.agent)
         self.guarded: list[str] = []
         self._guard([*state.spec.get("guarded", ()), *loaded, *policy.files])
         self.policy_due = 0  # when its policy's file is next looked at
@@ -87,7 +89,8 @@ class Run:
         self.rest: str | None = None  # how it is left, if it is let go of before its end
         self.released = False
         self.restarted = 0  # its scope's moves at its latest restart
-        self.eras = state.eras
+        self.eras, self.model = state.eras, state.model
+        self._later_goals = [*state.later_goals]
         self.ceiling: list[Grant] | None = None
         self.watch = Watch()
         self.on_defer = "wait"
@@ -153,6 +156,13 @@ class Run:
         calls = [*self.scope.calls]
         timers_only = all(call.op == "sleep" and call.target for call in calls)  # of `timeout`
         return not timers_only and all(map(waits, calls))
+
+    def new_goals(self) -> list[str]:
+        """Those that forks were given, each once, when the program has come to its cut."""
+        here = self.scope.tape.position if self.scope.tape else NEVER
+        due = [goal for at, goal in self._later_goals if at < here]
+        del self._later_goals[: len(due)]
+        return due
 
     def scope_in(self, call: Call) -> Scope:
         with self.journal.store.lock:
@@ -224,6 +234,9 @@ class Run:
         if self.ceiling is not None:
             first = dict([*grants.items()][: len(self.spec["grants"])])
             grants = grants | narrowing.restrict(first, self.ceiling)
+        if self.model:
+            models = ((id, it) for id, it in grants.items() if "model" in it.ops)
+            grants = grants | {f"{id}'": narrowing.stand_in(it, self.model) for id, it in models}
         policy, context, now = self.policy, self.spec["context"], self.journal.now
         situation = situation_of(self, state, account) if policy.historic else self._no_history
         return Authority(grants, used, account, self.protected, policy, context, now, situation)

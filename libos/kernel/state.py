@@ -55,6 +55,9 @@ class State(History):
         self.paused: str | None = None  # who or what did that, such as "operator" or "fork"
         self.fork: str | None = None  # the nearest fork that it is, or is below
         self.rehearsal = False  # that fork's external effects defer
+        self.restored = False  # so do these, as a store that was lost may have had them already
+        self.later_goals: list[tuple[int, str]] = []  # that forks were given, each with its record
+        self.model: str | None = None  # that answers in place of any that it asks for
         self.eras: list[tuple[int, str]] = []  # the pid that its past had, up to each fork
         self.keys: dict[str, int] = {}  # a cache of the keys of `keyed`
         self.labels: frozenset[str] = frozenset()
@@ -120,6 +123,8 @@ class State(History):
             self.parent, self.root, self.top = leaf["parent"], leaf["root"], leaf["top"]
         self.rest, self.paused = leaf.get("rest"), leaf.get("paused")
         self.fork, self.rehearsal = leaf.get("fork"), "rehearsal" in leaf
+        self.invented = position if "invented" in leaf else 0
+        self.restored = "restored" in leaf
         self.first, self.started = position, leaf["time"]
         self.base = leaf.get("tree")
         self.branch(position, self.base)
@@ -140,6 +145,9 @@ class State(History):
         for at in sorted({*leaf["restrictions"]} - {*self.restrictions}):
             self.on_restrict(at, self.records.leaf(at))
         self.paused, self.fork, self.rehearsal = "fork", self.pid, "live" not in leaf
+        self.restored = "restored" in leaf
+        self.replaced += [position] if leaf.get("model") != self.model or "replaced" in leaf else []
+        self.model = leaf.get("model")
         self.policy_path = self.records.read_or(position, None)[1]
         self.policy_digest = leaf["policy"]
 
@@ -183,6 +191,15 @@ class State(History):
         if "why" in leaf:
             self.ending = position
 
+    def on_restore(self, position: int, leaf: Leaf) -> None:
+        """What was approved or permitted may have been used since."""
+        self.interrupt(list(self.open.values()))
+        self.give_up(list(self.open.values()))
+        for step in self.steps:
+            step.approval = None
+        self.standing, self.votes, self.owner = [], {}, None
+        self.paused, self.restored = self.paused or leaf["as"], True
+
     def on_unpause(self, position: int, leaf: Leaf) -> None:
         self.paused = None
         self.rest = leaf.get("rest", self.rest)
@@ -203,8 +220,21 @@ class State(History):
         super().on_answer(position, leaf)
         self.standing += [position] if "remembered" in leaf else []
 
+    def on_checkpoint(self, position: int, leaf: Leaf) -> None:
+        """A name that a person or a program chose is in a payload, where it can be erased."""
+        if leaf["checkpoint"] != 1:
+            return super().on_checkpoint(position, leaf)
+        named = self.steps[leaf["step"] - 1].call if "step" in leaf else position
+        if said := self.records.read_or(named, None)[1]:
+            self.checkpoints[said[1]["target"] if "step" in leaf else said] = position
+
     def on_goal(self, position: int, leaf: Leaf) -> None:
         self.goal = position
+        if "replaced" in leaf:
+            self.replaced.append(position)
+            goal = self.records.read_or(position, ERASED)[1]
+            self.spec = self.spec | ({"goal": goal} if "first" in leaf else {})
+            self.later_goals += [] if "first" in leaf else [(position, goal)]
 
     def on_grant(self, position: int, leaf: Leaf) -> None:
         self.grants |= _parse(leaf, self.records.read_or(position, NO_SPEC)[1])
@@ -234,7 +264,7 @@ class State(History):
         self.erased = self.erased or position
         self.spec = NO_SPEC | self.records.read_or(self.erased, {})[1].get("spec", {})
         self.grants, self.keys, self.checkpoints, self.asides = {}, {}, {}, {}
-        self.standing, self.applied, self.trees = [], [], []
+        self.standing, self.applied, self.trees, self.later_goals = [], [], [], []
         self.policy_path = self.tree = self.base = self.tracker = None
         self.transcript = Transcript(self.records, self.messages)
 
@@ -252,7 +282,7 @@ class State(History):
         "answer": on_answer,
         "vote": on_vote,
         "label": on_label,
-        "checkpoint": History.on_checkpoint,
+        "checkpoint": on_checkpoint,
         "start": on_start,
         "fork": on_fork,
         "own": on_own,
@@ -260,6 +290,7 @@ class State(History):
         "kill": on_kill,
         "pause": on_pause,
         "unpause": on_unpause,
+        "restore": on_restore,
         "grant": on_grant,
         "restrict": on_restrict,
         "policy": on_policy,

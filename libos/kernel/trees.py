@@ -98,17 +98,23 @@ def deliver(journal: Journal, state: State, message: Leaf, payload: bytes) -> No
     journal.append(state, {"kind": "mail", **message}, payload)
 
 
-def fork(
-    journal: Journal, state: State, at: int | str | None, live: bool, parent: State | None = None
-) -> str:
-    if reason := judge.shortage(journal.account(state.check_whole()), "processes"):
+def fork(journal: Journal, state: State, at: int | str | None, parent: State | None) -> str:
+    """A supervisor's, which is never live and has nothing replaced."""
+    marks: Leaf = {"cut": cut_of(state.check_whole(), at)}
+    marks |= {"parent": parent.pid, "top": parent.top} if parent else {}
+    return create_fork(journal, state, marks, state.policy_path).pid
+
+
+def create_fork(journal: Journal, state: State, marks: Leaf, policy_path: str | None) -> State:
+    """Wherever it is cut, it has its source's present policy, model, restrictions and labels."""
+    if reason := judge.shortage(journal.account(state), "processes"):
         raise BudgetExceeded(f"A fork counts as a process. {reason}")
-    leaf: Leaf = {"kind": "fork", "source": state.pid, "root": state.root, "cut": cut_of(state, at)}
+    leaf: Leaf = {"kind": "fork", "source": state.pid, "root": state.root}
     leaf |= {"policy": state.policy_digest, "charges": {"processes": 1}}
-    leaf |= {"restrictions": [*state.restrictions]} | ({"live": 1} if live else {})
+    leaf |= {"restrictions": [*state.restrictions]}
     leaf |= {"labels": sorted(state.labels)} if state.labels else {}
-    leaf |= {"parent": parent.pid, "top": parent.top} if parent else {}
-    return journal.create(leaf, freeze(state.policy_path)).pid
+    leaf |= {"model": state.model} if state.model else {}
+    return journal.create(leaf | marks, freeze(policy_path))
 
 
 def addressed(journal: Journal, state: State, who: str) -> State:

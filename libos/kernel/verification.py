@@ -25,7 +25,12 @@ def parse_key(key: str) -> Verifier:
 
 
 def verify(
-    place: Place, key: str | None, head: str | None, proof: str | None, progress: Progress
+    place: Place,
+    key: str | None,
+    head: str | None,
+    proof: str | None,
+    progress: Progress,
+    restoring: bool = False,
 ) -> Verified:
     verifier, head = None if key is None else parse_key(key), head if head is None else tidy(head)
     if proof is not None and not (head and isinstance(place, Evidence) and place.source.is_file()):
@@ -36,7 +41,7 @@ def verify(
     with closing(place.open()) as store, store.transaction(write=False):
         indexes = _Indexes(store)
         fold = Refolding(Records(store, None), indexes.compare)
-        verified = verify_log(store, verifier, head, fold.visit, progress)
+        verified = verify_log(store, verifier, head, fold.visit, progress, restoring)
         fold.finish()
         fold.check_blobs()
         indexes.finish(fold)

@@ -1,16 +1,22 @@
 """Rotation, and a signer outside the store."""
 
+import os
+import resource
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 import libos
-from libos.audit import succession
+from libos.audit import ssh_agent, succession
 from libos.audit.keys import Key
 from libos.audit.notes import Verifier
 from libos.errors import StoreError
 from libos.kernel import custody
+from tests.cli.shell import agentctl
+from tests.needs import needs_bubblewrap, needs_program
 
 
 @pytest.fixture
@@ -112,3 +118,92 @@ def test_kill_9_at_each_step_of_a_rotation(kernel, proc):
         assert Verifier.parse(kernel.key()).open_head(kernel.head())
         assert kernel.key() in (home / "key").read_text()
     assert (status, rotated) == (0, {False, True})
+
+
+@pytest.mark.sqlite
+@pytest.mark.parametrize("rotated", [False, True])
+def test_a_full_disk_stops_one_action_or_rotation_and_no_later_one(kernel, proc, paid, rotated):
+    first, journal = kernel.key(), kernel._journal()
+    if rotated:
+        rotate()
+    key, limit = kernel.key(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limit[1]))  # room for a key, not for a page
+    try:
+        with pytest.raises(StoreError, match="free space"):
+            proc.call_sync("pay", amount=2)
+        with pytest.raises(StoreError, match="free space"):
+            custody.rotate(journal)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    proc.call_sync("pay", amount=3)
+    assert paid == [1, 3]
+    assert kernel.verify(first, kernel.head()).key == key
+    assert not (journal.store.home / "key.next").exists()
+
+
+class Agent:
+    def __init__(self, folder):
+        self.socket, self.key, self.process = folder / "socket", folder / "id", None
+        subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", self.key], check=True)
+        self.outside = ssh_agent.outside(str(self.socket), folder / "id.pub")
+
+    def start(self):
+        self.process = subprocess.Popen(["ssh-agent", "-Da", self.socket], stdout=subprocess.PIPE)
+        self.process.stdout.readline()
+
+    def add(self):
+        env = {**os.environ, "SSH_AUTH_SOCK": str(self.socket)}
+        subprocess.run(["ssh-add", "-q", self.key], env=env, check=True)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.communicate()
+
+
+@pytest.fixture
+def agent():
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path has to be short
+        (agent := Agent(Path(folder))).start()
+        yield agent
+        agent.stop()
+
+
+@pytest.mark.slow
+@needs_program("ssh-agent")
+def test_a_signer_outside_the_store(agent, kernel, proc, paid):
+    first = kernel.key()
+    with pytest.raises(StoreError, match="does not have the key"):
+        rotate(outside=agent.outside)
+    assert kernel.key() == first
+    agent.add()
+    key = rotate(outside=agent.outside)
+    proc.call_sync("pay", amount=2)
+    assert "seed" not in (kernel._journal().store.home / "key").read_text()
+    agent.stop()
+    with pytest.raises(StoreError, match=r"can't be reached.*Nothing runs"):
+        proc.call_sync("pay", amount=3)
+    assert kernel.verify(first).key == key
+    agent.start()
+    agent.add()
+    proc.call_sync("pay", amount=4)
+    assert paid == [1, 2, 4]
+    with pytest.raises(libos.BadInput, match="--in-store"):
+        rotate()
+    with pytest.raises(libos.BadInput, match="had that key"):
+        rotate(outside=agent.outside)
+    with pytest.raises(libos.BadInput, match=r"\.pub file"):
+        ssh_agent.outside(str(agent.socket), agent.key)
+    assert rotate(inside=True) == kernel.verify(first).key
+
+
+@pytest.mark.slow
+@needs_program("ssh-agent")
+@needs_bubblewrap
+def test_a_command_does_not_reach_the_signer(agent, tmp_path, monkeypatch):
+    agent.add()
+    rotate(outside=agent.outside)
+    monkeypatch.chdir(tmp_path)
+    folder = agent.socket.parent
+    script = f"test -f {folder}/id.pub && ! SSH_AUTH_SOCK={agent.socket} ssh-add -l 2>&1"
+    for option in ("--expose", "--workspace"):
+        assert "Error connecting" in agentctl("exec", option, folder, "sh", "-c", script).stdout

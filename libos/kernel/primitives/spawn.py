@@ -139,7 +139,8 @@ class Spawn(Call):
         leaf |= {"grants": [*spec["within"]], "policy": run.policy.digest, "rest": "ready"}
         leaf |= {"budget": _inherit(self._budget, journal.account(state).budget)}
         leaf |= {"charges": {"processes": 1}, "spawned": self.number}
-        marks = {"tree": state.tree, "paused": state.paused and "tree"}
+        marks = {"tree": state.tree, "paused": state.paused and "tree", "invented": state.invented}
+        marks |= {"restored": int(state.restored)}
         marks |= {"fork": state.fork, "rehearsal": state.fork if state.rehearsal else None}
         leaf |= {
             key: mark for key, mark in (marks | {"labels": sorted(state.labels)}).items() if mark

@@ -1,0 +1,189 @@
+"""`agentctl audit`: rotating the key, publishing heads, a witness, and backups."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import libos
+from libos.cli.audit import _read, audit
+from libos.cli.bar import bar
+from libos.cli.commands import command
+from libos.cli.output import emit, tell, verbatim
+from libos.cli.rendering import harmless
+
+if TYPE_CHECKING:
+    from libos.kernel.publishing import Publisher
+
+WITNESS_PORT = 7421
+Agent = Annotated[
+    str | None, typer.Option(metavar="SOCKET", help="Of the ssh-agent that is to sign.")
+]
+SshKey = Annotated[Path | None, typer.Option(metavar="FILE", help="The .pub file of its key.")]
+Url = Annotated[str | None, typer.Option(metavar="URL", help="A witness that cosigns the head.")]
+WitnessKey = Annotated[str | None, typer.Option(metavar="FILE", help="That witness's public key.")]
+LOST = """\
+All that happened after this copy was made is missing from it, and may have had its effect:
+- Unfinished processes are paused: {held}. Once resumed, they need approval for each outside effect.
+- Processes that began later are unknown. Running one again repeats what it did.
+- Later revocations, kills and erasures are undone. Do them again before you resume anything.
+- Later uses, spending and `over` counts are forgotten, and unused approvals are void."""
+
+
+def _outside(agent: str | None, key: Path | None) -> Any:
+    from libos.audit import ssh_agent
+
+    if bool(agent) != bool(key):
+        raise libos.BadInput("Give both --ssh-agent SOCKET and --ssh-key FILE.")
+    return ssh_agent.outside(agent, key) if agent and key else None
+
+
+@command(audit)
+def rotate(
+    ssh_agent: Agent = None,
+    ssh_key: SshKey = None,
+    in_store: Annotated[bool, typer.Option("--in-store", help="Stop using an ssh-agent.")] = False,
+) -> None:
+    """Go on under a new key, destroy the old one, and print the new public key."""
+    from libos.kernel import custody
+
+    outside = _outside(ssh_agent, ssh_key)
+    with libos.Kernel() as kernel:
+        journal = kernel._journal() if outside else kernel._existing()
+        key = custody.rotate(journal, outside, in_store)
+    emit({"key": key}, key)
+    if journal.store.remote:
+        tell(f"Other machines stop until they have a copy of {journal.store.home / 'key'}.")
+
+
+def _publisher(file: Path | None, url: str | None, key: str | None) -> "Publisher":
+    from libos.audit.witness import cosignatory
+    from libos.kernel.publishing import Publisher
+
+    return Publisher(file, url, None if key is None else cosignatory(_read(key) or ""))
+
+
+@command(audit)
+def publish(
+    file: Annotated[Path | None, typer.Argument(metavar="[FILE]")] = None,
+    witness: Url = None,
+    witness_key: WitnessKey = None,
+) -> None:
+    """Put the latest head in a file, have a witness cosign it, or both. Prints it."""
+    if not (file or witness):
+        raise libos.BadInput("Name a FILE, a --witness URL, or both.")
+    with libos.Kernel() as kernel:
+        verbatim(harmless(_publisher(file, witness, witness_key).publish(kernel)))
+
+
+@contextmanager
+def publishing(
+    file: Path | None, url: str | None, key: str | None, every: str, say: Callable[[str], None]
+) -> Iterator[None]:
+    """For `serve`: at the start, after each period, and at the end. A failure stops no agent."""
+    import threading
+
+    from libos.capabilities.durations import parse_duration
+
+    seconds, stop = parse_duration(every) / 1000, threading.Event()
+    if not (file or url or key):
+        yield
+        return
+    publisher = _publisher(file, url, key)
+
+    def run() -> None:
+        last = False
+        with suppress(libos.StoreError), libos.Kernel() as kernel:
+            while True:
+                try:
+                    kernel._journal()
+                    publisher.publish(kernel)
+                except (libos.LibosError, OSError, ValueError) as error:
+                    say(f"The head was not published. {error}")
+                if last:
+                    return
+                last = stop.wait(seconds)
+
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+@command(audit)
+def witness(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="For its key and its memory.")],
+    log: Annotated[list[str], typer.Option(metavar="FILE", help="A log's `audit key`.")],
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535)] = WITNESS_PORT,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="To listen on.")] = "127.0.0.1",
+) -> None:
+    """Be a C2SP tlog-witness: cosign these logs' heads, unless one is rolled back or forked."""
+    from libos.audit.notes import Verifier
+    from libos.audit.witness import listening
+
+    keys = []
+    for file in log:
+        text = _read(file) or ""
+        try:
+            keys.append(Verifier.parse(text))
+        except ValueError as error:
+            raise libos.BadInput(f"{file}: {error}. See `agentctl audit key`.") from None
+    with listening(folder, keys, host or "127.0.0.1", port) as server:
+        key = str(server.witness.key)
+        emit({"url": server.url, "key": key}, f"Witnessing at {server.url} as {key}")
+        server.serve_forever()
+
+
+@command(audit)
+def backup(folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new one.")]) -> None:
+    """Copy the store while it is in use, without its secret key, and verify the copy."""
+    from libos.kernel import backups
+
+    with libos.Kernel() as kernel, bar("Verifying") as progress:
+        kernel._existing().store.check_own()
+        verified = backups.back_up(kernel.place, folder.absolute(), progress)
+    said = f"{folder} has {verified.records} records, verified under the key {verified.key}"
+    emit({"folder": str(folder), "records": verified.records, "key": verified.key}, said)
+
+
+@command(audit)
+def restore(
+    folder: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="A backup.")] = None,
+    in_place: Annotated[
+        bool, typer.Option("--in-place", help="The store itself was put back, or lost its key.")
+    ] = False,
+    key: Annotated[str | None, typer.Option(metavar="FILE", help="A saved `audit key`.")] = None,
+    head: Annotated[str | None, typer.Option(metavar="FILE", help="One it must contain.")] = None,
+    trust_unsigned: Annotated[
+        bool, typer.Option("--trust-unsigned", help="Keep last records that nothing can check.")
+    ] = False,
+    ssh_agent: Agent = None,
+    ssh_key: SshKey = None,
+) -> None:
+    """Verify a backup, and go on from it under a new name and key."""
+    import time
+
+    from libos.kernel import backups
+
+    if bool(folder) == in_place:
+        raise libos.BadInput("Name a backup's FOLDER, or give --in-place.")
+    how: Any = {"key": _read(key), "head": _read(head), "trust_unsigned": trust_unsigned}
+    how |= {"outside": _outside(ssh_agent, ssh_key), "now": int(time.time() * 1000)}
+    with libos.Kernel() as kernel, bar("Verifying") as how["progress"]:
+        if kernel.evidence:
+            kernel._journal().store.check_own()
+        if folder:
+            verified, held = backups.restore(kernel.place, folder, **how)
+        elif kernel.place.exists():
+            verified, held = backups.take_over(kernel.place, **how)
+        else:
+            raise libos.BadInput(f"There is no store at {kernel.place}. Name a backup's FOLDER.")
+    said = f"Restored {verified.records} records. The log goes on under the key {verified.key}"
+    emit({"records": verified.records, "key": verified.key, "paused": held}, said)
+    tell(LOST.format(held=len(held)), "yellow")
+    if key is None:
+        tell("Without --key, a copy that someone else had made and signed would have passed too.")
