@@ -44,7 +44,7 @@ def erase(
         processes = _some(count, "process", "processes")
         lines.append(f"{'Erased' if yes else 'To erase'}: {processes}, with {' and '.join(held)}.")
     elif not (pids or facts or older_than):
-        lines.append("Every erasure on record is finished.")
+        lines.append("No run was named, so none was erased. Earlier erasures are finished.")
     elif not found.blocked:
         lines.append("Nothing that is not erased already matches.")
     lines += [f"Stays: {pid} {why}" for pid, why in [*found.blocked.items()][:SHOWN_ERASED]]

@@ -46,8 +46,8 @@ def erase(
     kernel: Branches, policy: policies.Source, request: Request, yes: bool, by: str | None
 ) -> Erasure:
     """With nothing asked for, it only finishes an earlier one."""
-    ways = {"process": request.pids, "context": check_context(request.context)}
-    ways |= {"age": [parse_duration(request.older_than)] if request.older_than is not None else []}
+    age = None if request.older_than is None else parse_duration(request.older_than)
+    ways = {"process": request.pids, "context": check_context(request.context), "age": age}
     given = [way for way, value in ways.items() if value]
     if "process" in given and len(given) > 1:
         raise BadInput("Name processes, or give --context or --older-than, not both.")
