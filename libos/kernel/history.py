@@ -103,6 +103,8 @@ class History:
         self.keyed: list[Step] = []
         self.messages: list[int] = []  # the records that add to the transcript
         self.checkpoints: dict[str, int] = {}
+        self.replaced: list[int] = []  # the records with which a fork had something otherwise
+        self.invented = 0  # from where its past, or its parent's, has an invented result
         self.tree: str | None = None
         self.trees: list[tuple[int, str]] = []  # each that the branch has been, from a position on
         self.asides: dict[int, int] = {}  # by step: the record of a command's uncommitted changes
@@ -176,8 +178,11 @@ class History:
             self.asides.pop(leaf.get("commits", step.number), None)
         if "messages" in leaf:
             self.messages.append(position)
-        if "checkpoint" in leaf:
-            self.checkpoints[leaf["checkpoint"]] = position
+        if "replaced" in leaf:
+            self.replaced.append(position)
+            self.invented = self.invented or position
+        elif "checkpoint" in leaf:
+            self.on_checkpoint(position, leaf)
         if step.effect == INTERNAL or "child" in leaf:
             self._take_effect(step, leaf)
         self._end(step)

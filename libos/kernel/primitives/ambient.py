@@ -44,7 +44,7 @@ class Checkpoint(Ambient):
         return super().actions(state)
 
     def perform(self) -> None:
-        self.extras["checkpoint"] = self.target
+        self.extras["checkpoint"] = 1
 
 
 def checkpoint_problem(name: str) -> str | None:
