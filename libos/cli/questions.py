@@ -55,7 +55,7 @@ def search(
     before: Annotated[int | None, _text("N", "Where the page before left off.")] = None,
 ) -> None:
     """Find steps in any run, latest first."""
-    given = locals() | {"context": parse_pairs("--context", context)}
+    given: dict[str, Any] = locals() | {"context": parse_pairs("--context", context)}
     with asking() as kernel:
         found = kernel.search(**given)
     emit(found, hits_text(found.hits) or "No step matches.")
@@ -106,9 +106,8 @@ def explain(pid: Pid, step: Annotated[int, typer.Argument(metavar="STEP")]) -> N
         lines.append(f"  {rests}{grant.id} {to_json(grant.spec, ensure_ascii=False)}, {made}")
     lines += ["People:"] * bool(chain.answers)
     for it in chain.answers:
-        lines.append(
-            f"  {local_time(it.time)}  {it.by}: {it.answer} {exact(it.note) * bool(it.note)}".rstrip()
-        )
+        note = f" {exact(it.note)}" if it.note else ""
+        lines.append(f"  {local_time(it.time)}  {it.by}: {it.answer}{note}")
     for title, every in (("Labels:", chain.labels), ("Arguments:", chain.arguments)):
         lines += [title] * bool(every)
         for each in every:

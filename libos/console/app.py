@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route as Path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from libos.console import auth, decisions, openapi, oversight  # noqa: F401 (they add routes)
+from libos.console import auth, decisions, openapi, oversight, scraping  # noqa: F401 (for routes)
 from libos.console.news import News
 from libos.console.routing import ROUTES, Route
 from libos.console.site import Site
@@ -61,7 +61,8 @@ def _guard(app: ASGIApp, hosts: set[str]) -> ASGIApp:
 
 async def _answer(routes: dict[str, Route], request: Request) -> Response:
     try:
-        return _json(await (routes.get(request.method) or routes["GET"]).answer(request))
+        answer = await (routes.get(request.method) or routes["GET"]).answer(request)
+        return answer if isinstance(answer, Response) else _json(answer)
     except Exception as error:
         return _refusal(error)
 

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
+from starlette.responses import PlainTextResponse
 
 from libos.console.routing import ROUTES, Asked, Route, route
 from libos.console.tokens import ROLES
@@ -39,6 +40,8 @@ def spec() -> Json:
     schemas: Json = {}
 
     def content(hint: Any) -> Json:
+        if hint is PlainTextResponse:
+            return {"content": {"text/plain": {"schema": {"type": "string"}}}}
         schema = TypeAdapter(hint).json_schema(ref_template="#/components/schemas/{model}")
         schemas.update(schema.pop("$defs", {}))
         if isinstance(hint, type):

@@ -15,12 +15,12 @@ from libos.kernel.attached import Attached
 from libos.kernel.attaching import Attaching
 from libos.kernel.branches import Branches
 from libos.kernel.callers import forget_loops
+from libos.kernel.exports.exporting import Exports
 from libos.kernel.hosting import Foreground, hand_over, serve
 from libos.kernel.inspector import PathLike
 from libos.kernel.people import who
 from libos.kernel.primitives.model import close_clients
 from libos.kernel.process import Process
-from libos.kernel.questions.asking import Questions
 from libos.kernel.replay import Replayed, private_fold, replay, telling
 from libos.kernel.reports import Report
 from libos.kernel.review import Changed, what_if
@@ -34,14 +34,14 @@ from libos.network.secrets import NONE
 from libos.policy.policy import Policy
 
 if TYPE_CHECKING:
-    from libos.kernel.stepping import Stop
     from libos.kernel.erasure import Erasure
+    from libos.kernel.stepping import Stop
 
 T = TypeVar("T")
 Tools = Iterable[Callable[..., Any]]
 
 
-class Kernel(Branches, Questions):
+class Kernel(Branches, Exports):
     """One store, made on first use. Safe to share between threads and across `fork()`."""
 
     def __init__(

@@ -1,5 +1,6 @@
 """The questions, as methods of the kernel. What answers them is imported late."""
 
+import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -8,11 +9,15 @@ from libos import limits
 from libos.errors import BadInput
 from libos.kernel import index
 from libos.kernel.history import NEVER
-from libos.kernel.inspector import Inspector
+from libos.kernel.inspector import Inspector, PathLike
 
 if TYPE_CHECKING:
     from libos.kernel.questions.catalog import Catalog, Progress
+    from libos.kernel.questions.causes import Chain
+    from libos.kernel.questions.parting import Comparison
     from libos.kernel.questions.search import Found, Timeline, When
+    from libos.kernel.questions.spread import Spread
+    from libos.kernel.questions.writers import Blame
 
 
 class Questions(Inspector):
@@ -53,7 +58,6 @@ class Questions(Inspector):
         now, pid = self._clock(), None if pid is None else self._row(pid).pid
         times = moment("since", since, now, 0), moment("until", until, now, NEVER)
         wanted = Filter(op, target, verdict, rule, label, text, pid, context or {}, *times)
-        wanted.terms()  # a mistake in it should not have to wait for the index
         with self._catalog() as catalog:
             return search(catalog, wanted, limit, before)
 
@@ -73,3 +77,44 @@ class Questions(Inspector):
                 lambda _: [report(journal, pid, n, catalog.records(pid, n)) for n in numbers]
             )
         return Timeline(pid, steps, row.steps)
+
+    def explain(self, pid: str, step: int) -> "Chain":
+        """What led to a step: its rule, grant and approver, its labels and its arguments."""
+        from libos.kernel.questions.causes import explain
+
+        return explain(self, self._row(pid).pid, step)
+
+    def blame(self, path: PathLike) -> "Blame":
+        """Who wrote a file. A relative path is taken from here, and from every workspace."""
+        from libos.kernel.questions.writers import blame
+
+        with self._catalog() as catalog:
+            return catalog.journal.read(lambda _: blame(catalog, os.fspath(path)))
+
+    def touched(
+        self,
+        pid: str | None = None,
+        step: int | None = None,
+        *,
+        op: str | None = None,
+        target: str | None = None,
+        limit: int = limits.SEARCH_PAGE,
+    ) -> "Spread":
+        """All that came after a source: one step, or those with an `op` and `target` like these."""
+        from libos.kernel.questions.search import Filter, check_limit
+        from libos.kernel.questions.spread import spread
+
+        check_limit(limit)
+        if (step is None) == (target is None) or (step is not None and pid is None):
+            raise BadInput("Name the source by its process and step, or else by its target.")
+        wanted = Filter(op, target, pid=None if pid is None else self._row(pid).pid)
+        with self._catalog() as catalog:
+            return spread(catalog, wanted, step, limit)
+
+    def compare(self, left: str, right: str, limit: int = 50) -> "Comparison":
+        """Two runs, from the first step at which they differ."""
+        from libos.kernel.questions.parting import compare
+        from libos.kernel.questions.search import check_limit
+
+        check_limit(limit)
+        return compare(self, left, right, limit)

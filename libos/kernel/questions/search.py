@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from libos import limits
@@ -74,7 +75,7 @@ class Filter:
     since: int = 0
     until: int = NEVER
 
-    def terms(self) -> set[str]:
+    def __post_init__(self) -> None:
         for name, known in (("op", {*OPS, *FREE_OPS, "supervise"}), ("verdict", VERDICTS)):
             if (given := getattr(self, name)) is not None and folded(given) not in known:
                 raise BadInput(unknown(name, given, sorted(known)))
@@ -83,7 +84,7 @@ class Filter:
         terms |= {f"context {folded(f'{name}={it}')}" for name, it in self.context.items()}
         terms |= {f"word {word}" for word in WORD.findall(folded(self.text or ""))}
         whole = re.sub(r"\w+", _unless_starred, folded(self.target or ""))
-        return terms | {f"target {word}" for word in WORD.findall(whole)}
+        self.terms = terms | {f"target {word}" for word in WORD.findall(whole)}
 
     def selects(self, target: str) -> bool:
         first, *others = folded(self.target if self.target is not None else "*").split("*")
@@ -121,44 +122,49 @@ def check_limit(limit: int) -> None:
         raise BadInput(f"limit: a page has 1 to {limits.SEARCH_PAGE:,} steps, not {limit}.")
 
 
-def matches(catalog: Catalog, wanted: Filter, before: int = NEVER) -> Iterator[list[Record]]:
-    """The records of each step that passes, latest first. A fork's past counts as its source's."""
-    terms, text, log = wanted.terms(), folded(wanted.text or ""), catalog.journal.log
+def candidates(catalog: Catalog, wanted: Filter, before: int = NEVER) -> Iterator[int]:
     start, stop = 0, NEVER
     if (wanted.since, wanted.until) != (start, stop):
         start, stop = catalog.between(wanted.since, wanted.until)
-
-    def test(position: int) -> list[Record] | None:
-        leaf = log.leaf(position)
-        if not (leaf.get("step") and wanted.since <= leaf["time"] < wanted.until):
-            return None
-        records = catalog.records(leaf["pid"], leaf["step"])
-        own = [it for it in records if it[1]["pid"] == leaf["pid"]]
-        facts = [catalog.reader.facts(*record) for record in own]
-        targets = (action.target for _, actions, _ in facts for action in actions)
-        passes = (
-            own[:1] == [(position, leaf)]
-            and terms <= set().union(*(each for each, _, _ in facts))
-            and any(text in each for _, _, each in facts)
-            and (wanted.target is None or any(map(wanted.selects, targets)))
-        )
-        return records if passes else None
-
-    for position in catalog.find(sorted(terms), start, min(stop, before)):
-        if records := catalog.journal.read(test, position):
-            yield records
+    return catalog.find(sorted(wanted.terms), start, min(stop, max(before, 0)))
 
 
 def search(catalog: Catalog, wanted: Filter, limit: int, before: int | None) -> Found:
-    hits: list[Hit] = []
-    for records in matches(catalog, wanted, NEVER if before is None else before):
-        if len(hits) == limit:
-            return Found(hits, hits[-1].position)
-        hits.append(catalog.journal.read(lambda its: hit(catalog, its), records))
-    return Found(hits, None)
+    """Each candidate has a job of its own, so that other threads get their turn."""
+
+    def job(position: int) -> Hit | None:
+        return hit(catalog, records) if (records := passes(catalog, wanted, position)) else None
+
+    positions = candidates(catalog, wanted, NEVER if before is None else before)
+    found = filter(None, (catalog.journal.read(job, position) for position in positions))
+    hits = [*islice(found, limit + 1)]
+    return Found(hits[:limit], hits[limit - 1].position if len(hits) > limit else None)
 
 
 # Inside a job
+
+
+def passes(catalog: Catalog, wanted: Filter, position: int) -> list[Record]:
+    """The records of the step that begins there, if it does. A fork's past is its source's."""
+    leaf, text = catalog.journal.log.leaf(position), folded(wanted.text or "")
+    if not (leaf.get("step") and wanted.since <= leaf["time"] < wanted.until):
+        return []
+    records = catalog.records(leaf["pid"], leaf["step"])
+    own = [it for it in records if it[1]["pid"] == leaf["pid"]]
+    facts = [catalog.reader.facts(*record) for record in own]
+    targets = (action.target for _, actions, _ in facts for action in actions)
+    fits = (
+        own[:1] == [(position, leaf)]
+        and wanted.terms <= set().union(*(each for each, _, _ in facts))
+        and any(text in each for _, _, each in facts)
+        and (wanted.target is None or any(map(wanted.selects, targets)))
+    )
+    return records if fits else []
+
+
+def matches(catalog: Catalog, wanted: Filter, before: int = NEVER) -> Iterator[list[Record]]:
+    found = (passes(catalog, wanted, at) for at in candidates(catalog, wanted, before))
+    return filter(None, found)
 
 
 def hit(catalog: Catalog, records: list[Record]) -> Hit:

@@ -85,7 +85,7 @@ class Reader:
         kind = leaf["kind"]
         value = self.value(position, payload) if "payload" in leaf else None
         actions, terms = self.actions(leaf, value), set()
-        shown = [[it.target for it in actions]]
+        shown: list[Any] = [[it.target for it in actions]]
         if kind == "call":
             terms = {f"pid {leaf['pid']}", f"op {leaf['op']}"}
             context = self.origin(leaf["pid"]).actor.context.items()

@@ -1,0 +1,1 @@
+"""The log in other systems' formats. Nothing here appends a record."""
