@@ -163,7 +163,8 @@ def _start(journal: Journal, token: State, title: str) -> str:
     spec |= {"name": title, "session": True, "grants": specs, "within": within, "budget": {}}
     leaf = {"kind": "start", "parent": token.pid, "root": token.root, "top": token.top}
     more = {"grants": ids, "policy": token.policy_digest, "budget": {}, "charges": {"processes": 1}}
-    more |= labels.marks({*token.labels}, set()) | ({"restored": 1} if token.restored else {})
+    more |= labels.marks({*token.labels}, set())
+    more |= {"restored": "token"} if token.restored else {}
     child = journal.create(leaf | more, freeze(spec | {"parent": token.pid}))
     journal.append(token, {"kind": "child", "child": child.pid})
     return child.pid

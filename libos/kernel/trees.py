@@ -102,6 +102,7 @@ def fork(journal: Journal, state: State, at: int | str | None, parent: State | N
     """A supervisor's, which is never live and has nothing replaced."""
     marks: Leaf = {"cut": cut_of(state.check_whole(), at)}
     marks |= {"parent": parent.pid, "top": parent.top} if parent else {}
+    marks |= {"restored": 1} if parent and parent.restored else {}
     return create_fork(journal, state, marks, state.policy_path).pid
 
 

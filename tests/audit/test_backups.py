@@ -224,3 +224,18 @@ def test_a_child_that_a_restored_program_spawns_again_asks_too(elsewhere, tmp_pa
         assert (request.rules, request.args) == (["restored-store"], {"amount": 2})
         kernel.verify()
     assert (tmp_path / "ledger").read_text() == "1\n2\n"
+
+
+def test_a_restored_token_is_paused_and_then_its_new_sessions_ask(elsewhere, tmp_path):
+    from libos.console import tokens
+
+    with libos.Kernel() as kernel:
+        grants = [{"op": "tool", "target": "pay"}]
+        holder, token = tokens.create(kernel, "shop", ["agent"], 3_600_000, grants=grants)
+        backups.back_up(kernel.place, tmp_path / "backup")
+    backups.restore(elsewhere, tmp_path / "backup", now())
+    with libos.Kernel(home=elsewhere.home, database=elsewhere.url) as kernel:
+        assert tokens.holder_of(journal := kernel._journal(), token).state == "paused"
+        kernel.resume(holder.id)
+        pid = tokens.session(journal, holder, "later")
+        assert kernel._read(pid, lambda _, state: state.restored)

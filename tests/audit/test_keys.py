@@ -14,7 +14,7 @@ from libos.audit import ssh_agent, succession
 from libos.audit.keys import Key
 from libos.audit.notes import Verifier
 from libos.errors import StoreError
-from libos.kernel import custody
+from libos.kernel import custody, permits
 from tests.cli.shell import agentctl
 from tests.needs import needs_bubblewrap, needs_program
 
@@ -70,6 +70,7 @@ def test_an_old_secret_seals_and_signs_nothing_new(kernel, proc):
     proc.call_sync("pay", amount=2)
     with pytest.raises(libos.Tampered, match="given head"):
         kernel.verify(first, old.signer.sign_head(log.tree.size, log.tree.root()))
+    assert permits.public_key(old) != permits.public_key(log.key)
     assert old.seal(1, b"", b"") == log.key.seal(1, b"", b"")
     assert old.seal(log.tree.size, b"", b"") != log.key.seal(log.tree.size, b"", b"")
 
