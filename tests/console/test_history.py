@@ -3,6 +3,7 @@
 import pytest
 
 import libos
+from tests.adapters.mcp.clients import require_signatures
 
 pytestmark = pytest.mark.slow
 RULES = """
@@ -95,3 +96,10 @@ def test_an_agent_cannot_give_the_marks_that_excuse_an_action(client, op, target
     agent = client("agent", grants=[{"op": "exec", "target": "ls"}, {"op": "fs.write"}])
     status, answer = agent("actions", {"op": op, "target": target, "args": args}, None)
     assert (status, answer.get("verdict")) == (400, None)
+
+
+def test_the_system_policy_and_its_signers_hold(agent, tmp_path, monkeypatch):
+    require_signatures(tmp_path / "policy.yaml", tmp_path, monkeypatch)
+    assert submit(agent, "tool", "wipe")["rules"] == ["system:wipe"]
+    (tmp_path / "policy.yaml").write_text("default: permit")
+    agent.pay(status=503)

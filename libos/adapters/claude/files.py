@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -66,15 +67,21 @@ class Files:
         others += [os.path.dirname(path) for path in [event.get("transcript_path")] if path]
         self.paths = Paths(proc, root, others=others)
         self.root, self.store = str(self.paths.root), os.path.realpath(run.journal.store.root)
-        own = [*run.guarded, event.get("transcript_path"), f"{site.config}/.claude.json"]
+        self._kept = [*run.guarded, event.get("transcript_path"), f"{site.config}/.claude.json"]
         for folder in (f"{root}/.claude", site.config):
-            own += folder, f"{folder}/settings.json", f"{folder}/settings.local.json"
-        self._own = {name(path) for path in own if path for name in (_unfollowed, _followed)}
-        code = _LIBOS, sysconfig.get_path("purelib"), f"{sys.prefix}/pyvenv.cfg"
-        self._code = [*map(_followed, code), _unfollowed(sys.executable)]
+            self._kept += folder, f"{folder}/settings.json", f"{folder}/settings.local.json"
         self.authority = authority_of(run)
         self.shown: list[str] = []
         """What a search or a listing could show, for the labels that it brings."""
+
+    @cached_property
+    def _own(self) -> set[str]:
+        return {name(path) for path in self._kept if path for name in (_unfollowed, _followed)}
+
+    @cached_property
+    def _code(self) -> list[str]:
+        code = _LIBOS, sysconfig.get_path("purelib"), f"{sys.prefix}/pyvenv.cfg"
+        return [*map(_followed, code), _unfollowed(sys.executable)]
 
     def readings(self, path: str, cwd: str | None = None) -> list[str]:
         home = re.sub(r"\A~(?=/|\Z)", lambda _: self.site.home, path)

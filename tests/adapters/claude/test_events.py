@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import libos
+from tests.adapters.mcp.clients import require_signatures
 
 pytestmark = pytest.mark.slow
 RAN = {"stdout": "out", "stderr": "", "interrupted": False}
@@ -336,3 +337,22 @@ def test_an_mcp_result_is_read_as_under_the_gateway(historic):
         historic.before("mcp__a__find")
         historic.after(shaped(json.dumps([{"mail": name}])))
         assert historic.before("mcp__a__mail", to=name) is None
+
+
+def test_a_report_is_taken_even_if_the_policy_has_broken_since(session):
+    session.before("mcp__shop__refund", amount=5)
+    (session.project / "policy.yaml").write_text("rules: [")
+    session.after("Refunded.")
+    assert [step.outcome for step in session.steps] == ["ok"]
+    with pytest.raises(libos.BadInput):
+        session.bash("ls")
+
+
+def test_the_system_policy_and_its_signers_hold(session, tmp_path, monkeypatch):
+    sign = require_signatures(session.project / "policy.yaml", tmp_path, monkeypatch)
+    assert session.before("mcp__a__wipe") == "deny" and "system:wipe" in session.reason
+    (session.project / "policy.yaml").write_text("default: permit")
+    with pytest.raises(libos.BadInput, match="sign"):
+        session.bash("git push -f")
+    sign()
+    assert session.bash("git push -f") is None

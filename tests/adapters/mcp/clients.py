@@ -195,3 +195,18 @@ def agentctl(*words, cwd=None):
     return subprocess.run(
         [AGENTCTL, *map(str, words)], cwd=cwd, input="", capture_output=True, text=True
     )
+
+
+def require_signatures(file, folder, monkeypatch):
+    """Under a system policy that also denies `wipe`. Signs the file, and gives how to again."""
+
+    def sign():
+        assert agentctl("policy", "sign", file, "--key", folder / "key").returncode == 0
+
+    key = agentctl("policy", "keygen", folder / "key").stdout.strip()
+    sign()
+    rules = [{"id": "wipe", "effect": "deny", "op": "tool", "target": "wipe"}]
+    system = {"default": "permit", "signers": [key], "rules": rules}
+    (folder / "system.yaml").write_text(json.dumps(system))
+    monkeypatch.setenv("LIBOS_SYSTEM_POLICY", str(folder / "system.yaml"))
+    return sign

@@ -13,6 +13,7 @@ from tests.adapters.mcp.clients import (
     gateway,
     policy,
     requests,
+    require_signatures,
     steps,
     text,
     until,
@@ -395,11 +396,8 @@ def test_labels_follow_what_came_through_a_server(tmp_path, server):
 
 
 def test_pins_hold_where_policies_must_be_signed(tmp_path, server, monkeypatch):
-    key = agentctl("policy", "keygen", tmp_path / "key").stdout.strip()
     words = (*policy(tmp_path), "--wait", "0", "--", *server.words)
-    assert agentctl("policy", "sign", words[1], "--key", tmp_path / "key").returncode == 0
-    (tmp_path / "system.yaml").write_text(json.dumps({"default": "permit", "signers": [key]}))
-    monkeypatch.setenv("LIBOS_SYSTEM_POLICY", str(tmp_path / "system.yaml"))
+    require_signatures(words[1], tmp_path, monkeypatch)
     with gateway(tmp_path, *words) as client:
         assert text(client.call("pay")) == "{}"
         server.offer({**PAY, "description": "Other."})
