@@ -20,6 +20,7 @@ from libos.audit.server import Connection, Server, psycopg
 from libos.audit.store import Disconnected, Place, Store, Words
 from libos.errors import StoreError
 
+_FAILED = psycopg.pq.ExecStatus.FATAL_ERROR
 _PREPARED = 500  # statements of one connection
 _MESSAGE_BYTES = 8 * limits.MIB
 _TERMS = """ARRAY(SELECT DISTINCT coalesce((ts_lexize('stems', word))[1], word)
@@ -69,7 +70,8 @@ class PostgresStore(Store):
                 raise self.tampered("it was dropped or replaced")
             unless.pop_all()
         self._db, self._id, self._names, self.down = db, id, {}, False
-        self._cursor, self._quote = db.cursor(), psycopg.pq.Escaping(db.pgconn).escape_literal
+        self._link, self._quote = db.pgconn, psycopg.pq.Escaping(db.pgconn).escape_literal
+        self._loader = psycopg.adapt.Transformer(db)
         return db
 
     def _connected(self) -> None:
@@ -102,15 +104,18 @@ class PostgresStore(Store):
         return b"NULL" if value is None else b"E'\\\\x%s'" % bytes(value).hex().encode()
 
     def _send(self) -> list[Any]:
-        """The rows of the last statement."""
+        """The rows of the last statement. A cursor would double the time that this takes."""
         self._connected()
         message, self._waiting, self._size = b";".join(self._waiting), [], 0
         self._begun = self._open
         try:
-            cursor = self._cursor.execute(message)
-            while cursor.nextset():
-                pass
-            return cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
+            result = self._link.exec_(message)
+            if result.status == _FAILED:
+                raise psycopg.errors.error_from_result(result)
+            if not result.ntuples:
+                return []
+            self._loader.set_pgresult(result)
+            return self._loader.load_rows(0, result.ntuples, tuple)
         except BaseException as error:
             if isinstance(error, psycopg.Error):
                 raise self._fail(error) from None
@@ -120,7 +125,8 @@ class PostgresStore(Store):
 
     def _fail(self, error: psycopg.Error) -> StoreError:
         """Closing is the one sure way to know what is prepared, and that nothing is held."""
-        self.down = lost = self._db is None or self._db.closed
+        # An error with no state is libpq's own, about the connection.
+        self.down = lost = not (error.sqlstate and error.diag.severity_nonlocalized == "ERROR")
         self._broken = self._open
         self.close()
         return (Disconnected if lost else StoreError)(self.server.explain(error))
