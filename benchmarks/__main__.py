@@ -26,7 +26,7 @@ JOBS = {
     "conversation": "disk used by 1,000 turns",
     "recording": "the OpenAI SDK's calls, recorded and replayed",
     "growth": "call 100,000 against call 100",
-    "opening": "opening and verifying a store of 1,000,000 records",
+    "opening": "opening, verifying and searching a store of 1,000,000 records",
     "history": "resume and replay",
     "large": "a result of 10 MB",
     "spawn": "spawning and finishing a process",

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 import libos
+from benchmarks.jobs import questions
 from benchmarks.lap import Lap, pay, pay_async
 from benchmarks.runtimes.on_libos import awaiting, kernel_at
 from benchmarks.table import Row, duration, within
@@ -23,13 +24,17 @@ def run(folder):
     work = f"Opening a store of {RECORDS:,} records, one call, closing"
     yield within(work, medians["full"], medians["empty"], "libos, nearly empty", 1.2)
     yield Row("Verifying that store, per record", duration(seconds / verified.records))
+    fill(small := folder / "small", 8000)
+    yield from questions.rows(full, small)
 
 
-def fill(home):
+def fill(home, wanted=RECORDS):
     with asyncio.Runner() as loop, kernel_at(home) as kernel:
         records = 0
-        while records < RECORDS:
-            Lap(agents=100, calls=100).run(lambda lap: loop.run(awaiting(kernel, lap, pay_async)))
+        while records < wanted:
+            Lap(agents=min(100, wanted // 200), calls=100).run(
+                lambda lap: loop.run(awaiting(kernel, lap, pay_async))
+            )
             records = int(kernel.head().splitlines()[1])
 
 

@@ -16,7 +16,8 @@ ROUNDS, PAGE = 51, 20
 INDEX = """import libos, re, sys, time
 began = time.perf_counter()
 libos.Kernel(home=sys.argv[1]).search(limit=1)
-print(time.perf_counter() - began, re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+seconds, status = time.perf_counter() - began, open("/proc/self/status").read()
+print(seconds, re.search(r"VmHWM:\\s+(\\d+)", status)[1])
 """
 
 

@@ -75,6 +75,7 @@ _CAME = {
     "file": "a file in",
     "action": "the action of",
     "label": "a label on",
+    "replacement": "what an operator made up for",
     "apply": "the applied files of",
 }
 

@@ -234,7 +234,7 @@ def test_the_webhook_is_signed_retried_and_sent_once_across_restarts(kernel, rec
     receiver.statuses.append(500)
     said = []
     with announcing(kernel, receiver.url, False, said.append):
-        until(lambda: len(receiver.seen) == 2)
+        until(lambda: [*kernel._journal().store.home.glob("webhook-" + "?" * 16)])
     assert "500" in said[0]
     run(kernel, 600)
     with announcing(kernel, receiver.url, True, said.append):

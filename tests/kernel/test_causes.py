@@ -1,8 +1,11 @@
 """From a leak back to its cause, and from a source on to what it touched."""
 
+from pathlib import Path
+
 import pytest
 
 import libos
+from libos import limits
 from tests.cli.shell import agentctl, data
 from tests.needs import needs_bubblewrap
 
@@ -184,3 +187,38 @@ def test_every_question_and_export_outlasts_an_erasure(kernel, incident):
     assert kernel.blame("notes.txt").writes == []
     assert kernel.compare(*pids).pairs
     assert "bill.txt" not in repr([*kernel.events(content=True), *kernel.spans(content=True)])
+
+
+def test_a_made_up_result_is_named_as_such(kernel, image):
+    body = "await proc.call('pay', to=await proc.call('lookup'), amount=1)"
+    real = kernel.run(image(body, tools="def lookup(): return 'acct-77'\n"))
+    fork = kernel.fork(real.pid, at=1, result="acct-77 or so")
+    kernel.resume(fork)
+    [to] = kernel.explain(fork, 2).arguments
+    assert [it.kind for it in to.links] == ["replacement"]
+    assert [it.step.replaced for it in kernel.search("or so", pid=fork).hits] == [False, True]
+    assert kernel.compare(real.pid, fork).pairs[0].differs == ["result"]
+
+
+def test_cancelled_retried_and_free_steps(kernel, image, monkeypatch):
+    body = """
+        await proc.now(), await proc.random(), await proc.checkpoint("start")
+        try:
+            await asyncio.wait_for(proc.recv(), 0.05)
+        except TimeoutError:
+            await proc.memory.put("note", {1: b"\\xff", "big": 2**20000})
+        await proc.call("flaky")
+    """
+    flaky = "@libos.tool(effect='read')\ndef flaky():\n    return open('ready').read()\n"
+    pid = kernel.run(image(body, tools=flaky), wait=True).pid
+    kernel.search()
+    Path("ready").write_text("second try")
+    assert kernel.resume(pid, wait=True).state == "done"
+    monkeypatch.setattr(limits, "TIMELINE_FOLD_STEPS", 0)
+    steps = kernel.log(pid)
+    assert kernel.timeline(pid).steps == [it.step for it in kernel.search().hits][::-1] == steps
+    assert [kernel.explain(pid, it.step).hit.step for it in steps] == steps
+    [request] = kernel.spans(content=True)
+    spans = request["resourceSpans"][0]["scopeSpans"][0]["spans"]
+    assert len({it["spanId"] for it in spans}) == len(spans) == len(steps) + 3
+    kernel.verify()

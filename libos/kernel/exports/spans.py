@@ -57,7 +57,8 @@ def ended(
 
 
 def _ends(leaf: Leaf) -> bool:
-    return leaf["kind"] in ("outcome", "cancel") or is_ending(leaf)
+    """A result that was made up for a fork never happened."""
+    return (leaf["kind"] in ("outcome", "cancel") and "replaced" not in leaf) or is_ending(leaf)
 
 
 def _id(digits: int, *parts: object) -> str:

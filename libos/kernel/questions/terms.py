@@ -84,10 +84,10 @@ class Reader:
     def facts(self, position: int, leaf: Leaf, payload: bytes | None = None) -> "Facts":
         kind = leaf["kind"]
         value = self.value(position, payload) if "payload" in leaf else None
-        actions, terms = self.actions(leaf, value), set()
+        actions, terms = self.actions(leaf, value), {f"pid {leaf['pid']}"}
         shown: list[Any] = [[it.target for it in actions]]
         if kind == "call":
-            terms = {f"pid {leaf['pid']}", f"op {leaf['op']}"}
+            terms.add(f"op {leaf['op']}")
             context = self.origin(leaf["pid"]).actor.context.items()
             terms |= {f"context {folded(f'{name}={it}')}" for name, it in context}
             shown += [[*it.args.values()] for it in actions[:1]]

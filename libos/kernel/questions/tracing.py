@@ -24,8 +24,8 @@ _BY_KIND = {"start": "goal", "goal": "goal", "fork": "fork", "apply": "apply", "
 @dataclass(frozen=True)
 class Link:
     kind: str
-    """It came in by a goal, prompt, model, result, message, object, file, action, label or fork;
-    or another process `wrote` it, or put it in the folder by an `apply`."""
+    """It came in by a goal, prompt, model, result, message, object, file, action, label, fork or
+    replacement; or another process `wrote` it, or put it in the folder by an `apply`."""
     pid: str
     name: str
     step: int | None
@@ -136,6 +136,8 @@ class Tracer:
         how = _BY_KIND.get(kind) or _BY_OP.get(op or "", "result")
         if kind == "call" and op != "fs.read":
             how = "prompt"
+        if "replaced" in leaf:
+            how = "replacement"
         signed = leaf.get("took") or (position if kind in ("label", "apply") else None)
         by = ((signed and self.reader.value(signed)) or {}).get("by")
         return Link(how, pid, self.reader.name(pid), step, op, target, position, leaf["time"], by)
