@@ -60,6 +60,7 @@ class Request:
     format: str  # "openai", "responses" or "anthropic"
     headers: dict
     body: dict
+    data: bytes = b""  # as it came
 
     @property
     def tools(self):
@@ -155,7 +156,7 @@ class Handler(BaseHTTPRequestHandler):
         if not (format := PATHS.get(self.path.partition("?")[0])):
             return self.fail(Fail(404, "no such path"))
         headers = {name.lower(): value for name, value in self.headers.items()}
-        step = self.server.model.answer(Request(format, headers, body))
+        step = self.server.model.answer(Request(format, headers, body, data))
         if isinstance(step, Fail):
             return self.fail(step)
         _, play, gather = WIRES[format]

@@ -30,6 +30,14 @@ def _bound(grant: Grant, to: Iterable[Grant]) -> Grant:
     return grant._replace(ops=ops, within=(*grant.within, bounds))
 
 
+def stand_in(grant: Grant, model: str) -> Grant:
+    """A grant of any model, for this one instead. Its id stays, so its uses and revocation do."""
+    spec = {key: value for key, value in grant.spec.items() if key != "except"}
+    twin = Grant.parse(spec | {"op": "model", "target": model}, grant.id, 0)
+    within = (tuple(stand_in(g, model) for g in each if "model" in g.ops) for each in grant.within)
+    return twin._replace(expires=grant.expires, within=tuple(within))
+
+
 def delegate(asked: Grant, held: Sequence[Grant], implied: bool = False) -> Grant:
     """`asked`, within those of `held` that cover it. Raises Denied if none provably does.
 

@@ -1,5 +1,6 @@
 """Changing what a process may do, and branching it."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +10,7 @@ from libos.cli.arguments import AnyPid, By, Note, Pid, parse_args, parse_json, p
 from libos.cli.closing import advise_going_on
 from libos.cli.commands import app, command
 from libos.cli.output import emit, tell
-from libos.cli.rendering import fields
+from libos.cli.rendering import fields, replaced_text
 
 
 @command(app)
@@ -154,6 +155,17 @@ def checkpoint(pid: Pid, name: Annotated[str, typer.Argument(metavar="NAME")]) -
     emit({"pid": pid, "checkpoint": name}, f"Checkpoint {name} of {pid} is on record.")
 
 
+def _invented(result: str | None, file: str | None) -> dict[str, Any]:
+    if file is None:
+        return {} if result is None else {"result": parse_json("--result", result)}
+    if result is not None:
+        raise libos.BadInput("Give --result or --result-file, not both.")
+    from libos.documents import read_text
+
+    text = read_text(Path(file))
+    return {"result": parse_json("--result-file", text) if file.lower().endswith(".json") else text}
+
+
 @command(app)
 def fork(
     pid: Pid,
@@ -163,10 +175,23 @@ def fork(
     live: Annotated[
         bool, typer.Option("--live", help="Don't hold its external effects for approval.")
     ] = False,
+    result: Annotated[
+        str | None, typer.Option(metavar="JSON", help="An invented result for that step.")
+    ] = None,
+    result_file: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Likewise: its text, or JSON if it is .json.")
+    ] = None,
+    goal: Annotated[str | None, typer.Option(metavar="TEXT", help="A new goal.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Another model.")] = None,
+    policy: Annotated[str | None, typer.Option(metavar="FILE", help="Another policy.")] = None,
 ) -> None:
-    """Make a paused copy of a process as of a step or checkpoint."""
+    """Make a paused copy of a process as of a step or checkpoint, with something otherwise."""
+    invented = _invented(result, result_file)
     with libos.Kernel() as kernel:
-        report = kernel.show(kernel.fork(pid, at, live))
+        forked = kernel.fork(pid, at, live, goal=goal, model=model, policy=policy, **invented)
+        report = kernel.show(forked)
     emit(report, report.pid)
     tell(f"Forked {report.parent} after step {report.steps}. The fork is paused.")
+    for it in report.replaced:
+        tell(f"  Replaced: {replaced_text(it)}.")
     tell(f"  agentctl resume {report.pid}  # carry on")

@@ -16,6 +16,7 @@ from libos.cli.rendering import (
     fields,
     local_time,
     one_line,
+    replaced_text,
     standing_text,
     step_row,
     to_json,
@@ -32,6 +33,8 @@ def show(pid: Pid) -> None:
         below = kernel.requests_below(report.pid)
     names = ("pid", "name", "state", "parent", "steps", "goal", "image", "policy", "workspace")
     rows = [(name, getattr(report, name)) for name in names]
+    rows += [("replaced", replaced_text(it)) for it in report.replaced]
+    rows += [("warning", "its past has a result that never happened" * report.invented)]
     rows += [("paused", why_paused(report)), ("waits for", awaited(report, below))]
     rows += [("mail", f"{report.mail:,} not yet received" if report.mail else None)]
     more = len(report.children) - SHOWN_CHILDREN
@@ -105,14 +108,30 @@ def replay(
     image: Annotated[
         str | None, typer.Option(metavar="FILE", help="Your own copy of its image, to run instead.")
     ] = None,
+    step: Annotated[bool, typer.Option("--step", help="Stop at its first step.")] = False,
+    breaks: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--break", metavar="WHAT", help="A step, op, target, rule or verdict to stop at."
+        ),
+    ] = None,
 ) -> None:
     """Run a program against its record, touching nothing."""
     if all == (pid is not None) or (all and policy is None):
         raise libos.BadInput("Give a PID, or both --all and --policy FILE.")
-    with libos.Kernel() as kernel:
+    if (step or breaks) and policy is not None:
+        raise libos.BadInput("--policy runs no program, so it can't go with --step or --break.")
+    with libos.Kernel() if step or breaks else asking() as kernel:
         if policy is None:
-            same = kernel.replay(pid or "", image=image)
-            emit(same, f"Process {same.pid} replays as recorded: {same.steps} steps, {same.state}.")
+            from libos.cli.stepping import step_through
+
+            pid = pid or ""
+            if step or breaks:
+                it = step_through(kernel.step_through(pid, image=image), breaks or [], step)
+            else:
+                it = kernel.replay(pid, image=image)
+            if it:
+                emit(it, f"Process {it.pid} replays as recorded: {it.steps} steps, {it.state}.")
             return
         changed = kernel.what_if(pid, policy)
     rows = [

@@ -218,13 +218,14 @@ class Kernel(Branches, Exports):
         pid: str,
         program: Program | None = None,
         tools: Tools = (),
+        image: PathLike | None = None,
         *,
         breaks: Iterable[int | str] = (),
     ) -> "Generator[Stop, None, Replayed]":
         """As `replay`, but it stops before each result, or each that `breaks` names."""
         from libos.kernel.stepping import stops
 
-        return stops(self, *self._for_replay(pid, program, tools), breaks)
+        return stops(self, *self._for_replay(pid, program, tools, image), breaks)
 
     def _for_replay(
         self, pid: str, program: Program | None, tools: Tools, image: PathLike | None = None

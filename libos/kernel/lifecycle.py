@@ -145,6 +145,12 @@ def claim(journal: Journal, state: State, run: Run, top: bool) -> None:
         journal.owners.bury(state.owner)
     path = run.policy.path and str(run.policy.path)
     if run.policy.digest != state.policy_digest:
+        untried = state.paused == "fork" and "replaced" in state.records.leaf(state.first)
+        if untried and not (path and path == state.policy_path):
+            raise BadInput(
+                f"Process {state.pid} was forked to try a policy, which another would override. "
+                "Resume it without --policy, or from a Kernel that has no policy of its own."
+            )
         keep_policy(journal, run.policy)
         relabel(journal, state, run.policy)
     run.epoch = state.epoch + 1

@@ -1,12 +1,21 @@
 """What an operator does to a process, from any OS process. Each is one record, synced."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from libos.audit.values import freeze, thaw
 from libos.errors import BadInput
-from libos.kernel import approvals, index, labels, lifecycle, trees
+from libos.kernel import (
+    approvals,
+    counterfactuals,
+    index,
+    labels,
+    lifecycle,
+    loading,
+    policies,
+    trees,
+)
 from libos.kernel.approvals import Request
 from libos.kernel.failures import printable
 from libos.kernel.history import Step
@@ -16,7 +25,7 @@ from libos.kernel.listing import Listing
 from libos.kernel.people import who
 from libos.kernel.primitives.ambient import checkpoint_problem
 from libos.kernel.state import OVER, State
-from libos.kernel.tools import simplify
+from libos.kernel.tools import by_name, simplify
 
 T = TypeVar("T")
 KILL_BATCH = 1000
@@ -197,10 +206,33 @@ class Operator(Listing):
         """Name the process's present point, for `fork`."""
         if problem := checkpoint_problem(name):
             raise BadInput(problem)
-        leaf = {"kind": "checkpoint", "checkpoint": name}
-        self._write(pid, lambda journal, state: journal.append(state, leaf))
+        leaf = {"kind": "checkpoint", "checkpoint": 1}
+        self._write(pid, lambda j, state: j.append(state.check_whole(), leaf, freeze(name)))
 
-    def fork(self, pid: str, at: int | str | None = None, live: bool = False) -> str:
-        """A new, paused process whose past is this one's through a step or checkpoint."""
-        self._read(pid, Journal.account)
-        return self._write(pid, lambda journal, state: trees.fork(journal, state, at, live))
+    def fork(
+        self,
+        pid: str,
+        at: int | str | None = None,
+        live: bool = False,
+        *,
+        result: Any = counterfactuals.KEPT,
+        goal: str | None = None,
+        model: str | None = None,
+        policy: policies.Source = None,
+        tools: Iterable[Callable[..., Any]] = (),
+    ) -> str:
+        """A new, paused process whose past is this one's through a step or checkpoint.
+
+        `result` replaces that of step `at`. The `goal`, `model` and `policy` hold from the cut on.
+        An attached process has no image, so give its `tools` to have the result's type checked.
+        """
+        source = self._read(pid, lambda journal, state: (journal.account(state), state))[1]
+        source.records.store.check_own()
+        typed = by_name(tools)
+        if result is not counterfactuals.KEPT and source.spec["image"]:
+            typed |= loading.recorded_image(source).tools
+        other = None if policy is None else policies.load(policy)
+        new = counterfactuals.Otherwise(result, goal, model, other, typed)
+        return self._write(
+            source.pid, lambda j, state: counterfactuals.fork(j, state, at, live, new)
+        )

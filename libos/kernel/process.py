@@ -224,7 +224,8 @@ class Process(Extensions):
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         name = model or lifecycle.default_model(self.run.spec)
-        call = ModelCall(self.run, name, messages, tools or (), options)
+        call = ModelCall(self.run, self.run.model or name, messages, tools or (), options)
+        call.named = name if self.run.model else call.target
         return cast(Reply, await self._make(call))
 
     async def ask(self, question: str, role: str = "user") -> str:

@@ -4,6 +4,7 @@ import reprlib
 from hashlib import sha256
 from typing import Any
 
+from libos.audit.records import Leaf
 from libos.audit.values import canonical, thaw
 from libos.capabilities.action import Action
 from libos.kernel.history import Step
@@ -29,9 +30,10 @@ def describe(op: str, target: str, args: Any) -> str:
 
 
 class Recorded:
-    def __init__(self, state: State, step: Step) -> None:
+    def __init__(self, state: State, step: Step, record: tuple[Leaf, Any] | None = None) -> None:
+        """`record` is the step's call, if that has been read already."""
         self._state = state
-        self.leaf, (self._args, self.notes) = state.records.read(step.call)
+        self.leaf, (self._args, self.notes) = record or state.records.read(step.call)
         self.op: str = step.op
         self.target: str = self.notes["target"]
         self.key: str | None = self.notes.get("key")
@@ -54,8 +56,8 @@ class Recorded:
         return Action(self.op, self.notes.get("resolved", self.target), args)
 
 
-def identity_of(state: State, step: Step) -> bytes:
+def identity_of(state: State, step: Step, record: Any = None) -> bytes:
     if step.identity is None:
-        request = Recorded(state, step)
+        request = Recorded(state, step, record)
         step.identity = identity(request.op, request.target, request.args, request.key)
     return step.identity

@@ -89,6 +89,10 @@ class Report(Summary):
     """The approvals that stand, by an id for `revoke`, each as a request's `remember`."""
     erased: int | None = None
     """When it was."""
+    replaced: list[dict[str, Any]] = field(default_factory=list)
+    """What a `fork` in its past had otherwise: `what`, and the new `value` or a result's `step`."""
+    invented: bool = False
+    """Whether its past, or its parent's, has a result that was made up."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,8 @@ class StepReport:
     """What the tree's score rose to."""
     erased: bool = False
     """Its target, arguments and result are gone."""
+    replaced: bool = False
+    """Its result never happened: an operator made it up for a fork."""
 
 
 def shown_state(state: str, orphaned: bool, in_doubt: bool) -> str:
@@ -174,7 +180,19 @@ def report(state: State, account: Account, orphaned: bool) -> Report:
             if standing_id(at) not in account
         },
         erased=state.records.leaf(state.erased)["time"] if state.erased else None,
+        replaced=[each for at in state.replaced for each in _replaced(state, at)],
+        invented=bool(state.invented),
     )
+
+
+def _replaced(state: State, position: int) -> list[dict[str, Any]]:
+    leaf, value = state.records.read_or(position, ERASED)
+    found = [{"what": "model", "value": leaf["model"]}] if "model" in leaf else []
+    if leaf["kind"] == "outcome":
+        found.append({"what": "result", "step": leaf["step"]})
+    elif "replaced" in leaf:
+        found.append({"what": "goal" if leaf["kind"] == "goal" else "policy", "value": value})
+    return [each | {"fork": leaf["pid"]} for each in found]
 
 
 def waits_for(state: State) -> list[str]:
@@ -207,13 +225,14 @@ def report_step(state: State, step: Step, orphaned: bool = False) -> StepReport:
     except Erased:
         op, target, args, call, key = step.op, ERASED, {}, state.records.leaf(step.call), None
         erased = True
-    outcome, result, error = _status(step, orphaned), None, None
+    outcome, result, error, replaced = _status(step, orphaned), None, None, False
     shadow, risk = call.get("shadow"), call.get("risk", {})
     answer = step.answer or call.get("approval")
     if step.outcome is not None:
         leaf, (value, notes) = state.records.read_or(step.outcome, _GONE)
         shadow, risk = leaf.get("shadow", shadow), leaf.get("risk", risk)
         answer, outcome, result = leaf.get("answer", answer), "ok", value
+        replaced = "replaced" in leaf
         if kind := leaf.get("error"):
             result, error = notes, ERASED if value is None else str(failures.decode(kind, value))
             refusal = "rejected" if "answer" in leaf else "denied"
@@ -237,6 +256,7 @@ def report_step(state: State, step: Step, orphaned: bool = False) -> StepReport:
         shadow=shadow,
         risk=max(score for _, score in risk.values()) / 1000 if risk else None,
         erased=erased,
+        replaced=replaced,
     )
 
 

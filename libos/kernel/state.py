@@ -106,6 +106,9 @@ class State(History):
                 f"Process {self.pid} was erased on {day}, by record {self.erased}. The text of its "
                 f"start{steps} is gone. `agentctl log {self.pid}` shows what is left."
             )
+        if self.records.partial:  # reading says so if the bundle left them out
+            for position in (self.first, *(step.call for step in self.steps[-1:])):
+                self.records.read(position)
         return self
 
     def fold(self, position: int, leaf: Leaf) -> None:

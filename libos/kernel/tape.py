@@ -7,10 +7,13 @@ order in which they were first seen, and nothing goes live until all of them hav
 import threading
 from asyncio import CancelledError
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from libos import limits
+from libos.audit.pages import Ahead
+from libos.audit.values import thaw
 from libos.errors import Deferred, Diverged
 from libos.kernel import matching
 from libos.kernel.call import Call
@@ -22,17 +25,23 @@ if TYPE_CHECKING:
     from libos.kernel.callers import Caller
 
 POLL_SECONDS = 0.05
+BREATH = 64  # results after which the event loop gets a turn, even with nothing ready to run
 
 
 class Tape:
     """Made inside a job, from the steps of one scope. `ordered` is off for a host tool's calls."""
 
+    pause: Callable[[Step], None] | None = None
+    """Is shown each step before the program is. It may block: no patience runs out meanwhile."""
+    _paused = 0
+
     def __init__(self, state: State, steps: list[Step], ordered: bool = True) -> None:
         self._state = state
         self._lock = threading.Lock()
-        self._unmet: dict[bytes, deque[Step]] = {}
-        for step in steps:
-            self._unmet.setdefault(identity_of(state, step), deque()).append(step)
+        self._in_line = deque(steps)  # for as long as the calls come in the order of their steps
+        self._unmet: dict[bytes, deque[Step]] = {}  # from then on
+        self._requests = Ahead(state.records, (step.call for step in steps))
+        self._outcomes = Ahead(state.records, (step.outcome for step in steps if step.outcome))
         due = [step for step in steps if ordered and step.order and not step.loose]
         self._due = deque(sorted(due, key=lambda step: step.order or 0))
         self._pending = {step.number for step in due}
@@ -54,7 +63,7 @@ class Tape:
 
     async def play(self, call: Call, caller: "Caller") -> bool:
         """True if the call now has its recorded outcome, False if it may go live."""
-        if not (self._unmet or self._pending or call.run.replaying):
+        if not (self._in_line or self._unmet or self._pending or call.run.replaying):
             return False
         step, journal = self._meet(call), call.run.journal
         due = step is not None and step.number in self._pending
@@ -69,29 +78,74 @@ class Tape:
         if step is None or not (due or step.outcome):
             return await self._wait_for_end(call, step, caller)
         try:
-            if due:
-                await self._wait(call, self._turns[step.number], caller)
-                if step.cancelled:  # the program will do that again
-                    await self._wait(call, _turn(now=False), caller)
-            await caller.idle(1 if step.number in self._alone else limits.SETTLE_TICKS)
-            journal.read(lambda _: matching.recall(call, self._state, step))
+            if due and (turn := self._turns[step.number]) is not _NOW:
+                await self._wait(call, turn, caller)
+            if self.pause:
+                self._show(call, step)
+            if due and step.cancelled:  # the program will do that again
+                await self._wait(call, _turn(now=False), caller)
+            if step.number not in self._alone:
+                await caller.idle(limits.SETTLE_TICKS)
+            elif getattr(caller.loop, "_ready", True) or not step.number % BREATH:
+                await caller.idle(1)
+            outcomes, at = self._outcomes, step.outcome or -1
+            leaf, data = outcomes.page.get(at) or journal.read(outcomes.read, at)
+            value, notes = thaw(data)
+            call.number, call.outcome = step.number, (leaf.get("error"), value, notes)
         except CancelledError:
             self._pass(step)
             raise
         self._pass(step)
         return True
 
-    def _meet(self, call: Call) -> Step | None:
-        identity = call.identity()
+    def _show(self, call: Call, step: Step) -> None:
         with self._lock:
-            steps = self._unmet.get(identity)
-            if not steps:
-                return None
-            step = steps.popleft()
-            if not steps:
-                del self._unmet[identity]
+            self._paused += 1
+        try:
+            if self.pause:
+                self.pause(step)
+        finally:
+            with self._lock:
+                self._paused -= 1
+        call.run.check()
+
+    def _find(self, call: Call) -> Step | None:
+        """The earliest step that asked the same, and that no other call has met."""
+        if self._in_line:
+            if self._asks_the_same(call, self._in_line[0]):
+                return self._in_line.popleft()
+            call.run.journal.read(self._index)
+        steps = self._unmet.get(identity := call.identity())
+        if steps and len(steps) == 1:
+            del self._unmet[identity]
+        return steps.popleft() if steps else None
+
+    def _asks_the_same(self, call: Call, step: Step) -> bool:
+        """The very bytes spare the making of two digests."""
+        requests, read = self._requests, call.run.journal.read
+        _, data = requests.page.get(step.call) or read(requests.read, step.call)
+        if step.op == call.op and data.startswith(call.frozen, 1):
+            notes = thaw(data[1 + len(call.frozen) :])
+            return bool(notes["target"] == call.target and notes.get("key") == call.key)
+        return read(self._identity, step) == call.identity()
+
+    def _identity(self, step: Step) -> bytes:
+        leaf, data = self._requests.read(step.call)
+        return identity_of(self._state, step, (leaf, thaw(data)))
+
+    def _index(self, _: None) -> None:
+        while self._in_line:
+            identity = self._in_line[0].identity or self._identity(self._in_line[0])
+            self._unmet.setdefault(identity, deque()).append(self._in_line.popleft())
+
+    def _meet(self, call: Call) -> Step | None:
+        with self._state.records.store.lock:
+            step = self._find(call)
+        if step is None:
+            return None
+        with self._lock:
             if step.number in self._pending:
-                self._turns[step.number] = _turn(now=step is self._due[0])
+                self._turns[step.number] = _NOW if step is self._due[0] else _turn(now=False)
             elif step.outcome is None:
                 call.number = step.number
                 call.run.claimed.setdefault(step.number, call)
@@ -117,6 +171,8 @@ class Tape:
             await self._wait(call, self._end, caller)
             await caller.idle(limits.SETTLE_TICKS)
             if call.run.replaying:
+                if step and self.pause:
+                    self._show(call, step)
                 await self._wait(call, _turn(now=False), caller)
         finally:
             if step is None:
@@ -130,7 +186,9 @@ class Tape:
             call.run.check()
             with self._lock:
                 head = self._due[0] if self._due else None
-                moving = head and head.number in self._turns and not head.cancelled
+                moving = self._paused or (
+                    head and head.number in self._turns and not head.cancelled
+                )
             waited = waited + POLL_SECONDS if head is stuck_at and not moving else 0.0
             stuck_at = head
             if waited > self._patience(head):
@@ -186,6 +244,9 @@ def _turn(now: bool) -> "Future[None]":
     if now:
         turn.set_result(None)
     return turn
+
+
+_NOW = _turn(now=True)
 
 
 def _alone(steps: list[Step]) -> set[int]:

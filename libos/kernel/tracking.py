@@ -143,6 +143,7 @@ class Tracker:
                 self.admit(leaf, writes(self.journal, self.origin, leaf), {})
             self.end(position, leaf, payload)
         elif kind == "goal" and past:
+            past.goals = () if "first" in leaf else past.goals
             past.hear(value_of(self.journal, position, payload))
 
     def admit(self, leaf: Leaf, actions: Sequence[Action], notes: Leaf) -> None:

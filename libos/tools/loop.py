@@ -7,7 +7,6 @@ from libos import limits
 from libos.errors import ModelError
 from libos.kernel.process import Process
 from libos.models.draft import Json
-from libos.models.reply import Reply
 from libos.models.server import TOO_LONG
 from libos.tools.toolbox import Toolbox, read_catalog
 from libos.tools.turn import answer, run_calls
@@ -34,17 +33,24 @@ async def converse(proc: Process, messages: list[Json]) -> str:
     """
     window = Window(messages, proc.run.spec["settings"].get("window"))
     toolbox = Toolbox(await read_catalog(proc), window.shelf)
-    cuts, begun = 0, ""
+    cuts, begun, failures = 0, "", 0
     while True:
+        _hear(proc, messages)
         window.fit(toolbox.specs)
         if window.shelf.texts and not toolbox.catalog["handles"]:
             toolbox = Toolbox(toolbox.catalog, window.shelf)
         try:
-            reply = await _ask(proc, window.view(), toolbox.specs)
+            reply = await proc.model(window.view(), tools=toolbox.specs)
         except ModelError as error:
-            if _is_too_long(error) and window.shrink():
-                continue
-            raise
+            if error.retryable and failures < limits.MODEL_RETRIES:
+                await proc.sleep(failures)
+                failures += 1
+            elif _is_too_long(error) and window.shrink():
+                failures = 0
+            else:
+                raise
+            continue
+        failures = 0
         window.counted(reply.tokens["input"])
         if reply.stop not in ("end", "tool_calls", "length"):
             raise ModelError(
@@ -52,7 +58,10 @@ async def converse(proc: Process, messages: list[Json]) -> str:
             )
         messages.append(reply.message)
         if reply.stop == "end":
-            return begun + reply.text
+            if not _hear(proc, messages):
+                return begun + reply.text
+            cuts, begun = 0, ""
+            continue
         if reply.stop == "tool_calls":
             cuts, begun = 0, ""
             if await run_calls(proc, toolbox, reply.tool_calls, messages):
@@ -77,12 +86,8 @@ def _is_too_long(error: ModelError) -> bool:
     return broke or said.startswith("The conversation is too long")
 
 
-async def _ask(proc: Process, messages: list[Json], tools: list[Json]) -> Reply:
-    for attempt in range(limits.MODEL_RETRIES):
-        try:
-            return await proc.model(messages, tools=tools)
-        except ModelError as error:
-            if not error.retryable:
-                raise
-        await proc.sleep(attempt)
-    return await proc.model(messages, tools=tools)
+def _hear(proc: Process, messages: list[Json]) -> bool:
+    """A fork's new goal is the user's next message, so all before it stays as it was sent."""
+    goals = proc.run.new_goals()
+    messages.extend({"role": "user", "content": goal} for goal in goals)
+    return bool(goals)

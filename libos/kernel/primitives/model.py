@@ -17,7 +17,7 @@ from libos.kernel.admission import ModelPool
 from libos.kernel.call import Call
 from libos.kernel.judge import Ruling
 from libos.kernel.metering import Meter
-from libos.kernel.recorded import CONVERSATION
+from libos.kernel.recorded import CONVERSATION, identity
 from libos.kernel.run import Run
 from libos.kernel.scheduler import Pool, pools
 from libos.kernel.state import State
@@ -50,6 +50,7 @@ class ModelCall(Call, Listener):
         }
         super().__init__(run, model, {"options": options})
         self.args |= args
+        self.named = self.target  # by the program. In a fork, another model may stand in for it
         self._plain = {**self.args, **{name: [*map(thaw, args[name])] for name in CONVERSATION}}
         self._meter = Meter(
             self, [self._plain[name] for name in CONVERSATION], self.args["options"]
@@ -66,6 +67,11 @@ class ModelCall(Call, Listener):
 
     def annotate(self, actions: list[Action], notes: Leaf) -> None:
         """What was judged is the request itself, thawed."""
+        if self.named != self.target:
+            notes["target"], notes["resolved"] = self.named, self.target
+
+    def identity(self) -> bytes:
+        return identity(self.op, self.named, self.args, self.key)
 
     def afford(self, account: Account) -> Ruling | None:
         return self._meter.afford(self, account)

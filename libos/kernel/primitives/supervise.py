@@ -47,7 +47,7 @@ class Order(Addressed):
     def _fork(self, state: State) -> str:
         """One on its own family's budget is its child, and so is stopped with it."""
         parent = state if state.root == self.other.root else None
-        pid = trees.fork(self.run.journal, self.other, self.args["at"], False, parent)
+        pid = trees.fork(self.run.journal, self.other, self.args["at"], parent)
         self.extras |= {"child": pid} if parent else {}
         return pid
 

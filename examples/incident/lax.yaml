@@ -1,0 +1,2 @@
+# Whatever is granted may happen.
+default: permit
