@@ -27,6 +27,10 @@ def needs_program(name):
     return _needs(None if shutil.which(name) else f"{name} is not installed: run .ci/packages")
 
 
+def needs_file(path):
+    return _needs(None if os.path.exists(path) else f"{path} is missing: run .ci/packages")
+
+
 def needs_user(name):
     known = any(entry.pw_name == name for entry in pwd.getpwall())
     return _needs(None if known else f"there is no user {name}: run .ci/packages")

@@ -4,10 +4,10 @@ import asyncio
 from functools import partial
 
 import libos
-from benchmarks.jobs import questions
+from benchmarks.jobs import evidence, questions
 from benchmarks.lap import Lap, pay, pay_async
 from benchmarks.runtimes.on_libos import awaiting, kernel_at
-from benchmarks.table import Row, duration, within
+from benchmarks.table import within
 from benchmarks.timing import expect, race, timed
 
 RECORDS, ROUNDS = 1_000_000, 51
@@ -18,13 +18,10 @@ def run(folder):
     fill(full)
     use(empty)  # making a store and its key is not opening one
     medians = race({"full": partial(use, full), "empty": partial(use, empty)}, ROUNDS)
-    with libos.Kernel(home=full) as kernel:
-        seconds, verified = timed(kernel.verify)
-    expect("enough verified records", verified.records >= RECORDS, True)
     work = f"Opening a store of {RECORDS:,} records, one call, closing"
     yield within(work, medians["full"], medians["empty"], "libos, nearly empty", 1.2)
-    yield Row("Verifying that store, per record", duration(seconds / verified.records))
     fill(small := folder / "small", 8000)
+    yield from evidence.rows(folder, full, small)
     yield from questions.rows(full, small)
 
 

@@ -117,8 +117,10 @@ class Bundle:
         self.statement = leaf
 
     def _check_signature(self, trusted: Verifier | None) -> None:
-        if not self._keys or self._keys[0][0]:
-            raise self._store.tampered("record 0 is missing")
+        if self.statement["kind"] != "export":
+            raise self._fault("should be the record of an export")
+        if missing := {0, *self.statement["keys"]} - {at for at, _ in self._keys}:
+            raise self._store.tampered(f"record {min(missing)} is missing")
         self._trusted = trusted or named_key(self._store)
         try:
             self._latest = succession.follow(self._trusted, self._keys[1:])[-1]
@@ -131,8 +133,6 @@ class Bundle:
     def _check_statement(self) -> None:
         """Every process is there from its first record to the stated one, and no other is."""
         fault, records = self._store.tampered, Records(self._store, None)
-        if self.statement["kind"] != "export":
-            raise fault("its last record is not that of an export")
         shares, seqs = self.statement["processes"], dict[str, int]()
         for position, _, text, _, _, payload in rows(self._store, lambda *_: None):
             if pid := (leaf := orjson.loads(text)).get("pid"):
@@ -148,8 +148,6 @@ class Bundle:
         for pid, share in shares.items():
             if self._last.get(pid) != share["last"]:
                 raise fault(f"record {share['last']}, the last of process {pid}, is missing")
-        if missing := {*self.statement["keys"]} - {at for at, _ in self._keys}:
-            raise fault(f"record {min(missing)} is missing")
 
     def _load_blobs(self) -> None:
         if digest_of(digests := self._next("blobs")["blobs"]) != self.statement["blobs"]:

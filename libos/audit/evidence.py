@@ -69,7 +69,7 @@ class EvidenceLog(Log):
     def __init__(self, store: Store) -> None:
         self.store, self.key, self._rows, self._seal = store, None, [], NO_SEAL  # type: ignore[assignment]
         [(self.signed,)] = store.query("SELECT max(position) + 1 FROM records")
-        self.tree = Frontier(self.signed)
+        self.tree, self.partial = Frontier(self.signed), not self.seal_at(0)
 
     def is_current(self) -> bool:
         return True
@@ -82,9 +82,12 @@ class EvidenceLog(Log):
         if self.store.query(sql, (position, WITHHELD)):
             raise Erased(
                 f"{self.store.place} was exported without the payload of record {position}, of "
-                f"process {self.leaf(position).get('pid')}. Ask for a full export of that process."
+                f"process {self.leaf(position).get('pid')}. Ask for a bundle of that process."
             )
         return super().read(position)
+
+    def holds(self, position: int) -> bool:
+        return bool(self._query("SELECT 1 FROM records WHERE position = ?", position))
 
     def time_at(self, position: int) -> int:
         [(held,)] = self._query("SELECT min(position) FROM records WHERE position >= ?", position)

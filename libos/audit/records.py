@@ -46,6 +46,8 @@ class Records:
 
     _order: tuple[int, Leaf] = (-1, {})  # the `erase` record that was last looked up
 
+    partial = False  # they are a bundle's
+
     def __init__(self, store: Store, key: Key | None) -> None:
         self.store = store
         self.key = key
@@ -95,6 +97,10 @@ class Records:
         for row in self._query(_LEAF, position):
             return self._unseal(position, *row)
         raise self.store.tampered(f"record {position} is missing")
+
+    def holds(self, position: int) -> bool:
+        """Only a bundle lacks a record that another names."""
+        return True
 
     def time_at(self, position: int) -> int:
         return int(self.leaf(position).get("time", 0))

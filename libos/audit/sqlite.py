@@ -95,7 +95,7 @@ class SqliteStore(Store):
     def _explain(self, error: Exception) -> StoreError:
         damaged = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
         if getattr(error, "sqlite_errorname", "").startswith(damaged):
-            return self.tampered(str(error))
+            return self.tampered(f"{error}, in {DATABASE}")
         return StoreError(
             f"The store at {self.home} can't be used: {error}. "
             "Check free space and permissions, or set LIBOS_HOME to another folder."

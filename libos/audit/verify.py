@@ -70,6 +70,8 @@ def verify_log(
                 "that too: get the latest key from the store's operator."
             )
     if verifier is None or (key and str(key.signer.verifier) != str(verifier)):
+        if key and key.has(str(verifier)):
+            raise store.tampered(f"record {key.start - 1}, or an earlier change of key, is altered")
         raise Tampered(f"The store at {store.place} is signed by another key than {verifier}.")
     heads = {"its own head": stored_head(store, verifier)[1]}
     if kept is None:

@@ -48,8 +48,6 @@ def for_replay(state: State, image: Any, has_program: bool) -> "Loaded | None":
     if image is not None and has_program:
         raise BadInput("Give a program or an image to replay, not both.")
     if store.evidence:
-        for position in (state.first, *(step.call for step in state.steps[:1])):
-            state.records.read(position)  # which says so if it was left out
         if image is None and not has_program:
             raise BadInput(
                 f"{store.place} is evidence, so the program that it names is never run. Replay "

@@ -21,7 +21,7 @@ def prove(journal: Journal, record: int | None, since: str | None, note: str) ->
     prover = Prover(store, head := claimed(note))
     if head.size > journal.log.tree.size:
         raise store.tampered(f"it has {journal.log.tree.size} records, but that head has more")
-    sparse = store.evidence and not journal.log.seal_at(0)
+    sparse = journal.log.partial
     if sparse and (record is None or head != claimed(signed_head(journal))):
         raise BadInput("A bundle proves only its own records, against its own head.")
     if record is None:

@@ -194,7 +194,8 @@ class Review:
                     leaf["step"], leaf["verdict"], now, rules, "fs.write", ".", leaf["pid"], reason
                 )
         for pid, at in leaf.get("heard", {}).items():
-            ours = pid and (self._root is None or self._origin(pid).actor.tree == self._root)
+            ours = pid and self._journal.log.holds(at)
+            ours = ours and (self._root is None or self._origin(pid).actor.tree == self._root)
             ours = ours and not self._is_erased(pid)
             carried = self._held(pid, at) if ours else frozenset(leaf.get("labels", ()))
             subject.labels |= carried - self._policy.quarantined if "bound" in leaf else carried
@@ -247,6 +248,9 @@ def _span(
 ) -> tuple[int, int, str | None, dict[str, int] | None]:
     """The positions to read, the family, and by process the last record that is the run's."""
     if pid is None:
+        for row in journal.rows("1 = 1") if journal.log.partial else ():
+            if not (state := journal.state(row.pid)).erased:
+                state.check_whole()
         return 1, journal.log.tree.size, None, None
     if tracking.is_erased(journal, pid):
         journal.state(pid).check_whole()
