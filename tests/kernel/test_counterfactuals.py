@@ -1,6 +1,7 @@
 """Forks with something otherwise, and stepping."""
 
 import asyncio
+import socket
 import sqlite3
 import threading
 import time
@@ -11,6 +12,7 @@ from pydantic import BaseModel
 import libos
 from libos import limits
 from libos.audit.store import DATABASE
+from tests.needs import needs_bubblewrap
 
 LOOK = """
     from pydantic import BaseModel
@@ -155,19 +157,45 @@ def test_an_attached_process_gets_its_type_back(kernel):
             assert fork.call_sync("quote") == Quote(cents=9)
 
 
-def test_each_kind_of_step_takes_its_own_form(kernel):
-    """The actions are the host's own, so nothing is fetched or run."""
-    forms = {
-        ("net", "https://shop.example/"): (
-            {"status": 404},
-            {"status": 404, "headers": [], "body": b""},
-        ),
-        ("code", "python"): ("hi", [True, "hi", "", None]),
-    }
-    for (op, target), (given, recorded) in forms.items():
-        with kernel.attach("host", grants=[{"op": op}]) as proc:
-            proc.sync(proc.perform(libos.Action(op, target, {}), lambda _: None, effect="read"))
-        assert kernel.log(kernel.fork(proc.pid, 1, result=given))[0].result == recorded
+def test_a_request_a_listing_and_a_message_take_their_own_forms(kernel, image):
+    with socket.socket() as closed:  # it is bound, and never listens
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/"
+        cases = [
+            (f"(await proc.fetch('{url}')).status", {"status": 404}, 404),
+            (f"(await proc.fetch('{url}')).text", "päge", "päge"),
+            ("await proc.fs.list('.')", ["a.txt"], ["a.txt"]),
+            ("await proc.recv(timeout=0)", {"n": 1}, {"n": 1}),
+            ("await proc.ask('Sure?')", "yes", "yes"),
+        ]
+        grants = f"grants: [{{op: [fs.read, ask]}}, {{op: net, target: '{url}'}}]"
+        for call, given, result in cases:
+            pid = kernel.run(image(f"return {call}", grants)).pid
+            assert kernel.resume(kernel.fork(pid, 1, result=given)).result == result
+        with pytest.raises(libos.BadInput):
+            kernel.fork(pid, 1, result="\ud800")
+
+
+@pytest.mark.slow
+@needs_bubblewrap
+def test_a_replaced_command_has_changed_no_file(kernel, image):
+    body = "ran = await proc.exec('echo x > made')\nreturn [ran.exit_code, ran.stderr]"
+    report = kernel.run(image(body, "grants: [{op: [exec, fs.read, fs.write]}]"))
+    assert (report.result, report.changed) == ([0, ""], True)
+    report = kernel.resume(kernel.fork(report.pid, 1, result={"exit_code": 2, "stderr": "no"}))
+    assert (report.result, report.changed) == ([2, "no"], False)
+
+
+@pytest.mark.slow
+def test_code_and_the_calls_inside_it_can_be_replaced(kernel, image, write):
+    write("note", "real")
+    body = "return (await proc.code('print(open(\"note\").read())')).stdout"
+    pid = kernel.run(image(body, "grants: [{op: [code, fs.read]}]")).pid
+    read = kernel.log(pid)[-1]
+    assert [it.step.step for it in kernel.step_through(pid, breaks=[read.step])] == [1]
+    for at in (1, read.step):
+        fork = kernel.fork(pid, at, result="made up")
+        assert kernel.resume(fork).result.strip() == kernel.replay(fork).result.strip() == "made up"
 
 
 WRITER = """
