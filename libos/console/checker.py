@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any
 
 from libos.errors import LibosError, Tampered
@@ -17,7 +18,7 @@ from libos.kernel.kernel import Kernel
 class Checker:
     def __init__(self, kernel: Kernel) -> None:
         self.status: dict[str, Any] = {}
-        """`done` of `total` while it runs; then `time`, and `verified`, `tampered` or `failed`."""
+        """The percentage `done`; at the end `time`, and `verified`, `tampered` or `failed`."""
         self._kernel = kernel
         self._child: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
@@ -36,7 +37,7 @@ class Checker:
                     stdout=subprocess.PIPE,
                     process_group=0,
                 )
-                self.status = {"done": 0, "total": 0}
+                self.status = {"done": 0}
                 threading.Thread(target=self._follow, args=[self._child], daemon=True).start()
 
     def _follow(self, child: subprocess.Popen[bytes]) -> None:
@@ -59,11 +60,12 @@ def _check() -> None:
     def say(**said: Any) -> None:
         print(json.dumps(said), flush=True)
 
+    tell = lru_cache(1)(lambda part: say(done=part))  # only when it has changed
     os.nice(10)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that a copy of evidence is removed
     try:
         with Kernel(**json.loads(os.environ["LIBOS_CHECK"])) as kernel:
-            verified = kernel.verify(progress=lambda done, total: say(done=done, total=total))
+            verified = kernel.verify(progress=lambda done, total: tell(100 * done // (total or 1)))
             say(verified=asdict(verified))
     except LibosError as error:
         say(**{"tampered" if isinstance(error, Tampered) else "failed": str(error)})

@@ -54,7 +54,8 @@ def patches(journal: Journal, state: State, step: Step, request: Request) -> lis
         return between(journal, state.spec["workspace"], aside["before"], aside["aside"], None)
     if args.get("do") == "merge" and (child := journal.state(args["child"])).tree:
         before = state.merged.get(child.pid, child.trees[0][1])
-        return between(journal, state.spec["workspace"], before, child.tree, None)
+        after = Recorded(state, step).notes["bound"]["state"]  # what an approval would cover
+        return between(journal, state.spec["workspace"], before, after, None)
     return _one_file(journal, state.tree, request.target, args)
 
 

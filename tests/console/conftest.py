@@ -1,7 +1,9 @@
 import base64
 import http.client
 import json
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -64,3 +66,22 @@ def client(kernel, url):
         return Client(url, *tokens.create(kernel, name or roles[0], roles, lasts, **options))
 
     return client
+
+
+@pytest.fixture
+def staged(tmp_path):
+    """A kernel under the policy of scene.py."""
+    from tests.console import scene
+
+    with scene.open_kernel(tmp_path) as kernel:
+        kernel._journal()
+        yield kernel
+
+
+@pytest.fixture
+def console(staged):
+    from libos.console import server, site
+
+    with closing(site.Site(libos.Kernel())) as pages:
+        with server.serving(None, server.listen("127.0.0.1", 0), site=pages) as url:
+            yield SimpleNamespace(url=url, site=pages, link=lambda: pages.link(url))

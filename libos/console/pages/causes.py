@@ -34,7 +34,7 @@ def causes(visit: Visit, pid: str, step: int) -> Html:
 
 def _grant(it: Granted) -> Html:
     made = [f" from the {it.how} of ", word(it.pid), it.by and [", by ", h("bdi", it.by)]]
-    return h("div", "within " * bool(it.depth), word(it.id), made, value(it.spec))
+    return h("div", "within " * bool(it.depth), word(it.id), made, h("div.flat", value(it.spec)))
 
 
 def _traced(visit: Visit, it: Traced, title: Any) -> Html:
@@ -45,7 +45,7 @@ def _traced(visit: Visit, it: Traced, title: Any) -> Html:
 
 
 def _hop(it: Link) -> list[Any]:
-    how = "passed on by " if it.kind == "wrote" else f"from the {it.kind} of "
+    how = "passed on by " if it.kind == "wrote" else f"from the {it.kind} in "
     step = f"/steps/{it.step}" if it.step else ""
     name = link(
         [h("bdi", it.name[:80]), f", step {it.step}" if it.step else ""],

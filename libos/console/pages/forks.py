@@ -52,7 +52,10 @@ def forks(visit: Visit, pid: str, query: Skip) -> Html:
         start, end, y = _MARGIN + cut * scale, _MARGIN + row.steps * scale, lanes[row.pid]
         top = lanes.get(source or "", y)
         dots = [h("circle", cx=x, cy=at, r=r) for x, at, r in ((start, top, 4), (end, y, 6))]
-        line = h("path", d=f"M{start} {top}V{y}H{end}")
+        line = [
+            h("path.past", d=f"M{_MARGIN} {y}H{start}"),
+            h("path", d=f"M{start} {top}V{y}H{end}"),
+        ]
         marks = [
             h("text", n, x=x + 9, y=at - 8) for n, x, at in {(cut, start, top), (row.steps, end, y)}
         ]

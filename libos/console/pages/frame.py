@@ -24,7 +24,7 @@ _TABS = {"": "Timeline", "/about": "Details", "/forks": "Forks", "/what-if": "Wh
 
 @page("GET", "/", *EVERYONE)
 def home(visit: Visit) -> Html:
-    return h("a", href="#/processes" if visit.may(READERS) else "#/inbox", data_go=True)
+    return h("div", link("", "/processes" if visit.may(READERS) else "/inbox"), data_go=True)
 
 
 def header(visit: Visit, path: str) -> Html:
@@ -53,7 +53,7 @@ def login(why: str, evidence: bool) -> Html:
     command = "agentctl --evidence PATH console" if evidence else "agentctl console"
     token = field("Or paste a token", "token", type="password", required=True, autocomplete="off")
     how = word("agentctl token create NAME --role approver")
-    form = [token, h("button.primary", "Log in"), h("p.note", how, " makes one.")]
+    form = [token, h("button.primary", "Log in"), h("div.note.hint", "To make one:", h("div", how))]
     return h(
         "main.login",
         h("h1", "Log in to libos"),
@@ -73,7 +73,12 @@ def run(row: Row, state: str, tab: str, *content: Any) -> Html:
         link(name, f"/processes/{row.pid}{to}", current=to == tab) for to, name in _TABS.items()
     ]
     parent = row.parent and [" · from ", link(word(row.parent), f"/processes/{row.parent}")]
-    about = [word(row.pid), f" · {row.steps:,} steps · started ", when(row.started), parent]
+    about = [
+        word(row.pid),
+        f" · {row.steps:,} step{'s' * (row.steps != 1)} · started ",
+        when(row.started),
+        parent,
+    ]
     title = [h("h1", h("bdi", row.name[:200]), " ", badge(state)), h("p.note", about)]
     return join(
         [

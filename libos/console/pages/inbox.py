@@ -66,7 +66,7 @@ def _inbox(visit: Visit, place: Place, instead: Html | None = None) -> Html:
     listed = visit.read(lambda _: [approvals.describe(*it) for it in found[:most]])
     pid, id = place.pid, place.id
     if listed and not id and not instead:
-        pid, id = listed[0].pid, listed[0].id
+        instead = h("div", _item(listed[0], place, False), data_go=True, hidden=True)
     items = [h("li", _item(it, place, it.id == id)) for it in listed]
     if len(found) > most:
         state, step = found[most - 1]
@@ -149,7 +149,8 @@ def _controls(request: Request) -> list[Any]:
         return h("div.buttons", [h(tag, text, name="answer", value=it) for tag, text, it in pairs])
 
     # Enter in a field presses the first button, so that is one which can't be pressed.
-    note = [h("button", disabled=True, hidden=True), field("Note, for the record", "note")]
+    label = "Or why you reject it" if request.kind == "question" else "Note, for the record"
+    note = [h("button", disabled=True, hidden=True), field(label, "note")]
     reject = "button.danger", "Reject", "reject"
     if request.kind == "question":
         reply = "button.primary", "Reply", "reply"
@@ -164,9 +165,9 @@ def _controls(request: Request) -> list[Any]:
         return [result, note, outcomes]
     controls = [note, buttons(("button.primary", "Approve once", "approve"), reject)]
     if rule := request.remember:
-        others = "any others" if rule["others"] == "any" else "no others"
-        which = f" with these arguments and {others}" if rule["args"] else ""
-        which = which or f" with {'any' if rule['others'] == 'any' else 'no'} arguments"
+        others = "any" if rule["others"] == "any" else "no"
+        which = f" with {'the arguments below and ' * bool(rule['args'])}{others}"
+        which += " others" if rule["args"] else " arguments"
         text = ["Or also allow ", h("b", rule["op"]), " ", word(rule["target"]), which]
         text.append(f", in this process, for {_length(rule['seconds'])}.")
         button = buttons(("button", "Approve and remember", "remember"))

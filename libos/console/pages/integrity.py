@@ -26,7 +26,7 @@ def _state(visit: Visit) -> list[Any]:
     """Counts and faults can tell of any tenant."""
     status, wide = visit.checker.status, visit.holder.all_tenants
     if "done" in status:
-        part = 100 * status["done"] // (status["total"] or 1)
+        part = status["done"]
         bar = h("progress", value=part, max=100, aria_label="Records checked")
         return [h("h2", f"Verifying: {part}%"), bar, h("p.note", "Agents go on meanwhile.")]
     known: dict[str, Any] = {"Checked": when(status["time"])}
@@ -36,11 +36,16 @@ def _state(visit: Visit) -> list[Any]:
         why = why if wide else "Whoever runs this server can see why."
         return [h("h2", title, " ", badge("failed")), h("p.problem", why), facts(known)]
     known |= {"Records": wide and f"{verified['records']:,}", "Key": word(verified["key"])}
+    known["Scope"] = verified["holds"]
     caveats = [*verified["caveats"], *verified["left_out"]]
     return [
         h("h2", "The log verifies ", badge("ok")),
         facts(known),
         h("h3", "What this can't prove"),
-        h("ul", [h("li", it) for it in caveats]),
-        h("p.note", word("agentctl audit verify"), " takes those options."),
+        h("ul", [h("li", _quoted(it)) for it in caveats]),
+        h("p.note", "To give a key or head, run ", word("agentctl audit verify"), "."),
     ]
+
+
+def _quoted(text: str) -> list[str]:
+    return [word(part) if at % 2 else part for at, part in enumerate(text.split("`"))]

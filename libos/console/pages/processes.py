@@ -115,11 +115,10 @@ def _branch(visit: Visit, row: Row, depth: int, room: list[int]) -> list[list[An
         account = journal.account(state)
         name = link(h("bdi", row.name[:80]), f"/processes/{row.pid}")
         marks = [badge("fork", "other")] * bool(state.source)
-        marks += [badge("erased")] * bool(state.erased)
         marks += [badge(label, "label") for label in sorted(state.labels)]
         spent = _spent(*map(reports._unscaled, (account.spent, account.budget)))
-        shown_state = badge(listing._summary(journal, row).state)
-        return [h("div.name", indent(depth), name, marks), shown_state, f"{row.steps:,}", spent]
+        now = badge(listing._summary(journal, row).state)
+        return [h("div.name", indent(depth), h("div", name, marks)), now, f"{row.steps:,}", spent]
 
     rows = [[*visit.read(job), when(row.started), word(row.pid)]]
     where = "parent IS NOT NULL AND root = ? AND parent = ?"
@@ -137,11 +136,11 @@ def _spent(spent: dict[str, float], budget: dict[str, float]) -> list[Html]:
         used, most = spent.get(name, 0), budget.get(name)
         text = f"{_amount(used)}{'' if most is None else f' of {_amount(most)}'} {name}"
         if most is None:
-            return h("span.spent", text)
+            return h("span.spent", text.removesuffix("s") if used == 1 else text)
         meter = h("meter", value=used, max=most, high=most * 0.8, optimum=0, aria_label=name)
         return h("span.spent", meter, text)
 
-    return [one(name) for name in _SPENT if spent.get(name) or name in budget]
+    return [one(it) for it in _SPENT if it in budget or (spent.get(it) and it != "processes")]
 
 
 def _amount(number: float) -> str:
@@ -177,7 +176,7 @@ def about(visit: Visit, pid: str) -> Html:
     grants = [
         (
             word(each.id),
-            shown(each.spec),
+            h("div.flat", shown(each.spec)),
             "revoked" * each.revoked or (each.expires and when(each.expires)),
         )
         for each in it.grants

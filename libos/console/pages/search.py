@@ -41,7 +41,13 @@ def _hits(visit: Visit, given: dict[str, Any]) -> Iterator[Hit]:
 @page("GET", "/search", *READERS)
 def search(visit: Visit, query: Wanted) -> Html:
     given, most = query.model_dump(exclude_defaults=True), limits.CONSOLE_STEPS
-    hints = {"op": "tool", "target": "send_*", "rule": None, "label": None, "since": "2h"}
+    hints = {
+        "op": "e.g. tool",
+        "target": "e.g. pay*",
+        "rule": "",
+        "label": "",
+        "since": "e.g. 2h",
+    }
     form = [
         field("Words in arguments or results", "text", query.text, type="search"),
         choice("Verdict", "verdict", query.verdict, VERDICTS),

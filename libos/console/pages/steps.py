@@ -8,8 +8,10 @@ from libos.kernel.reports import StepReport
 
 def step(pid: str, it: StepReport, most: int | None, *more: Any) -> Html:
     """Its values are cut to about `most` characters."""
-    marks = [badge(it.verdict), it.outcome not in ("ok", "denied") and badge(it.outcome)]
-    marks += [h("small", word(rule)) for rule in it.rules]
+    outcome = "waiting" if it.outcome == "deferred" else it.outcome
+    path = f"/processes/{pid}/steps/{it.step}"
+    marks = [badge(it.verdict), outcome not in ("ok", "denied") and badge(outcome)]
+    marks += [h("small", "rule ", word(rule)) for rule in it.rules]
     marks += [badge(label, "label") for label in it.labels]
     if it.shadow:
         marks.append(badge(" ".join(["shadow:", it.shadow["verdict"], *it.shadow["rules"]])))
@@ -17,12 +19,12 @@ def step(pid: str, it: StepReport, most: int | None, *more: Any) -> Html:
     marks += [h("small", "answered by ", h("bdi", it.by))] if it.by else []
     marks += [h("small", f"within step {it.parent}")] if it.parent else []
     target = badge("erased") if it.erased else word(it.target, most)
-    line = h("div.line", h("b", it.op), target, marks, when(it.time))
+    line = h("div.line", h("b", it.op), target, marks, when(it.time), most and link("Why", path))
     body = (
         h("p.note", "Its target, arguments and result are gone.") if it.erased else _body(it, most)
     )
     error = it.error and not it.erased and prose(it.error, most, "div.prose.why")
-    number = link(it.step, f"/processes/{pid}/steps/{it.step}")
+    number = h("span", it.step)
     return h(
         "li.step.nested" if it.parent else "li.step", number, h("div", line, body, error, more)
     )
@@ -42,7 +44,7 @@ def _plain(it: StepReport, most: int | None) -> list[Any]:
     result = it.result
     if most and it.op == "exec" and isinstance(result, dict):
         result = {name: each for name, each in result.items() if each or name == "exit_code"}
-        result = {name: _decoded(each) for name, each in result.items() if name != "usage"}
+        result = {name: _decoded(each) for name, each in result.items() if name != "peak"}
     shown = h("dl.result", h("dt", "result"), h("dd", value(_decoded(result), most)))
     return [bool(it.args) and value(it.args, most), result is not None and shown]
 

@@ -88,5 +88,9 @@ def step(visit: Visit, pid: str, number: int) -> Html:
         link("In the timeline", path, step=number),
         number < row.steps and link(f"Step {number + 1} →", f"{path}/steps/{number + 1}"),
     ]
-    content = [h("ol.steps", whole), h("nav.pages", pages), causes(visit, pid, number)]
+    content = [
+        h("ol.steps", whole),
+        h("nav.pages", pages),
+        not report.erased and causes(visit, pid, number),
+    ]
     return frame.run(row, state_of(visit, row), "", content)

@@ -25,7 +25,6 @@ _one_at_a_time = threading.Lock()
 
 class Draft(Body):
     policy: str
-    pid: str = ""
     scope: str = "all"
 
 
@@ -39,12 +38,13 @@ def _form(visit: Visit, pid: str, text: str, result: Html | None = None) -> Html
     buttons.append(h("button" if pid else "button.primary", "Try on all runs"))
     form = [
         editor("Policy", "policy", text, rows=20, spellcheck="false", wrap="off"),
-        h("input", type="hidden", name="pid", value=pid),
         h("div.buttons", buttons),
     ]
-    about = "Edit the policy, and see which recorded verdicts it would change. Nothing runs."
+    about = "Edit the policy, and see which recorded verdicts it would change. Nothing runs, "
+    about += "nothing is saved, and rules in shadow mode count as in force."
+    path = f"/processes/{pid}/what-if" if pid else "/what-if"
     result = h("div", result or h("p.empty", about), role="status")
-    content = h("div.halves", h("form", form, method="post", action="/what-if"), result)
+    content = h("div.halves", h("form", form, method="post", action=path), result)
     if not pid:
         return join([h("h1", "What if"), content])
     return frame.run(row := visit.row(pid), state_of(visit, row), "/what-if", content)
@@ -61,8 +61,9 @@ def of_run(visit: Visit, pid: str) -> Html:
 
 
 @page("POST", "/what-if", *READERS)
-def attempt(visit: Visit, body: Draft) -> Html:
-    sources = _recorded(visit, visit.row(body.pid).pid).sources[1:] if body.pid else ()
+@page("POST", "/processes/{pid}/what-if", *READERS)
+def attempt(visit: Visit, body: Draft, pid: str = "") -> Html:
+    sources = _recorded(visit, visit.row(pid).pid).sources[1:] if pid else ()
     files = {it.key: it.text for it in sources if not it.key.startswith(PACK)}
 
     def include(key: str) -> str:
@@ -74,11 +75,11 @@ def attempt(visit: Visit, body: Draft) -> Html:
         raise BadInput("Another what-if is running. Try again when it has finished.")
     try:
         policy = policies.load(Policy.assemble(body.policy, "(edited)", include), draft=True)
-        found = _changes(visit, policy, body.pid if body.scope == "run" else "")
+        found = _changes(visit, policy, pid if body.scope == "run" else "")
         changed = [*islice(found, limits.CONSOLE_CHANGES + 1)]
     finally:
         _one_at_a_time.release()
-    return _form(visit, body.pid, body.policy, _result(changed))
+    return _form(visit, pid, body.policy, _result(changed))
 
 
 def _changes(visit: Visit, policy: Policy, pid: str) -> Iterator[Changed]:

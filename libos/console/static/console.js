@@ -18,7 +18,7 @@ async function ask(path, fields) {
   const text = ours ? await reply.text() : '<main><p class="problem">There is no such page. <a href="#/">Start again</a>';
   const page = document.createElement("body");
   page.innerHTML = trusted?.createHTML(text) ?? text;
-  for (const part of page.querySelectorAll("[data-live]")) written.set(part, part.innerHTML);
+  for (const part of page.querySelectorAll("[id]")) written.set(part, part.innerHTML);
   for (const time of page.querySelectorAll("time")) {
     time.textContent = new Date(time.dateTime).toLocaleString("sv"); // which is ISO's order
   }
@@ -26,7 +26,7 @@ async function ask(path, fields) {
 }
 
 function show(page) {
-  const elsewhere = page.querySelector("[data-go]");
+  const elsewhere = page.querySelector("[data-go] a");
   if (elsewhere) return location.replace(elsewhere.hash);
   document.body = page;
   const title = page.querySelector("h1");
@@ -69,9 +69,9 @@ async function refresh() {
   const { reply, page } = await ask(here());
   if (!page || mine !== turn) return;
   if (reply.status === 401) return show(page);
-  for (const part of page.querySelectorAll("[data-live]")) {
-    const old = document.getElementById(part.id);
-    if (!old || written.get(old) === written.get(part)) continue;
+  for (const old of document.querySelectorAll("[data-live]")) {
+    const part = page.querySelector(`#${old.id}`);
+    if (!part || written.get(old) === written.get(part)) continue;
     if (!getSelection().isCollapsed && getSelection().containsNode(old, true)) continue;
     const focused = old.contains(document.activeElement) && document.activeElement.hash;
     old.replaceWith(part);

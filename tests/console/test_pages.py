@@ -1,0 +1,302 @@
+"""The console over HTTP: who gets in, what each may see and do, and what a page costs."""
+
+import asyncio
+import html
+import http.client
+import json
+import re
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import unicodedata
+from contextlib import closing
+
+import pytest
+
+import libos
+from libos import limits
+from libos.cli.rendering import request_text
+from libos.console import tokens
+from libos.console.markup import value
+from tests.cli.shell import AGENTCTL, Terminal, environment, until
+from tests.console import scene
+from tests.test_docs import blocks, shell
+
+pytestmark = pytest.mark.slow
+
+
+class Visitor:
+    def __init__(self, url):
+        self.address = url.removeprefix("http://").partition("/")[0]
+        self.headers = {"X-Libos-Key": ""}
+
+    def __call__(self, path, status=200, body=None, prefix="/console", **headers):
+        sent = {name: it for name, it in (self.headers | headers).items() if it is not None}
+        with closing(http.client.HTTPConnection(self.address, timeout=60)) as connection:
+            data = None if body is None else json.dumps(body)
+            connection.request("POST" if data else "GET", prefix + path, data, sent)
+            self.reply = connection.getresponse()
+            text = self.reply.read().decode()
+        assert self.reply.status == status, text
+        return text
+
+    def enter(self, **how):
+        self("/login", body=how)
+        cookie, key = self.reply.headers["Set-Cookie"], self.reply.headers["X-Libos-Key"]
+        self.headers = {"Cookie": cookie.partition(";")[0], "X-Libos-Key": key}
+        return self
+
+    def form(self, request):
+        page = self(f"/inbox?pid={request.pid}&id={request.id}")
+        return dict(re.findall(r'type="hidden" name="(\w+)" value="(\w+)"', page))
+
+    def verified(self):
+        return until(lambda: "<progress" not in (page := self("/log")) and page)
+
+
+def by_link(link):
+    return Visitor(link).enter(code=link.partition("code=")[2].strip())
+
+
+@pytest.fixture
+def operator(console):
+    return by_link(console.link())
+
+
+@pytest.fixture
+def holder(staged, console):
+    def holder(role, name="ann", **options):
+        token = tokens.create(staged, name, [role], 600_000, **options)[1]
+        return Visitor(console.url).enter(token=token)
+
+    return holder
+
+
+def test_a_link_works_once_and_not_for_long(console, monkeypatch):
+    link = console.link()
+    by_link(link)("/processes")
+    Visitor(link)("/login", 401, {"code": link.partition("code=")[2]})
+    monkeypatch.setattr(limits, "CONSOLE_LINK_SECONDS", -1)
+    Visitor(link)("/login", 401, {"code": console.link().partition("code=")[2]})
+    assert "not a token" in Visitor(link)("/login", 401, {})
+
+
+def test_neither_half_of_a_login_is_enough_nor_another_site(operator, console):
+    from libos.console.visits import PAGES
+
+    cookie = operator.reply.headers["Set-Cookie"]
+    assert "HttpOnly" in cookie and "SameSite=strict" in cookie
+    other = by_link(console.link()).headers["X-Libos-Key"]
+    for page in PAGES:
+        path, body = re.sub("{.*?}", "1", page.path), {} if page.method == "POST" else None
+        operator(path, 401, body, Cookie=None)
+        operator(path, 401, body, **{"X-Libos-Key": other})
+        operator(path, 403, body, **{"X-Libos-Key": None})
+        operator(path, 403, body, Origin="http://127.0.0.1:1")
+        operator(path, 421, body, Host="rebound.example")
+    operator("/", prefix="")
+    assert "default-src 'none'" in operator.reply.headers["Content-Security-Policy"]
+    operator("/logout", body={})
+    operator("/processes", 401)
+
+
+def test_roles_and_revocation(staged, console, holder):
+    pid = scene.payment(staged)
+    approver, auditor = holder("approver"), holder("auditor", "bob")
+    form = approver.form(staged.approvals()[0]) | {"answer": "approve"}
+    assert (
+        "acct7" in (page := auditor(f"/inbox?pid={pid}&id={form['id']}")) and "Approve " not in page
+    )
+    auditor("/inbox", 403, form)
+    approver(f"/processes/{pid}", 403)
+    approver("/inbox", 400, form | {"by": "bob"})
+    assert "still waits" in approver("/inbox", body=form)
+    assert staged.approvals()[0].approvers == ["ann"]
+    staged.kill("token:ann")
+    assert "revoked" in approver("/inbox", 401)
+    token = tokens.create(staged, "bank", ["executor"], 600_000)[1]
+    Visitor(console.url)("/login", 403, {"token": token})
+
+
+def test_a_tenant_sees_only_its_own(staged, holder):
+    theirs = scene.payment(staged, "theirs", "South", amount=900)
+    scene.payment(staged, "theirs", "South", amount=4321)
+    own = scene.payment(staged, "ours", "south", amount=200)
+    admin = holder("admin", tenant="south")
+    form = holder("admin", "bob", all_tenants=True).form(staged.approvals()[0])
+    for path in ("/processes", "/processes?name=s", "/processes?state=ready", "/search?op=tool"):
+        assert own in (page := admin(path)) and theirs not in page
+    assert "Nothing waits" in admin("/inbox")
+    for tail in ("", "/about", "/forks", "/what-if", "/steps/1"):
+        assert admin(f"/processes/{theirs}{tail}", 404) == admin(
+            f"/processes/{'0' * 12}{tail}", 404
+        )
+    admin(f"/processes?under={theirs}", 404)
+    admin("/inbox", 404, form | {"answer": "reject"})
+    rule = "default: permit\nrules: [{id: r, effect: deny, op: tool, over: "
+    rule += "{sum: amount, per: 1h, max: %d}}]"
+    for path, scope in (("/what-if", "all"), (f"/processes/{own}/what-if", "run")):
+        assert "No verdict" in admin(path, body={"policy": rule % 1000, "scope": scope})
+        page = admin(path, body={"policy": rule % 100, "scope": scope})
+        assert "1 verdict " in page and theirs not in page
+    assert "Records" not in admin.verified()
+
+
+def test_an_approval_is_of_what_was_shown(staged, operator, tmp_path):
+    pid = scene.edit(staged, tmp_path)
+    [request] = staged.approvals()
+    form = operator.form(request) | {"answer": "approve"}
+    operator("/inbox", 409, form | {"id": request.id[:8]})
+    (tmp_path / "policy.yaml").write_text(
+        scene.POLICY.replace('"*.yaml"', '"*.yaml", args: {do: edit}')
+    )
+    with scene.attach(staged, "deployer", workspace=tmp_path / "work") as proc:
+        proc.sync(proc.fs.write("deploy.yaml", "service: payroll\nreplicas: 2\n"))
+    assert [each.id for each in staged.approvals(pid)] == [request.id]
+    assert "has changed" in operator("/inbox", 409, form)
+    assert "Approved by" in operator("/inbox", body=operator.form(request) | {"answer": "approve"})
+    assert "no longer waits" in operator("/inbox", 409, form)
+
+
+def test_a_merge_shows_the_childs_changes(staged, operator, tmp_path):
+    program = "async def main(proc, goal):\n    await proc.fs.write('draft.txt', 'theirs')"
+    (tmp_path / "work/child.py").write_text(program)
+    rule = "{id: merges, effect: defer, op: fs.write, image: lead}"
+    (tmp_path / "policy.yaml").write_text(f"default: permit\nrules: [{rule}]")
+    image = "{program: 'child.py:main', grants: [{op: fs.write, target: '*'}]}"
+    (tmp_path / "work/child.yaml").write_text(image)
+
+    async def main(proc):
+        await proc.wait(child := await proc.spawn("child.yaml"))
+        with pytest.raises(libos.Deferred):
+            await proc.merge(child)
+
+    with scene.attach(staged, "lead", workspace=tmp_path / "work") as proc:
+        asyncio.run(main(proc))
+    [request] = staged.approvals()
+    assert "+theirs" in operator(f"/inbox?pid={request.pid}&id={request.id}")
+
+
+def test_what_if_reads_no_file_of_the_server(staged, operator, tmp_path, monkeypatch):
+    path = f"/processes/{scene.payment(staged)}/what-if"
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private.yaml").write_text("hunter2: 1")
+    (tmp_path / "limits.yaml").write_text("hunter2: 1")
+    for name in ("private.yaml", tmp_path / "private.yaml", "missing.yaml"):
+        page = operator(path, 409, {"policy": f"include: ['{name}']"})
+        assert "only packs" in page and "hunter2" not in page
+    assert "hunter2" not in operator(path, 409, {"policy": f"include: ['pack:{tmp_path}/private']"})
+    assert "only packs" in operator("/what-if", 409, {"policy": "include: [limits.yaml]"})
+    assert "No verdict" in operator(path, body={"policy": scene.POLICY, "scope": "run"})
+
+
+def test_every_hidden_character_shows_here_and_at_a_terminal():
+    kinds = ("Cc", "Cf", "Zl", "Zp", "Zs")
+    hidden = {it for it in map(chr, range(sys.maxunicode)) if unicodedata.category(it) in kinds}
+    hidden = hidden - {*" \t\n"} | {*"\u034f\u115f\u17b4\u180b\u2800\ufe0f\uffa0\udc80\U000e0100"}
+    text = "".join(sorted(hidden))
+    fields = ("i", "p", text, 1, "approval", "tool", text, {text: f"a\n{text}"}, [], text, 0)
+    assert hidden.isdisjoint(request_text(libos.Request(*fields)))
+    page = value({text: [text]})
+    assert hidden.isdisjoint(html.unescape(page))
+    assert all(f"U+{ord(it):04X}" in page for it in hidden)
+    assert len({*map(value, ("5", 5, 5.0, b"5", "U+200B", "\u200b"))}) == 6
+
+
+def test_lists_are_paged(staged, operator, monkeypatch):
+    for name in ("PROCESSES", "REQUESTS", "STEPS", "CHILDREN"):
+        monkeypatch.setattr(limits, f"CONSOLE_{name}", 2)
+    pids = [scene.payment(staged, f"run{n}") for n in range(5)]
+    forks = [staged.fork(pids[0], 0) for _ in range(3)]
+
+    def every(path):
+        more = re.search(r'href="#([^"]*)">(?:Older|More) →', page := operator(path))
+        return [page, *(every(html.unescape(more[1])) if more else ())]
+
+    for path, wanted, count in (
+        ("/processes", pids, 3),
+        ("/inbox", pids, 3),
+        ("/search?op=tool", pids, 3),
+        (f"/processes?under={pids[0]}", forks, 2),
+        (f"/processes/{pids[0]}/forks", forks, 2),
+    ):
+        pages = every(path)
+        assert len(pages) == count and all(pid in "".join(pages) for pid in wanted)
+    for path in ("/processes?state=odd", "/search?since=x", "/search?op=tol"):
+        operator(path, 409)
+    operator(f"/processes/{pids[0]}?step=x", 400)
+    operator(f"/processes/{pids[0]}/steps/9", 404)
+
+
+def test_a_page_of_a_long_run_folds_nothing(staged, console, operator, monkeypatch):
+    monkeypatch.setattr(limits, "TIMELINE_FOLD_STEPS", 10)
+    with scene.attach(staged, "long") as proc:
+        for number in range(60):
+            proc.call_sync("pay", to=f"acct{number + 1}.", amount=1)
+    page = operator(f"/processes/{proc.pid}?step=51")
+    assert "acct51." in page and "acct60." in page and "acct50." not in page
+    assert proc.pid not in console.site.kernel._journal()._states
+
+
+@pytest.mark.sqlite
+def test_an_altered_log_is_reported(staged, operator, home):
+    scene.payment(staged)
+    assert "The log verifies" in operator.verified()
+    with closing(sqlite3.connect(home / "log.db")) as db, db:
+        db.execute("UPDATE records SET payload = zeroblob(40) WHERE position = 1")
+    operator("/log", body={})
+    assert "does not verify" in (page := operator.verified()) and "record 1" in page
+
+
+@pytest.mark.parametrize("form", ["bundle", pytest.param("copy", marks=pytest.mark.sqlite)])
+def test_evidence_is_served_read_only(form, staged, home, tmp_path):
+    pid = scene.mailer(staged, tmp_path)
+    token = tokens.create(staged, "ann", ["admin"], 600_000)[1]
+    [request] = staged.approvals()
+    (kept := tmp_path / "kept").mkdir()
+    if form == "bundle":
+        staged.export(pid, evidence := kept / "run.libos")
+    staged.close()
+    if form == "copy":
+        evidence = shutil.copytree(home, kept / "store")
+
+    def files():
+        return {it: it.read_bytes() for it in kept.rglob("*") if it.is_file()}
+
+    before = files()
+    (scratch := tmp_path / "tmp").mkdir()
+    variables = environment(LIBOS_HOME=str(tmp_path / "unused"), TMPDIR=str(scratch))
+    command = [AGENTCTL, "--evidence", evidence, "serve"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as server:
+        try:
+            reader = by_link(server.stdout.readline())
+            assert "read-only" in reader("/processes")
+            assert "+Invoice 42" in reader(f"/processes/{pid}")
+            assert "step 2" in reader(f"/processes/{pid}/steps/5")
+            assert pid in reader("/search?text=overdue")
+            assert "2 verdicts" in reader("/what-if", body={"policy": "default: permit"})
+            assert "The log verifies" in reader.verified()
+            reader("/inbox", 403, {"pid": pid, "id": request.id, "shown": "", "answer": "reject"})
+            reader("/login", 401, {"token": token})
+            reader("/v1/requests", 404, prefix="", Authorization=f"Bearer {token}")
+        finally:
+            server.send_signal(signal.SIGTERM)
+    assert server.returncode == 0 and files() == before
+    assert not (tmp_path / "unused").exists() and not [*scratch.iterdir()]
+
+
+def test_the_page_of_the_manual_and_serve(staged, tmp_path):
+    scene.payment(staged)
+    start, make = blocks("docs/console.md", "sh")[:2]
+    with Terminal(AGENTCTL, *start.split()[1:]) as terminal:
+        terminal.expect("Ctrl-C")
+        assert "payroll" in by_link(re.search(r"http\S+", terminal.text)[0])("/processes")
+        terminal.type("\x03")
+        assert terminal.status() == 0
+    with Terminal(AGENTCTL, "serve", "--port", "0") as terminal:
+        terminal.expect("Serving the store")
+        link = re.search(r"http\S+code=\S+", terminal.text)[0]
+        assert "payroll" in by_link(link)("/inbox")
+        assert "payroll" in Visitor(link).enter(token=shell(make, tmp_path))("/inbox")
