@@ -121,18 +121,18 @@ def replay(
         raise libos.BadInput("Give a PID, or both --all and --policy FILE.")
     if (step or breaks) and policy is not None:
         raise libos.BadInput("--policy runs no program, so it can't go with --step or --break.")
-    with libos.Kernel() if step or breaks else asking() as kernel:
-        if policy is None:
-            from libos.cli.stepping import step_through
+    if policy is None:
+        from libos.cli.stepping import step_through
 
-            pid = pid or ""
+        with libos.Kernel() if step or breaks else asking() as kernel:
             if step or breaks:
-                it = step_through(kernel.step_through(pid, image=image), breaks or [], step)
+                it = step_through(kernel.step_through(pid or "", image=image), breaks or [], step)
             else:
-                it = kernel.replay(pid, image=image)
-            if it:
-                emit(it, f"Process {it.pid} replays as recorded: {it.steps} steps, {it.state}.")
-            return
+                it = kernel.replay(pid or "", image=image)
+        if it:
+            emit(it, f"Process {it.pid} replays as recorded: {it.steps} steps, {it.state}.")
+        return
+    with libos.Kernel() as kernel:
         changed = kernel.what_if(pid, policy)
     rows = [
         (c.pid, c.step, c.was, c.now, ",".join(c.rules), action(c.op, c.target)) for c in changed
