@@ -86,12 +86,9 @@ class EvidenceLog(Log):
             )
         return super().read(position)
 
-    def holds(self, position: int) -> bool:
-        return bool(self._query("SELECT 1 FROM records WHERE position = ?", position))
-
-    def time_at(self, position: int) -> int:
+    def held_from(self, position: int) -> int:
         [(held,)] = self._query("SELECT min(position) FROM records WHERE position >= ?", position)
-        return super().time_at(held)
+        return self.signed if held is None else int(held)
 
     def stream(self, start: int, stop: int) -> Iterator[tuple[int, Leaf, bytes | None]]:
         sql = """SELECT position, leaf, CASE WHEN length(payload) < 8192 THEN payload END

@@ -57,16 +57,18 @@ class Frontier:
         return root
 
 
-def subtrees(leaf: Callable[[int], bytes], node: Callable[[int], bytes]) -> Subtree:
-    """Subtree roots from stored leaves and the hashes kept with them."""
+def subtrees(fetch: Callable[[list[int]], tuple[list[bytes], bytes]]) -> Subtree:
+    """Subtree roots from one `fetch` each: the hashes kept with some leaves, and the last leaf."""
 
     def root(start: int, end: int) -> bytes:
-        if end - start == end & -end:
-            return node(end - 1)
-        if end - start == 1:
-            return leaf_hash(leaf(start))
-        middle = _split(start, end)
-        return node_hash(root(start, middle), root(middle, end))
+        ends, left = [], end - start
+        while left != end & -end and left > 1:
+            left -= 1 << (left - 1).bit_length() - 1
+            ends.append(end - left - 1)
+        nodes, leaf = fetch([*ends, end - 1])
+        if left != end & -end:  # what is kept with the last covers more than this
+            nodes[-1] = leaf_hash(leaf)
+        return Frontier(nodes=nodes).root()
 
     return root
 

@@ -60,22 +60,14 @@ class Prover:
 
     def __init__(self, store: Store, head: Head) -> None:
         self._store, self.head = store, head
-        self._root = lru_cache(4096)(merkle.subtrees(self.leaf, self._node))
+        self._root = lru_cache(4096)(merkle.subtrees(self._fetch))
 
-    def _column(self, name: str, position: int) -> bytes:
-        sql = f"SELECT CAST({name} AS BLOB) FROM records WHERE position = ?"
-        for (data,) in self._store.query(sql, (position,)):
-            return bytes(data)
-        raise self._store.tampered(f"record {position} is missing")
-
-    def earlier(self, size: int) -> Head:
-        return Head(size, self._root(0, size))
-
-    def leaf(self, position: int) -> bytes:
-        return self._column("leaf", position)
-
-    def _node(self, position: int) -> bytes:
-        return self._column("node", position)
+    def _fetch(self, positions: list[int]) -> tuple[list[bytes], bytes]:
+        sql = f"""SELECT CAST(node AS BLOB), CASE WHEN position = ? THEN CAST(leaf AS BLOB) END
+            FROM records WHERE position IN (?{", ?" * (len(positions) - 1)}) ORDER BY position"""
+        if len(rows := self._store.query(sql, (positions[-1], *positions))) < len(positions):
+            raise self._store.tampered(f"one of the records {positions} is missing")
+        return [node for node, _ in rows], rows[-1][1]
 
     def inclusion(self, position: int, leaf: bytes) -> list[bytes]:
         hashes = merkle.prove_inclusion(position, self.head.size, self._root)

@@ -98,12 +98,15 @@ class Records:
             return self._unseal(position, *row)
         raise self.store.tampered(f"record {position} is missing")
 
+    def held_from(self, position: int) -> int:
+        """That position or, in a bundle that lacks its record, the next that it has."""
+        return position
+
     def holds(self, position: int) -> bool:
-        """Only a bundle lacks a record that another names."""
-        return True
+        return self.held_from(position) == position
 
     def time_at(self, position: int) -> int:
-        return int(self.leaf(position).get("time", 0))
+        return int(self.leaf(self.held_from(position)).get("time", 0))
 
     def seal_at(self, position: int) -> bytes:
         rows = self._query("SELECT CAST(mac AS BLOB) FROM records WHERE position = ?", position)

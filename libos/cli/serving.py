@@ -35,6 +35,9 @@ def serve(
     webhook_content: Annotated[
         bool, typer.Option("--webhook-content", help="With its target and arguments.")
     ] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Run them on this Ray cluster's nodes.")
+    ] = None,
 ) -> None:
     """Run detached processes, take up what a crash left, and serve the API and console."""
     import asyncio
@@ -69,6 +72,10 @@ def serve(
 
         for each in signals:
             signal.signal(each, shut_down)
+        if ray is not None:
+            from libos.cluster import driver
+
+            return await asyncio.to_thread(driver.serve, kernel, ray, stop.is_set)
         serving = asyncio.ensure_future(kernel.serve_async(stop))
         await asyncio.sleep(0)
         if not serving.done():
@@ -76,6 +83,8 @@ def serve(
         await serving
 
     with libos.Kernel() as kernel, listening(say, routine=True), ExitStack() as listeners:
+        if kernel.evidence:  # nothing in it runs, and none of it is sent anywhere
+            return console(port or 0, host, allow_host)
         if webhook is not None:
             from libos.console.webhook import announcing
 

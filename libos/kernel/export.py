@@ -162,12 +162,12 @@ def _lines(
     journal: Journal, note: str, statement: Leaf, positions: list[int], blobs: list[str]
 ) -> Iterator[bytes]:
     store, prover = journal.store, Prover(journal.store, claimed(note))
-    sql = "SELECT CAST(payload AS BLOB) FROM records WHERE position = ?"
+    sql = "SELECT CAST(leaf AS BLOB), CAST(payload AS BLOB) FROM records WHERE position = ?"
 
     def record(position: int) -> bytes:
-        text, leaf, more = prover.leaf(position), journal.log.leaf(position), {}
+        leaf, more = journal.log.leaf(position), {}
+        [(text, payload)] = store.query(sql, (position,))
         if carries(statement["processes"].get(leaf.get("pid")), position, leaf):
-            [(payload,)] = store.query(sql, (position,))
             if journal.log.open(position, leaf, payload) is not None:
                 more["payload"] = payload
             elif (order := int.from_bytes(payload[:STUB])) < statement["size"]:

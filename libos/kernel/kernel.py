@@ -173,9 +173,7 @@ class Kernel(Branches, Exports):
 
     async def serve_async(self, stop: asyncio.Event | None = None) -> None:
         """Run every process of the store that is due, until `stop` is set or this is cancelled."""
-        if self._journal().store.evidence:  # nothing in it is ever due
-            await (stop or asyncio.Event()).wait()
-            return
+        self._journal().store.check_own()
         with self._journal().owners.serving():
             await serve(self._journal(), stop or asyncio.Event())
 

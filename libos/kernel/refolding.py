@@ -104,9 +104,9 @@ class Refolding:
         records = self.records
         for pid in [*self._live, *self._later]:
             try:
+                state = self._live.pop(pid, None)
                 self._done(
-                    self._live.pop(pid, None)
-                    or fold_state(records, lambda other: records.chain(self.last[other]), pid)
+                    state or fold_state(records, lambda it: records.chain(self.last[it]), pid)
                 )
             except StoreError:
                 raise

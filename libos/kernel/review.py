@@ -19,6 +19,7 @@ from libos.kernel.tallies import first_after
 from libos.kernel.tracking import Tracker, is_admitted, judged, value_of
 from libos.memory.branch import Branch
 from libos.policy.policy import Policy
+from libos.policy.situation import Situation
 from libos.policy.trial import Trial
 
 Timeline = list[tuple[int, frozenset[str]]]
@@ -131,6 +132,11 @@ class Review:
             del self._trackers[pid]
         return changed
 
+    def situation(self, pid: str, position: int) -> Situation:
+        """Of a process, once the records before that position have been folded."""
+        tracker = self._trackers.get(pid) or self._again(pid, position)
+        return self._trial.situation(tracker.subject)
+
     def _begin(self, position: int, leaf: Leaf, payload: bytes | None) -> Relabelling:
         if leaf["kind"] == "fork":
             return self._again(leaf["pid"], position, leaf["source"])
@@ -215,7 +221,7 @@ class Review:
 def what_if(journal: Journal, policy: Policy, pid: str | None) -> Iterator[Changed]:
     """Rules in shadow mode count as in force. It holds the store for one page at a time."""
     policy = policy.shadow or policy
-    start, stop, root, cuts = journal.read(lambda _: _span(journal, policy, pid))
+    start, stop, root, cuts = journal.read(lambda _: span(journal, policy, pid))
     review = Review(journal, policy, root)
 
     def page(first: int) -> list[Changed]:
@@ -236,14 +242,15 @@ def what_if(journal: Journal, policy: Policy, pid: str | None) -> Iterator[Chang
     if pid and not policy.historic and (found := journal.read(alone, pid)) is not None:
         yield from found
         return
-    for first in range(start, stop, PAGE):
-        yield from journal.read(page, first)
+    while (start := journal.log.held_from(start)) < stop:
+        yield from journal.read(page, start)
+        start += PAGE
 
 
 PAGE = 2000
 
 
-def _span(
+def span(
     journal: Journal, policy: Policy, pid: str | None
 ) -> tuple[int, int, str | None, dict[str, int] | None]:
     """The positions to read, the family, and by process the last record that is the run's."""

@@ -10,12 +10,13 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
+from functools import cache
 
 import pytest
 
 import libos
 from libos import limits
-from libos.audit import bundle
+from libos.audit import bundle, merkle
 from libos.console import tokens
 from libos.kernel import export, refolding
 from libos.kernel.custody import rotate
@@ -318,8 +319,8 @@ def test_a_strangers_token_lets_nobody_in_and_serving_runs_nothing(case):
     evidence = libos.Kernel(evidence=case.home)
     assert tokens.holder_of(case.kernel._journal(), token)
     assert not tokens.holder_of(evidence._journal(), token)
-    with pytest.raises(TimeoutError):
-        asyncio.run(asyncio.wait_for(evidence.serve_async(), 0.2))
+    with pytest.raises(libos.BadInput, match="is evidence"):
+        asyncio.run(asyncio.wait_for(evidence.serve_async(), 5))
     assert evidence.log(due) == []
 
 
@@ -373,3 +374,29 @@ def test_nonsense_that_is_signed_is_refused_too(case, leaf):
     case.kernel.head()
     with pytest.raises(libos.Tampered, match=r"makes? no sense"):
         libos.Kernel(evidence=case.home).ps()
+
+
+def test_a_bundle_of_a_vast_log_is_read_without_walking_its_gaps(case, tmp_path):
+    """Its export is the last of 2**50 + 1 records, and the rest of them are one made-up hash."""
+    lines = [json.loads(line) for line in case.bundle.read_bytes().splitlines()[1:-1]]
+    *own, last = (line for line in lines if "record" in line)
+    leaves, size = {it["record"]: it["leaf"].encode() for it in own}, 2**50 + 1
+    leaves[size - 1], last["record"] = last["leaf"].encode(), size - 1
+
+    @cache
+    def root(start, end):
+        if not any(start <= at < end for at in leaves):
+            return bytes(32)
+        if end - start == 1:
+            return merkle.leaf_hash(leaves[start])
+        middle = merkle._split(start, end)
+        return merkle.node_hash(root(start, middle), root(middle, end))
+
+    lines[0]["head"] = case.kernel._journal().log.key.signer.sign_head(size, root(0, size))
+    for line in (*own, last):
+        line["proof"] = b"".join(merkle.prove_inclusion(line["record"], size, root))
+    body = b"".join(bundle.line(**line) for line in lines)
+    (tmp_path / "vast").write_bytes(bundle.FIRST + body + bundle.LAST)
+    vast, real = libos.Kernel(evidence=tmp_path / "vast"), libos.Kernel(evidence=case.bundle)
+    assert shown(vast) == shown(real)
+    assert vast.search("acct7").hits == real.search("acct7").hits != []

@@ -31,7 +31,7 @@ def flipped(proof):
 
 def test_every_small_tree_and_every_proof_in_it():
     tree, nodes = merkle.Frontier(), []
-    subtree = merkle.subtrees(LEAVES.__getitem__, nodes.__getitem__)
+    subtree = merkle.subtrees(lambda ends: ([nodes[at] for at in ends], LEAVES[ends[-1]]))
     roots = [plain_root(LEAVES[:size]) for size in range(len(LEAVES) + 1)]
     assert tree.root() == roots[0]
     for size, leaf in enumerate(LEAVES, 1):

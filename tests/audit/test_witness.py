@@ -34,7 +34,7 @@ def serving(folder, *keys):
 def request(old, leaves, signer=LOG):
     tree = merkle.Frontier()
     nodes = [tree.append(bytes([leaf])) for leaf in leaves]
-    root = merkle.subtrees(lambda at: leaves[at : at + 1], nodes.__getitem__)
+    root = merkle.subtrees(lambda ends: ([nodes[at] for at in ends], leaves[ends[-1] :][:1]))
     proof = merkle.prove_consistency(old, tree.size, root) if 0 < old <= tree.size else []
     return str(Proof(None, old, proof, signer.sign_head(tree.size, tree.root())))
 

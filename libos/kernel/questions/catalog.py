@@ -111,7 +111,8 @@ class Catalog:
             firsts: dict[str, int] = {}
             born = born if done else size
             while stop < min(size, done + _COMMIT) and len(rows) < 16 * _COMMIT and not stale:
-                start, stop = stop, min(size, stop // _BLOCK * _BLOCK + _BLOCK)
+                start = log.held_from(stop)
+                stop = min(size, start // _BLOCK * _BLOCK + _BLOCK)
                 stale = read(partial(self._take, rows, times, firsts, born), (start, stop))
             seal = read(log.seal_at, stop - 1)
             with self.db:
