@@ -88,7 +88,7 @@ class EvidenceLog(Log):
 
     def held_from(self, position: int) -> int:
         [(held,)] = self._query("SELECT min(position) FROM records WHERE position >= ?", position)
-        return self.signed if held is None else int(held)
+        return position if held is None else int(held)
 
     def stream(self, start: int, stop: int) -> Iterator[tuple[int, Leaf, bytes | None]]:
         sql = """SELECT position, leaf, CASE WHEN length(payload) < 8192 THEN payload END

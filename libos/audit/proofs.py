@@ -69,6 +69,9 @@ class Prover:
             raise self._store.tampered(f"one of the records {positions} is missing")
         return [node for node, _ in rows], rows[-1][1]
 
+    def earlier(self, size: int) -> Head:
+        return Head(size, self._root(0, size))
+
     def inclusion(self, position: int, leaf: bytes) -> list[bytes]:
         hashes = merkle.prove_inclusion(position, self.head.size, self._root)
         if not includes(self.head, position, leaf, hashes):

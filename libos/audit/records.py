@@ -102,6 +102,12 @@ class Records:
         """That position or, in a bundle that lacks its record, the next that it has."""
         return position
 
+    def pages(self, start: int, stop: int, size: int) -> Iterator[int]:
+        """As `range`, but it skips a bundle's gaps."""
+        while (start := self.held_from(start)) < stop:
+            yield start
+            start += size
+
     def holds(self, position: int) -> bool:
         return self.held_from(position) == position
 

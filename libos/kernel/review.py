@@ -242,9 +242,8 @@ def what_if(journal: Journal, policy: Policy, pid: str | None) -> Iterator[Chang
     if pid and not policy.historic and (found := journal.read(alone, pid)) is not None:
         yield from found
         return
-    while (start := journal.log.held_from(start)) < stop:
-        yield from journal.read(page, start)
-        start += PAGE
+    for first in journal.log.pages(start, stop, PAGE):
+        yield from journal.read(page, first)
 
 
 PAGE = 2000

@@ -399,4 +399,5 @@ def test_a_bundle_of_a_vast_log_is_read_without_walking_its_gaps(case, tmp_path)
     (tmp_path / "vast").write_bytes(bundle.FIRST + body + bundle.LAST)
     vast, real = libos.Kernel(evidence=tmp_path / "vast"), libos.Kernel(evidence=case.bundle)
     assert shown(vast) == shown(real)
+    assert vast.touched(case.clerk, 1) == real.touched(case.clerk, 1)
     assert vast.search("acct7").hits == real.search("acct7").hits != []

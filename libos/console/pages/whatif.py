@@ -93,7 +93,8 @@ def _changes(visit: Visit, policy: Policy, pid: str) -> Iterator[Changed]:
     def records(first: int, journal: Journal) -> list[Any]:
         return [*journal.log.stream(first, min(first + review.PAGE, size))]
 
-    for first in range(1, size := visit.read(lambda j: j.log.tree.size), review.PAGE):
+    size = visit.read(lambda j: j.log.tree.size)
+    for first in visit.read(lambda j: j.log.pages(1, size, review.PAGE)):
         if visit.closing.is_set():
             raise BadInput("The server is stopping.")
         read = visit.read(partial(records, first))

@@ -48,7 +48,7 @@ def spread(catalog: Catalog, wanted: Filter, step: int | None, limit: int) -> Sp
     journal = catalog.journal
     walk = _Walk(catalog, journal.read(sources), limit)
     size = journal.log.tree.size
-    for start in range(min(walk.sources, default=size), size, limits.EXPORT_BATCH):
+    for start in journal.log.pages(min(walk.sources, default=size), size, limits.EXPORT_BATCH):
         journal.read(walk.take, (start, min(size, start + limits.EXPORT_BATCH)))
     return walk.found
 
