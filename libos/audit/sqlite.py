@@ -79,7 +79,7 @@ class SqliteStore(Store):
                 fcntl.flock(self._lock_file, fcntl.LOCK_UN)
                 self._files, self._db = files.pop_all(), db
                 return db
-        except (OSError, sqlite3.Error) as error:
+        except (OSError, sqlite3.Error, UnicodeDecodeError) as error:
             raise self._explain(error) from error
 
     def _prepare(self, db: sqlite3.Connection) -> None:
@@ -94,6 +94,8 @@ class SqliteStore(Store):
 
     def _explain(self, error: Exception) -> StoreError:
         damaged = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
+        if isinstance(error, UnicodeError) or str(error).startswith("Could not decode"):
+            return self.tampered(f"{DATABASE} has text that is not UTF-8")
         if getattr(error, "sqlite_errorname", "").startswith(damaged):
             return self.tampered(f"{error}, in {DATABASE}")
         return StoreError(
@@ -105,7 +107,7 @@ class SqliteStore(Store):
         with self.lock:
             try:
                 return (self._db or self._connect()).execute(sql, values).fetchall()
-            except sqlite3.Error as error:
+            except (sqlite3.Error, UnicodeDecodeError) as error:
                 raise self._explain(error) from error
 
     def write(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
