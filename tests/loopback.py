@@ -137,8 +137,3 @@ def serve(names, monkeypatch, tmp_path_factory):
     yield start
     for server in servers:
         server.stop()
-
-
-def stored(home):
-    """Every byte of a store."""
-    return b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())

@@ -37,6 +37,15 @@ def stored_head(store: Store, verifier: Verifier) -> tuple[str, Head]:
         raise store.tampered(f"its head does not verify, as {error}") from None
 
 
+def moved_to(store: Store) -> str | None:
+    """The id of the store that the last record hands the log to. Its seal is not checked."""
+    last = "SELECT CAST(leaf AS BLOB) FROM records ORDER BY position DESC LIMIT 1"
+    for (line,) in store.query(last):
+        with suppress(ValueError, LookupError, TypeError):
+            return str(leaf["to"]) if (leaf := orjson.loads(line))["kind"] == "moved" else None
+    return None
+
+
 class Log(Records):
     key: Key
     _unsettled = False  # a rotation may have been cut short
@@ -74,7 +83,7 @@ class Log(Records):
 
     def _check(self) -> None:
         """Check the last head and the tail after it, which costs the same for any size of log."""
-        self.store.query(_LAST)  # fixes what this transaction sees, before the key is read
+        self._check_here(moved_to(self.store))  # and fixes what is seen, before the key is read
         self._load_key()
         _, head = stored_head(self.store, self.key.signer.verifier)
         ends = peaks(head.size)
@@ -89,6 +98,18 @@ class Log(Records):
         self.read(head.size - 1)
         for _ in self.catch_up():
             pass
+
+    def _check_here(self, target: object) -> None:
+        if target and not self.store.remote:
+            raise StoreError(
+                f"The store at {self.store.place} has moved to PostgreSQL. Set LIBOS_DATABASE_URL "
+                "to the URL that `agentctl database move` had, and start again."
+            )
+
+    @property
+    def seal(self) -> bytes:
+        """That of the last record."""
+        return self._seal
 
     def is_current(self) -> bool:
         return self.store.query(_LAST) == [(self.tree.size - 1, self._seal)]
@@ -116,6 +137,8 @@ class Log(Records):
                 self._seal = seal
                 if (read := orjson.loads(leaf))["kind"] == "key":
                     self._follow(read["key"])
+                elif read["kind"] == "moved":
+                    self._check_here(read["to"])
                 yield position, read
             if len(rows) < PAGE:
                 return

@@ -24,11 +24,23 @@ MIGRATIONS = (
         AS $$ BEGIN RAISE insufficient_privilege USING MESSAGE = 'the log is append-only'; END $$;
     CREATE TRIGGER append_only BEFORE UPDATE OF position, previous, leaf, node, mac
         OR DELETE OR TRUNCATE ON records EXECUTE FUNCTION refuse();
+    -- It raises no error when another writer came first, as the server would log the statements.
+    CREATE FUNCTION follow(place BIGINT, seal BYTEA, statements TEXT) RETURNS BOOLEAN
+        LANGUAGE plpgsql AS $$ BEGIN
+            LOCK TABLE turn IN EXCLUSIVE MODE;
+            IF (SELECT position = place AND mac = seal FROM records ORDER BY position DESC LIMIT 1)
+                THEN EXECUTE statements; RETURN true;
+            END IF;
+            RETURN false;
+        END $$;
     CREATE TABLE head (one INTEGER PRIMARY KEY CHECK (one = 1), note BYTEA NOT NULL);
     CREATE TABLE blobs (digest {_NAME} PRIMARY KEY, data BYTEA NOT NULL);
     ALTER TABLE blobs ALTER data SET STORAGE EXTERNAL;
     CREATE TABLE leases (owner {_NAME} PRIMARY KEY, until TIMESTAMPTZ NOT NULL,
         length INTERVAL NOT NULL, serving BOOLEAN NOT NULL);
+    CREATE TABLE nodes (owner {_NAME} PRIMARY KEY, name TEXT NOT NULL, resources TEXT NOT NULL,
+        lacks JSONB NOT NULL, drained INTEGER NOT NULL);  -- see cluster/nodes.py
+    CREATE TABLE collections ();  -- a row for each `gc`
 
     CREATE TABLE processes (first BIGINT PRIMARY KEY, pid {_NAME} NOT NULL UNIQUE,
         name {_NAME} NOT NULL, parent {_NAME}, root {_NAME} NOT NULL, top {_NAME} NOT NULL,

@@ -2,6 +2,7 @@
 
 Statements wait until a result is needed, and then go in one message. So a writer has the log's
 lock for one round trip: from reading what it missed, to sending its records with the commit.
+One that expects to have missed nothing sends just the second message, and the server checks that.
 """
 
 import os
@@ -17,7 +18,7 @@ from libos import limits
 from libos.audit.keys import sync_path
 from libos.audit.migrations import MIGRATIONS, migrate
 from libos.audit.server import Connection, Server, psycopg
-from libos.audit.store import Disconnected, Place, Store, Words
+from libos.audit.store import DATABASE, Disconnected, Overtaken, Place, Store, Words
 from libos.errors import StoreError
 
 _FAILED = psycopg.pq.ExecStatus.FATAL_ERROR
@@ -25,6 +26,12 @@ _PREPARED = 500  # statements of one connection
 _MESSAGE_BYTES = 8 * limits.MIB
 _TERMS = """ARRAY(SELECT DISTINCT coalesce((ts_lexize('stems', word))[1], word)
     FROM unnest(string_to_array(?1, ' ')) word ORDER BY 1)"""
+_FOLLOW = b"PREPARE follow AS SELECT follow($1, $2, $3)"
+_ABOUT = """SELECT id, born <> 'born'::regclass::oid, pid, backend_start
+    FROM about, pg_stat_get_activity(pg_backend_pid())"""
+_END = "SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity(%s) WHERE backend_start = %s"
+_PIN = "'collections'::regclass::oid::bigint"  # the number of an advisory lock
+_COLLECTIONS = "SELECT count(*) FROM collections"
 _BEGIN = {
     True: b"BEGIN;LOCK TABLE turn IN EXCLUSIVE MODE",
     False: b"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
@@ -37,18 +44,24 @@ class PostgresStore(Store):
 
     def __init__(self, place: Place) -> None:
         self._db: Connection | None = None
+        self._open = self._begun = self._broken = self._announces = False
         super().__init__(place)
         self.server = Server(place.url)
         self._names: dict[str, bytes] = {}  # of prepared statements
         self._waiting: list[bytes] = []
-        self._size, self._id, self._cost = 0, "", 0.0
-        self._open = self._begun = self._broken = self._announces = False
+        self._pins, self._collections, self._outrun = 0, 0, False
+        self._size, self.id, self._cost = 0, "", 0.0
+        self._after: bytes | None = None  # the log's end, while the server has yet to confirm it
+        self._session: list[Any] = []  # the server's process for the latest connection
         try:
             with self.lock:
                 self._connect()
-            self.home = self.root / "stores" / self._id
+            self.home = self.root / "stores" / self.id
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for folder in (self.home.parent, self.home):
+                if not folder.exists():  # a key is about to be synced in it
+                    folder.mkdir(mode=0o700, exist_ok=True)
+                    sync_path(folder.parent)
         except psycopg.Error as error:
             raise StoreError(self.server.explain(error)) from None
         except OSError as error:
@@ -57,19 +70,25 @@ class PostgresStore(Store):
     def _connect(self) -> Connection:
         with ExitStack() as unless:
             db = unless.enter_context(self.server.connect())
-            version = self.server.version(db) or (0 if self._id else migrate(self.server, db)[1])
+            version = self.server.version(db) or (0 if self.id else migrate(self.server, db)[1])
             self.check_format(version)
             if 0 < version < len(MIGRATIONS):
                 raise StoreError(
                     f"The store at {self.place} has format {version}. Stop its nodes, and run "
                     "`agentctl database migrate` as its owner."
                 )
-            about = "SELECT id, born <> 'born'::regclass::oid FROM about"
-            id, self._copied = db.execute(about).fetchall()[0] if version else ("", False)
-            if not re.fullmatch("[0-9a-f]{16}", id) or self._id not in ("", id):
+            id, self._copied, *session = db.execute(_ABOUT).fetchall()[0] if version else ("", 0)
+            if not re.fullmatch("[0-9a-f]{16}", id) or self.id not in ("", id):
                 raise self.tampered("it was dropped or replaced")
+            if self.down and self._session:  # a message may still be on its way to it
+                db.execute(_END, self._session)
+            db.execute(_FOLLOW)
+            if self._pins:  # which went with the last connection
+                db.execute(f"SELECT pg_advisory_lock_shared({_PIN})")
+                self._outrun = db.execute(_COLLECTIONS).fetchall() != [(self._collections,)]
             unless.pop_all()
-        self._db, self._id, self._names, self.down = db, id, {}, False
+        self._session = session
+        self._db, self.id, self._names, self.down = db, id, {}, False
         self._link, self._quote = db.pgconn, psycopg.pq.Escaping(db.pgconn).escape_literal
         self._loader = psycopg.adapt.Transformer(db)
         return db
@@ -87,8 +106,9 @@ class PostgresStore(Store):
         self._connected()
         if (name := self._names.get(sql)) is None:
             if len(self._names) >= _PREPARED:
+                self._confirm()
                 self._names.clear()
-                self._waiting.append(b"DEALLOCATE ALL")
+                self._waiting += [b"DEALLOCATE ALL", _FOLLOW]
             name = self._names[sql] = b"s%d" % len(self._names)
             self._waiting.append(b"PREPARE %s AS %s" % (name, _translate(sql).encode()))
         for row in rows:
@@ -97,11 +117,22 @@ class PostgresStore(Store):
             self._size += len(values)
 
     def _literal(self, value: Any) -> bytes:
-        if type(value) is int:
+        if isinstance(value, int):
             return b"%d" % value
         if isinstance(value, str):  # its text has no NUL
             return self._quote(value.replace("\0", "\ufffd").encode(errors="backslashreplace"))
         return b"NULL" if value is None else b"E'\\\\x%s'" % bytes(value).hex().encode()
+
+    def _confirm(self, alone: bool = False) -> None:
+        """Send what is waiting, to be run only if the log ends where it was taken to."""
+        if self._after:
+            self._connected()
+            statements = self._quote(b";".join(self._waiting))
+            follow, self._after = b"EXECUTE follow(%s,%s)" % (self._after, statements), None
+            self._waiting = [follow] if alone else [b"BEGIN", follow]
+            if self._send() != [(True,)]:
+                self._broken = True
+                raise Overtaken(f"Another writer came first to the store at {self.place}.")
 
     def _send(self) -> list[Any]:
         """The rows of the last statement. A cursor would double the time that this takes."""
@@ -119,15 +150,15 @@ class PostgresStore(Store):
         except BaseException as error:
             if isinstance(error, psycopg.Error):
                 raise self._fail(error) from None
-            self._broken = self._open
+            self.down = True
             self.close()
             raise
 
     def _fail(self, error: psycopg.Error) -> StoreError:
         """Closing is the one sure way to know what is prepared, and that nothing is held."""
         # An error with no state is libpq's own, about the connection.
-        self.down = lost = not (error.sqlstate and error.diag.severity_nonlocalized == "ERROR")
-        self._broken = self._open
+        lost = not (error.sqlstate and error.diag.severity_nonlocalized == "ERROR")
+        self.down |= lost
         self.close()
         return (Disconnected if lost else StoreError)(self.server.explain(error))
 
@@ -147,6 +178,7 @@ class PostgresStore(Store):
         with self.lock:
             for _ in self.attempts():
                 try:
+                    self._confirm()
                     self._add(sql, rows)
                     return self._send()
                 except Disconnected:
@@ -162,7 +194,7 @@ class PostgresStore(Store):
             raise RuntimeError("A write outside the store's lock")
         self._add(sql, rows)
         if self._size > _MESSAGE_BYTES:
-            self._send()
+            self._confirm() if self._after else self._send()
 
     def put_blobs(self, blobs: Mapping[str, bytes]) -> None:
         """Without the log's lock, and in one order, lest two writers wait for each other."""
@@ -180,8 +212,17 @@ class PostgresStore(Store):
                 f"The store at {self.place} was restored from a dump, and may be out of date. "
                 "Run `agentctl audit restore --in-place` as its owner."
             )
+        if write and self._outrun:
+            raise StoreError(
+                "While this machine was cut off from the store, another ran `gc`, which may have "
+                "freed files that were not on record yet. Nothing was recorded. Try again."
+            )
         self._open, self.writing = True, write
         self._waiting.append(_BEGIN[write])
+
+    def begin_after(self, position: int, seal: bytes) -> None:
+        self.begin(write=True)
+        self._after, self._waiting = b"%d,%s" % (position, self._literal(seal)), []
 
     @contextmanager
     def taking_over(self) -> Iterator[None]:
@@ -192,27 +233,58 @@ class PostgresStore(Store):
             self._waiting += [trigger % b"DISABLE", b"DROP TABLE born;CREATE TABLE born ()"]
             self.write("DELETE FROM leases", [()])
             self.query("UPDATE about SET id = ?, born = to_regclass('born')", [id])
-            self._id, self.home = id, self.home.with_name(id)
+            self.id, self.home = id, self.home.with_name(id)
             self.home.mkdir(mode=0o700)
             sync_path(self.home.parent)
             yield
             self._waiting.append(trigger % b"ENABLE")
 
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """The lock is the connection's, so a frozen machine keeps it and a dead one does not."""
+        with self.lock:
+            if not self._pins:
+                # Counted before the lock is had, which errs on the safe side.
+                sql = f"SELECT ({_COLLECTIONS}), pg_advisory_lock_shared({_PIN})"
+                [(self._collections, _)] = self.query(sql)
+            self._pins += 1
+        try:
+            yield
+        finally:
+            with self.lock, suppress(StoreError):
+                self._pins -= 1
+                self._outrun &= self._pins > 0
+                if self._db and not self._pins:
+                    self._add("SELECT pg_advisory_unlock_all()", [()])
+                    self._send()
+
+    def is_pinned_elsewhere(self) -> bool:
+        return self.query(f"SELECT pg_try_advisory_xact_lock({_PIN})") != [(True,)]
+
+    def drop_blobs(self, digests: Iterable[str]) -> None:
+        super().drop_blobs(digests)
+        self.write("INSERT INTO collections DEFAULT VALUES", [()])
+
     def announce(self) -> None:
         self._announces = True
 
     def commit(self) -> None:
-        self._waiting += [f"NOTIFY {self.server.schema}".encode()] * self._announces + [b"COMMIT"]
+        if self._announces:
+            self._waiting.append(f"NOTIFY {self.server.schema}".encode())
         began = time.monotonic()
-        self._send()
+        if self._after:
+            self._confirm(alone=True)
+        else:
+            self._waiting.append(b"COMMIT")
+            self._send()
         self._begun, self._cost = False, time.monotonic() - began
 
     def end(self) -> None:
-        unfinished = self._begun or self._waiting
+        unfinished, self._waiting, self._after = self._begun or self._waiting, [], None
         self._open = self._begun = self._broken = self._announces = self.writing = False
         if unfinished and self._db:
             self._names.clear()
-            self._waiting = [b"ROLLBACK;DEALLOCATE ALL"]
+            self._waiting = [b"ROLLBACK;DEALLOCATE ALL", _FOLLOW]
             with suppress(StoreError):  # which has closed the connection
                 self._send()
 
@@ -233,7 +305,9 @@ class PostgresStore(Store):
         self.write("DELETE FROM words WHERE position = ?", [words[:1]])
 
     def scrub(self) -> list[str]:
-        return self.server.scrub()
+        old = self.root / DATABASE
+        left = f"If this store was moved from {old}, that still has it all. Delete it."
+        return self.server.scrub() + [left] * old.exists()
 
     def find_words(self, space: str | None, words: list[str], before: int) -> list[Any]:
         sql = f"""SELECT position, name FROM words JOIN objects USING (position)
@@ -248,6 +322,7 @@ class PostgresStore(Store):
     def close(self) -> None:
         with self.lock:
             db, self._db, self._waiting, self._size = self._db, None, [], 0
+            self._broken = self._open  # or the rest of it would run without the log's lock
             if db:
                 db.close()
 

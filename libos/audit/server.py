@@ -20,12 +20,13 @@ _FORM = "Write postgresql://USER:PASSWORD@HOST/DATABASE, with @ : / and % in a p
 _STORE = re.compile(r"(?<=[?&])store=([^&]*)&?")
 _TABLES = """SELECT quote_ident(relname), pg_has_role(relowner, 'USAGE') FROM pg_class
     WHERE relnamespace = to_regnamespace(%s) AND relkind = 'r'
-    AND relname NOT IN ('about', 'turn', 'head', 'leases', 'requests') ORDER BY 1"""
+    AND relname NOT IN ('about', 'turn', 'head', 'leases', 'requests', 'nodes', 'collections')
+    ORDER BY 1"""
 _OLDER = """SELECT 1 FROM pg_stat_activity WHERE datname = current_database()
     AND pid != pg_backend_pid() AND greatest(age(backend_xmin), age(backend_xid)) >= age(%s::xid)"""
 _LEFT = (
-    "PostgreSQL keeps copies in its write-ahead log, statistics, replicas and backups until they "
-    "are replaced. On each other machine of this store, run `agentctl audit erase --yes`."
+    "PostgreSQL keeps copies in its logs, statistics, replicas and backups until they are "
+    "replaced. On each other machine of this store, run `agentctl audit erase --yes`."
 )
 
 
@@ -88,6 +89,14 @@ class Server:
         try:
             with self.connect() as db:
                 return self.version(db) > 0
+        except psycopg.Error as error:
+            raise StoreError(self.explain(error)) from None
+
+    def ask(self, sql: str) -> Any:
+        """One row, by a connection of its own."""
+        try:
+            with self.connect() as db:
+                return db.execute(sql).fetchone()
         except psycopg.Error as error:
             raise StoreError(self.explain(error)) from None
 

@@ -17,12 +17,18 @@ from libos.errors import BadInput, StoreError, Tampered
 
 FORMAT = 1
 DATABASE = "log.db"
+URL_VARIABLE = "LIBOS_DATABASE_URL"  # which may have a password, and so is never passed on
+MOVING = "moving"  # a file beside the key, while a SQLite store is on its way in
 Words = tuple[int, str, str]
 """For the index of words: a record's position, a token for its namespace, and its text."""
 
 
 class Disconnected(StoreError):
     """The database's server went away, and took the open transaction with it."""
+
+
+class Overtaken(Disconnected):
+    """A writer took the log to be as it had left it, and it wasn't. Nothing was written."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -133,9 +139,25 @@ class Store(ABC):
     def check_structure(self) -> None:  # noqa: B027 (a server answers for its own files)
         """Raise Tampered if the database could answer two queries of one table differently."""
 
+    def begin_after(self, position: int, seal: bytes) -> None:
+        """Start to write, where it is `remote`. Raises Overtaken later unless that is the end."""
+        raise NotImplementedError
+
     def attempts(self) -> Iterator[None]:
         """Turns for trying again after `Disconnected`. Raises StoreError when it gives up."""
         yield
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Keeps other machines from collecting blobs. See memory/private.py."""
+        yield
+
+    def is_pinned_elsewhere(self) -> bool:
+        """If not, no other machine can pin it until this transaction ends."""
+        return False
+
+    def drop_blobs(self, digests: Iterable[str]) -> None:
+        self.write("DELETE FROM blobs WHERE digest = ?", zip(digests))
 
     def check_own(self) -> None:
         if self.evidence:

@@ -105,7 +105,7 @@ def _check_records(
     whole: dict[str, int] = {}  # by process: a record whose payload an erasure would take
     sizes = {head.size for head in heads.values()}
     for position, previous, line, node, seal, payload in rows(store, progress):
-        if position != tree.size:
+        if position != tree.size or line is None:
             raise store.tampered(f"record {tree.size} is missing")
         if node != tree.append(line) or (key and seal != key.seal(position, before, line)):
             raise store.tampered(f"record {position} is not what was written there")

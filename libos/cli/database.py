@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import libos
+from libos.cli.bar import bar
 from libos.cli.commands import command, group
 from libos.cli.output import emit
 
@@ -37,3 +38,22 @@ def migrate(
     if now > len(migrations.MIGRATIONS):
         raise libos.StoreError(f"The store at {server} has format {now}. Upgrade libos.")
     emit({"was": was, "now": now}, f"The store at {server} has format {now}.")
+
+
+@command(database)
+def move() -> None:
+    """Move the SQLite store in LIBOS_HOME there, with its name, key and proofs."""
+    from libos.audit.store import DATABASE
+    from libos.kernel import moving
+
+    _url()
+    with bar("Verifying") as progress:
+        verified = moving.move(place := libos.Kernel().place, progress)
+    old = place.home / DATABASE
+    emit(
+        {"records": verified.records, "key": verified.key, "old": str(old)},
+        f"The store is now at {place}: {verified.records} records, verified under the key "
+        f"{verified.key}\nSet LIBOS_DATABASE_URL wherever libos runs, and install any hook again."
+        f"\n{old} can't be written any more, but still holds all the data, and no erasure "
+        "reaches it. Delete it once you have a backup.",
+    )

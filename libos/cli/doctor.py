@@ -19,6 +19,10 @@ class _Lacking(Exception):
     """What most agents do without, so it is no failure."""
 
 
+class _Unwise(Exception):
+    """It works, but with less protection than it could have."""
+
+
 @command(app)
 def doctor(
     build: Annotated[bool, typer.Option("--build", help="Build the sandbox if need be.")] = False,
@@ -29,6 +33,7 @@ def doctor(
     trials: dict[str, Callable[[], str]] = {
         "python": _python,
         "sqlite": _sqlite,
+        **({"postgres": _postgres, "role": _role} if libos.Kernel().place.url else {}),
         "permissions": _permissions,
         "head": _head,
         "sync": _sync,
@@ -40,7 +45,10 @@ def doctor(
     checks = [{"name": name, **_try(trial)} for name, trial in trials.items()]
     healthy = all(check["ok"] is not False for check in checks)
     words = {True: "ok", False: "FAILED", None: "missing"}
-    rows = [(words[check["ok"]], check["name"], check["detail"]) for check in checks]
+    rows = [
+        ("warning" if "warning" in check else words[check["ok"]], check["name"], check["detail"])
+        for check in checks
+    ]
     emit({"ok": healthy, "checks": checks}, table(rows))
     return FINE if healthy else FAILED
 
@@ -50,6 +58,8 @@ def _try(trial: Callable[[], str]) -> dict[str, Any]:
         return {"ok": True, "detail": trial()}
     except _Lacking as error:
         return {"ok": None, "detail": str(error)}
+    except _Unwise as error:
+        return {"ok": True, "warning": True, "detail": str(error)}
     except ImportError as error:
         fix = "Use a Python that has the sqlite3 module, and reinstall libos with its dependencies."
         return {"ok": False, "detail": f"{error}. {fix}"}
@@ -83,6 +93,39 @@ def _sqlite() -> str:
             proc.sync(proc.now())
         k.verify()
     return f"{sqlite3.sqlite_version}; a trial store was written and verified"
+
+
+def _postgres() -> str:
+    from libos.audit.server import Server
+
+    server = Server(libos.Kernel().place.url)
+    version, syncs = server.ask(
+        """SELECT current_setting('server_version'),
+            current_setting('fsync') = 'on' AND current_setting('full_page_writes') = 'on'"""
+    )
+    if not syncs:
+        raise _Unwise(f"A power cut can damage {server}. Turn on fsync and full_page_writes.")
+    return f"{version} at {server}"
+
+
+def _role() -> str:
+    from libos.audit.server import Server
+
+    role, superuser, owner = Server(libos.Kernel().place.url).ask(
+        """SELECT rolname, rolsuper, coalesce((SELECT pg_has_role(relowner, 'MEMBER')
+                OR pg_has_role(nspowner, 'MEMBER') OR has_table_privilege(it.oid, 'DELETE,TRUNCATE')
+                OR has_column_privilege(it.oid, 'leaf', 'UPDATE')
+            FROM pg_class it JOIN pg_namespace space ON space.oid = relnamespace
+            WHERE it.oid = to_regclass('records')), true)
+        FROM pg_roles WHERE rolname = current_user"""
+    )
+    if superuser or owner:
+        raise _Unwise(
+            f"{role} {'is a superuser' if superuser else 'owns the tables, or has such rights'}, "
+            "so it could delete records. Make another role, run `agentctl database migrate "
+            "--role NAME`, and put that role in LIBOS_DATABASE_URL."
+        )
+    return f"{role} can add records, and can't change or delete a leaf"
 
 
 def _permissions() -> str:

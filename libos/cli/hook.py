@@ -20,6 +20,7 @@ ENV = (
     "CLAUDE_CONFIG_DIR",
     "CLAUDE_PROJECT_DIR",
     "CLAUDE_CODE_SESSION_ATTENDED",
+    "LIBOS_DATABASE_URL",
 )
 _SYSTEM = os.environ.get("LIBOS_SYSTEM_POLICY", "")  # a server without it would decide otherwise
 VERSION = os.fsencode(f"{os.path.realpath(__file__)} {os.stat(__file__).st_mtime_ns} {_SYSTEM}")

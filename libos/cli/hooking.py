@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -58,8 +58,15 @@ def _command(policy: str | None, folders: list[str]) -> str:
         if not os.path.isdir(folder):
             raise libos.BadInput(f"--add-dir {folder} is not a folder.")
         words += "--add-dir", os.path.abspath(folder)
-    store = f"LIBOS_HOME={shlex.quote(str(libos.Kernel().home))} "
-    return store * bool(os.environ.get("LIBOS_HOME")) + shlex.join(words)
+    place = libos.Kernel().place
+    store = f"LIBOS_HOME={shlex.quote(str(place.home))} " * bool(os.environ.get("LIBOS_HOME"))
+    if place.url:  # its password stays where no tool may read. Without the file, calls are blocked.
+        from libos.audit.keys import write_durably
+
+        with closing(place.open()) as opened:
+            write_durably(file := opened.home / "hook-url", os.fsencode(place.url))
+        store += f'LIBOS_DATABASE_URL="$(cat {shlex.quote(str(file))} || echo lost)" '
+    return store + shlex.join(words)
 
 
 @contextmanager

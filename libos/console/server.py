@@ -49,13 +49,18 @@ def listen(host: str, port: int) -> socket.socket:
 
 @contextmanager
 def serving(
-    home: Path | None, sock: socket.socket, hosts: Iterable[str] = (), site: Site | None = None
+    home: Path | None,
+    sock: socket.socket,
+    hosts: Iterable[str] = (),
+    site: Site | None = None,
+    database: str | None = None,
 ) -> Iterator[str]:
     """The API of the store at `home`, the console's `site`, or both. Gives its URL."""
     host, port = sock.getsockname()[:2]
     host = f"[{host}]" if ":" in host else host
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # not each malformed request
-    with sock, Kernel(home=home) if home else nullcontext() as kernel:
+    database = site.kernel.place.url if site and database is None else database
+    with sock, Kernel(home=home, database=database) if home else nullcontext() as kernel:
         application = app.create(kernel, [host, *hosts], site)
         config = uvicorn.Config(
             application,

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from libos.kernel.judge import Ruling
     from libos.kernel.run import Run, Scope
     from libos.kernel.scheduler import Pool, Ticket
+    from libos.policy.windows import Counters
 
 current: ContextVar["Call | None"] = ContextVar("libos.call", default=None)
 """The call whose host tool or guest is running, and so the parent of any call made here."""
@@ -40,6 +41,7 @@ class Call:
     leaves = False  # runs host code or leaves the machine, so its intent is synced first
     is_async = False  # `perform` gives an awaitable at once; otherwise it needs a thread
     outlives = False  # even if it is aborted, it has something to put on record
+    plain = False  # its jobs read nothing from the store, and cost little to run again
     folder = False  # its target is a folder whose entries are judged one by one
     staged = False  # it is a command that sees no more than a branch
     unsplit = False  # its first action is a whole command line
@@ -64,6 +66,8 @@ class Call:
     rang = False  # it has waited until its time
     deadline = 0  # when its `time` budget runs out, if it has one
     clamped = 0  # when its wait would have ended, if that deadline comes first
+    unready: "Counters | None" = None  # whose windows have to be read before it comes back
+    comes_back = True  # if the gate sends it away for that
     crowded = False  # it waits for other calls to settle what they hold of its budget
     hurried = False  # it blocks an event loop, so it can't wait for other calls
     outcome: tuple[str | None, Any, Any] | None = None  # error kind, value, notes
@@ -173,12 +177,19 @@ class Call:
         """Puts it back as it is now, for a job that runs again after its transaction was lost."""
         run, before, extras = self.run, vars(self).copy(), self.extras.copy()
         claimed, unclaimed = run.claimed.get(self.number) is self, run.unclaimed.copy()
+        parked = self in run.parked
 
         def restore() -> None:
-            run.parked.discard(self)
+            run.policy_due = 0  # the record of a new policy may have been lost
+            if not parked:
+                run.parked.discard(self)
             if run.claimed.get(self.number) is self:
                 del run.claimed[self.number]
-            self.__dict__ = {**before, "extras": extras.copy()}
+            now = vars(self)  # another thread may be cancelling it
+            for name in {*now} - {*before, "cancelled"}:
+                del now[name]
+            now |= {name: value for name, value in before.items() if name != "cancelled"}
+            self.extras = extras.copy()
             run.unclaimed |= unclaimed
             run.claimed |= {self.number: self} if claimed else {}
 

@@ -95,6 +95,8 @@ def settle(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 def check_present(enclosure: Mapping[str, Any]) -> secrets.Secrets:
     """Whenever a process is started or taken up: what it names has to be here."""
     for name in enclosure.get("env", ()):
+        if name == "LIBOS_DATABASE_URL":
+            raise BadInput(f"{name} opens the log, so it can't be passed in. Use another variable.")
         if name not in os.environ:
             raise BadInput(f"The variable {name} is to be passed in, but is not set. Export it.")
     for path in enclosure.get("expose", ()):

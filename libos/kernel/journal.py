@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from libos import limits
 from libos.audit.log import Log
 from libos.audit.records import Leaf
-from libos.audit.store import Disconnected, Place
+from libos.audit.store import MOVING, Disconnected, Overtaken, Place
 from libos.capabilities.ledger import Account, Ledger
 from libos.errors import Erased, StoreError
 from libos.kernel import index
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 IDLE_STATES = 64  # kept folded after their last use, for sessions that come back
 LONG_HISTORY = 2000  # records; such states are the last to go
+SOLITARY = 8  # transactions that find no other writer's record, before the next expects none
 
 
 class Job:
@@ -45,6 +46,10 @@ class Job:
 class Journal:
     def __init__(self, place: Place, clock: Callable[[], float]) -> None:
         self.store = place.open()
+        if self.store.remote and (self.store.home / MOVING).exists():
+            from libos.kernel.moving import finish
+
+            finish(self.store)
         self.log = _log_of(self.store)
         self.owners = _owners_of(self.store)
         self.queue: deque[Job] = deque()
@@ -68,6 +73,7 @@ class Journal:
         self._changed: set[str] = set()
         self._durable = self._inside = self._ticking = False
         self._transactions = 0
+        self._wary, self._latest = SOLITARY, 0.0
         self._unsynced_since: float | None = None
         _journals.add(self)
 
@@ -121,16 +127,20 @@ class Journal:
             self._try(jobs, write)
             return True
         restorers = [job.argument.restorer() for job in jobs if hasattr(job.argument, "restorer")]
+        alone = self._wary <= 0 and time.monotonic() - self._latest < limits.TICK_SECONDS
+        alone = alone and write and all(getattr(job.argument, "plain", False) for job in jobs)
         try:
             for _ in self.store.attempts():
-                self._try(jobs, write)
-                if not isinstance(jobs[0].error, Disconnected):
+                self._try(jobs, write, alone)
+                if not isinstance(failure := jobs[0].error, Disconnected):
+                    self._wary, self._latest = max(self._wary - 1, 0), time.monotonic()
                     return True
+                alone = False
                 for restore in restorers:
                     restore()
                 for job in jobs:
                     job.done, job.result, job.error = False, None, None
-                if not patient:
+                if not (patient or isinstance(failure, Overtaken)):
                     break
         except BaseException as error:
             if self._fail(jobs, error) is not error:
@@ -144,7 +154,8 @@ class Journal:
             job.error = failure
         return failure
 
-    def _try(self, jobs: Sequence[Job], write: bool) -> None:
+    def _try(self, jobs: Sequence[Job], write: bool, alone: bool = False) -> None:
+        """If it expects to be `alone`, it saves the round trip of reading what others wrote."""
         if self._inside:
             raise RuntimeError("libos was called from a signal handler or finalizer while busy")
         store, log = self.store, self.log
@@ -153,11 +164,12 @@ class Journal:
         self._transactions += 1
         try:
             try:
-                store.begin(write)
-                if store.remote or not log.is_current():
-                    for position, leaf in log.catch_up():
-                        self._behind = None
-                        self._fold(position, leaf)
+                if alone:
+                    store.begin_after(log.tree.size - 1, log.seal)
+                else:
+                    store.begin(write)
+                    if store.remote or not log.is_current():
+                        self._catch_up()
                 self.now, self.committed = int(self.clock() * 1000), log.tree.size
                 for job in jobs:
                     self._attempt(job)
@@ -166,11 +178,14 @@ class Journal:
                     self._index()
                 try:
                     store.commit()
-                except Disconnected:
-                    if log.tree.size > self.committed and not log.has_landed():
+                except Disconnected as lost:
+                    unsure = log.tree.size > self.committed and not isinstance(lost, Overtaken)
+                    if write and not (unsure and log.has_landed()):
                         raise
             except BaseException:
                 log.rewind(mark)
+                # The more there is to fold again, the longer until it takes that risk again.
+                self._wary = SOLITARY + sum(state.seq for state in self._states.values()) // 4
                 self._states, self._ledgers, self.tallies, self._behind = {}, {}, {}, None
                 raise
             finally:
@@ -185,6 +200,16 @@ class Journal:
             self._watching.clear()
             self._afterwards.clear()
             self._inside = self._durable = False
+
+    def _catch_up(self) -> None:
+        size = self.log.tree.size
+        for position, leaf in self.log.catch_up():
+            self._fold(position, leaf)
+        if self.log.tree.size > size:
+            self._behind, self._wary = None, max(self._wary, SOLITARY)
+        self.committed = self.log.tree.size
+        for pid in self._changed & self.watchers.keys():  # after the commit it might fold too much
+            self.state(pid)
 
     def _index(self) -> None:
         size = self.committed

@@ -13,7 +13,7 @@ from libos.audit.values import freeze, pair
 from libos.capabilities.action import Action
 from libos.capabilities.grants import find
 from libos.errors import BadInput, Denied, Diverged, ToolError
-from libos.kernel import approvals, failures, gate, index, loans
+from libos.kernel import approvals, failures, gate, index, loans, tallies
 from libos.kernel.enclosure import check_present
 from libos.kernel.history import DEFERRED, EXTERNAL, LENT, OPEN, PERMITTED, UNKNOWN, Step
 from libos.kernel.inspector import Inspector
@@ -85,7 +85,8 @@ def lend(
     call.parent, call.folder, call.refusal = proc._within, folder, refusal
     call.staged = surveyed
 
-    def job(_: None) -> Loan:
+    def job(call: LentCall) -> Loan | None:
+        call.unready = call.parked = None
         state = run.journal.state(run.pid) if run.replaying else run.state()
         step = keyed_step(call, state)
         if step and not step.lent:
@@ -97,12 +98,17 @@ def lend(
         loans.lapse(run.journal, state)
         if not step or step.status not in (PERMITTED, LENT):
             _admit(call)
+        if call.unready:
+            return None
         if not call.number and not step:
             reason = f"The process is paused. Run `agentctl resume {run.pid}`."
             return Loan(run.pid, 0, "paused", reason=reason, key=key)
         return standing(state, step or call.step, go=bool(call.intent) and not permit)
 
-    return (run.journal.read if run.replaying else run.journal.write)(job)
+    while (loan := (run.journal.read if run.replaying else run.journal.write)(job, call)) is None:
+        for _ in tallies.prepare(run.journal, call.unready) if call.unready else ():
+            pass
+    return loan
 
 
 def vouch(proc: Process, key: str, by: str, note: str = "") -> Loan:
@@ -121,7 +127,7 @@ def vouch(proc: Process, key: str, by: str, note: str = "") -> Loan:
         action, *implied = loans.actions_of(state, step)
         call = LentCall(run, key, action, step.effect, implied, limits.REPORT_SECONDS, False)
         call.folder, call.staged = "folder" in state.records.read(step.call)[1][1], True
-        said = {"by": by, "note": note, "value": None}
+        said, call.comes_back = {"by": by, "note": note, "value": None}, False
         if step.status is DEFERRED and not state.paused:
             if step.answer is None:
                 approvals.record_answer(journal, state, step, "approve", said)

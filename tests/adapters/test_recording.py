@@ -17,6 +17,7 @@ import pytest
 
 import libos
 from libos.adapters.recording import async_http_client, http_client, recording
+from tests import stores
 from tests.scripted_model import Fail, Raw, Say, ScriptedModel
 
 pytestmark = pytest.mark.slow
@@ -373,7 +374,7 @@ def test_no_key_or_cookie_is_stored_or_seen_though_the_server_echoes_them(server
         journal = kernel._journal()
         records = journal.read(lambda _: [journal.log.read(at) for at, _ in journal.log.scan()])
     bodies = [zlib.decompress(it[1]["body"]) for leaf, it in records if leaf["kind"] == "outcome"]
-    stored = b"".join([*bodies, *(it.read_bytes() for it in home.rglob("*") if it.is_file())])
+    stored = b"".join([*bodies, stores.stored(home)])
     assert len(bodies) == 4
     assert b"marker" not in stored
     assert cookie.encode() not in stored

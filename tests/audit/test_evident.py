@@ -3,15 +3,14 @@
 import json
 import os
 import shutil
-import sqlite3
 import stat
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
 
 import libos
+from tests.stores import alter, on_postgres, own_folder
 
 
 def pay(amount: int) -> str:
@@ -24,11 +23,6 @@ def fill(calls=4):
             for amount in range(calls):
                 proc.call_sync("pay", amount=amount)
         return proc.pid, kernel.key(), kernel.head()
-
-
-def sql(home, script):
-    with closing(sqlite3.connect(home / "log.db")) as db, db:
-        return db.executescript(script) if ";" in script else db.execute(script).fetchall()
 
 
 def verify(**given):
@@ -60,16 +54,28 @@ ALTERATIONS = {
     "a hidden process": "DELETE FROM processes;",
     "an invented request": "INSERT INTO requests VALUES ('abc', 'def');",
 }
+POSTGRES = {  # the same, as it has to be told
+    "a verdict": """UPDATE records
+        SET leaf = replace(encode(leaf, 'escape'), 'permit', 'denied')::BYTEA""",
+    "a leaf's type": "UPDATE records SET leaf = '7' WHERE position = 4",
+    "a payload": "UPDATE records SET payload = payload || '0' WHERE position = 4",
+    "a tree hash": "UPDATE records SET node = sha256(node) WHERE position = 2",
+    "the head": r"UPDATE head SET note = replace(encode(note, 'escape'), E'\n1', E'\n2')::BYTEA",
+}
 
 
-@pytest.mark.parametrize("script", ALTERATIONS.values(), ids=ALTERATIONS)
+def damage(home, name):
+    alter(home, (ALTERATIONS | (POSTGRES if on_postgres() else {}))[name])
+
+
+@pytest.mark.parametrize("name", ALTERATIONS)
 @pytest.mark.parametrize("secret", ["with the secret key", "with the public key alone"])
-def test_every_alteration_fails_verification(home, script, secret):
+def test_every_alteration_fails_verification(home, name, secret):
     _, key, _ = fill()
     if secret.endswith("alone"):
-        (home / "key").unlink()
+        (own_folder(home) / "key").unlink()
     assert verify(key=key).records == 12
-    sql(home, script)
+    damage(home, name)
     with pytest.raises(libos.Tampered):
         verify(key=key)
 
@@ -77,22 +83,22 @@ def test_every_alteration_fails_verification(home, script, secret):
 @pytest.mark.parametrize("name", ["an appended record", "the last record", "the head", "no head"])
 def test_a_writer_never_signs_over_an_altered_tail(home, name):
     fill()
-    sql(home, ALTERATIONS[name])
-    before = sql(home, "SELECT * FROM head")
+    damage(home, name)
+    before = alter(home, "SELECT * FROM head")
     with pytest.raises(libos.Tampered, match="damaged or was altered"):
         fill()
-    assert sql(home, "SELECT * FROM head") == before
+    assert alter(home, "SELECT * FROM head") == before
 
 
-@pytest.mark.parametrize("script", [APPEND, ALTERATIONS["the last record"]])
-def test_a_writer_that_is_running_stops_too(home, script):
+@pytest.mark.parametrize("name", ["an appended record", "the last record"])
+def test_a_writer_that_is_running_stops_too(home, name):
     ran = []
     kernel = libos.Kernel()
     proc = kernel.attach("payer")
     guarded = proc.guard(libos.tool(name="note")(lambda: ran.append(1)))
     guarded()
     kernel.head()
-    sql(home, script)
+    damage(home, name)
     with pytest.raises(libos.Tampered):
         guarded()
     with pytest.raises(libos.Tampered):
@@ -100,6 +106,7 @@ def test_a_writer_that_is_running_stops_too(home, script):
     assert ran == [1]
 
 
+@pytest.mark.sqlite
 def test_a_rollback_shows_only_against_a_head_kept_elsewhere(home, tmp_path):
     _, key, early = fill()
     shutil.copytree(home, tmp_path / "earlier")
@@ -119,7 +126,7 @@ def test_a_rollback_shows_only_against_a_head_kept_elsewhere(home, tmp_path):
 
 
 def test_another_stores_key_or_head_is_refused(tmp_path):
-    with libos.Kernel(home=tmp_path) as other, other.attach("other"):
+    with libos.Kernel(home=tmp_path, database="") as other, other.attach("other"):
         key, head = other.key(), other.head()
     fill()
     with pytest.raises(libos.Tampered, match="another key"):
@@ -135,7 +142,7 @@ def test_an_index_gives_no_authority(home):
     with libos.Kernel(policy) as kernel:
         with pytest.raises(libos.Deferred), kernel.attach("a", [pay], on_defer="raise") as proc:
             proc.call_sync("pay", amount=1)
-    sql(home, "DELETE FROM requests; UPDATE processes SET state = 'ready';")
+    alter(home, "DELETE FROM requests; UPDATE processes SET state = 'ready';")
     with libos.Kernel(policy) as kernel, pytest.raises(libos.Deferred):
         with kernel.attach("a", [pay], resume=True, on_defer="raise") as proc:
             proc.call_sync("pay", amount=1)
@@ -143,7 +150,7 @@ def test_an_index_gives_no_authority(home):
 
 def test_a_record_is_checked_when_it_is_used(home):
     pid, _, _ = fill()
-    sql(home, "UPDATE records SET payload = payload || x'00' WHERE position = 1;")
+    alter(home, "UPDATE records SET payload = substr(payload, 2) WHERE position = 1;")
     with libos.Kernel() as kernel, pytest.raises(libos.Tampered, match="record 1"):
         kernel.show(pid)
 
@@ -156,7 +163,7 @@ def test_leaves_are_sorted_json_of_strings_and_integers_and_hold_no_payload(home
         )
 
     fill()
-    for (line,) in sql(home, "SELECT leaf FROM records"):
+    for (line,) in alter(home, "SELECT leaf FROM records"):
         leaf = json.loads(line)
         assert json.dumps(leaf, sort_keys=True, separators=(",", ":")).encode() == line
         assert plain(leaf)
@@ -181,6 +188,7 @@ def test_the_store_is_private_and_made_only_by_a_write(home):
         }
 
 
+@pytest.mark.sqlite
 def test_a_newer_format_a_broken_file_and_a_lost_key_are_refused_and_left_alone(home):
     fill()
     key = (home / "key").read_text()
@@ -189,7 +197,7 @@ def test_a_newer_format_a_broken_file_and_a_lost_key_are_refused_and_left_alone(
         fill()
     assert not (home / "key").exists()
     (home / "key").write_text(key)
-    sql(home, "PRAGMA user_version = 2")
+    alter(home, "PRAGMA user_version = 2")
     with pytest.raises(libos.StoreError, match=r"format 2.*Upgrade libos"):
         fill()
     (home / "log.db").write_bytes(b"not a database" * 500)

@@ -65,6 +65,7 @@ def test_bad_input_gets_one_message_and_changes_nothing(agent, kernel, line, mes
 
 
 @slow
+@pytest.mark.sqlite
 def test_a_damaged_store_is_reported_and_left_as_it_is(agent, home, ledger):
     image = agent("await proc.call('pay', to='a', amount=5)")
     agentctl("run", image)

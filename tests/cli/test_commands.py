@@ -211,6 +211,7 @@ def test_doctor_runs_the_sandbox_and_builds_it_only_if_asked(home, folder):
 
 
 @slow
+@pytest.mark.sqlite
 def test_doctor_gives_the_fix_for_an_exposed_store(idle, home):
     assert "signed over" in agentctl("doctor").stdout
     home.chmod(0o755)

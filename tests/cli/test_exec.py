@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import loopback
+from tests import loopback, stores
 from tests.cli.shell import AGENTCTL, Terminal, agentctl, data, environment, until
 from tests.needs import needs_bubblewrap, needs_program
 
@@ -112,7 +112,7 @@ def test_what_is_named_is_passed_in_and_a_refusal_is_shown(serve, home, tmp_path
     assert done.stdout.startswith("a\nexposed\nread-only\nsite\nlibos_secret_TOKEN_")
     assert (api.seen[0].headers["token"], other.connections) == (VALUE, [])
     assert f"libos refused net {other.url}/" in done.stderr
-    assert VALUE.encode() not in loopback.stored(home)
+    assert VALUE.encode() not in stores.stored(home)
 
 
 @needs_program("curl")
@@ -215,6 +215,7 @@ def test_with_no_working_sandbox_nothing_runs_and_the_fix_is_given(folder, tmp_p
     ],
     ids=["snapshot", "command", "changes"],
 )
+@pytest.mark.sqlite
 def test_a_full_disk_is_named_and_harms_nothing(folder, home, script):
     (folder / "mine").write_text("precious")
     home.mkdir()

@@ -90,6 +90,7 @@ def small_disk(at):
     return ["--size", str(2**20), "--tmpfs", str(at)]
 
 
+@pytest.mark.sqlite
 def test_a_store_on_a_full_disk_starts_nothing(home):
     Path("large").write_bytes(os.urandom(2**21))
     before = files()
@@ -106,6 +107,7 @@ def test_an_apply_to_a_full_disk_changes_nothing():
     assert done.stdout.split() == ["a", ".:", ".gitignore", "a", "src", "src:", "b"]
 
 
+@pytest.mark.sqlite  # without its rights, root can't reach the test server's socket
 def test_an_unreadable_file_is_named_and_harms_nothing(agent):
     Path("shut").write_text("private")
     Path("shut").chmod(0)

@@ -13,6 +13,7 @@ import pytest
 
 from tests.cli.shell import AGENTCTL, agentctl, data, environment
 from tests.needs import needs_program
+from tests.stores import stored
 from tests.test_docs import ROOT, blocks, shell
 
 pytestmark = pytest.mark.slow
@@ -39,7 +40,7 @@ def test_the_page(tmp_path, home):
     assert "paid 250 to acct7" in printed
     secret = printed.split("_")[-1].strip().encode()
     assert len(secret) == 64
-    assert not any(secret in file.read_bytes() for file in home.rglob("*") if file.is_file())
+    assert secret not in stored(home)
     agentctl("token", "revoke", "bank")
     assert [each["state"] for each in data("token", "list")] == ["live", "revoked", "live"]
 

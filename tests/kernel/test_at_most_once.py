@@ -166,6 +166,7 @@ def syncs(home, monkeypatch):
     return seen
 
 
+@pytest.mark.sqlite
 async def test_the_intent_is_synced_first_and_the_outcome_committed_before_it_is_seen(
     kernel, home, syncs, until
 ):
@@ -180,12 +181,14 @@ async def test_the_intent_is_synced_first_and_the_outcome_committed_before_it_is
         until(lambda: syncs[-1][-1] == "outcome")
 
 
+@pytest.mark.sqlite
 async def test_concurrent_calls_share_a_sync(kernel, pay, syncs):
     processes = [kernel.attach(f"p{n}", [pay]) for n in range(50)]
     await asyncio.gather(*(proc.call("pay", to="ann", amount=1) for proc in processes))
     assert {kinds.count("call") for kinds in syncs} <= {0, 50}
 
 
+@pytest.mark.sqlite
 async def test_a_slow_disk_does_not_hold_up_the_event_loop(kernel, pay, monkeypatch):
     on, sync = [], Store.sync
 
@@ -214,6 +217,7 @@ def fill_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.sqlite
 def test_an_intent_that_cannot_be_written_does_not_run_and_later_ones_do(
     kernel, pay, paid, fill_disk
 ):
@@ -229,6 +233,7 @@ def test_an_intent_that_cannot_be_written_does_not_run_and_later_ones_do(
     assert kernel.verify().records == 8
 
 
+@pytest.mark.sqlite
 def test_an_outcome_that_cannot_be_written_is_not_seen_and_not_repeated(kernel, fill_disk):
     frees = []
 
@@ -244,6 +249,7 @@ def test_an_outcome_that_cannot_be_written_is_not_seen_and_not_repeated(kernel, 
     assert len(frees) == 1
 
 
+@pytest.mark.sqlite
 def test_after_a_failed_sync_nothing_runs(home, pay, paid, monkeypatch):
     def fail(_):
         raise OSError(5, "Input/output error")

@@ -15,6 +15,7 @@ from libos.sandbox.container import probe
 from libos.sandbox.container.spec import Sandbox
 from tests.memory.folders import GIT, killed, shell, state
 from tests.needs import needs_bubblewrap, needs_program
+from tests.stores import own_folder, stored
 
 pytestmark = [needs_bubblewrap, needs_program("git"), pytest.mark.slow]
 GRANTS = [{"op": ["fs.read", "fs.write"], "target": "**"}, {"op": "exec", "target": "*"}]
@@ -113,7 +114,7 @@ def test_a_denied_file_is_in_no_read_search_command_diff_or_record(kernel, attac
     assert kernel.apply("p", ignored=True) == ["link", "src/b"]
     assert {Path(name).read_text() for name in ("src/a.key", "deps/b.key")} == {f"{MARKER}\n"}
     kernel.close()
-    assert not any(MARKER.encode() in p.read_bytes() for p in home.rglob("*") if p.is_file())
+    assert MARKER.encode() not in stored(home)
 
 
 @both
@@ -235,9 +236,9 @@ async def test_gc_takes_nothing_from_a_running_command(kernel, attach, home, unt
     monkeypatch.setattr(limits, "GC_WAIT_SECONDS", 0.05)
 
     def collect():
-        until(lambda: [*home.glob("stages/*/upper/started")])
+        until(lambda: [*own_folder(home).glob("stages/*/upper/started")])
         kernel.gc()
-        next(home.glob("stages/*/upper/started")).write_text("go")
+        next(own_folder(home).glob("stages/*/upper/started")).write_text("go")
 
     async with attach() as proc:
         await proc.fs.write("a", "new\n")
@@ -246,7 +247,7 @@ async def test_gc_takes_nothing_from_a_running_command(kernel, attach, home, unt
         kernel.gc()
         assert (await proc.exec("cat both")).stdout == "new\nb\n"
     kernel.gc()
-    assert [*home.glob("layers/*/*"), *home.glob("stages/*")] == []
+    assert [*own_folder(home).glob("layers/*/*"), *own_folder(home).glob("stages/*")] == []
     assert [paths(kernel.diff(f"p@{step}")) for step in (0, 1)] == [[], ["a"]]
 
 
@@ -306,7 +307,7 @@ def test_nested_repositories_are_forked_killed_midway_and_applied(kernel, attach
             run(proc, "rm -rf .git nested sub; touch midway; sleep 60")
 
     def kill(child):
-        until(lambda: [*home.glob("stages/*/upper/midway")])
+        until(lambda: [*own_folder(home).glob("stages/*/upper/midway")])
         assert state() == before
         os.kill(child, 9)
 

@@ -18,7 +18,7 @@ from libos.kernel.egress import Egress
 from libos.kernel.history import IDEMPOTENT
 from libos.network.environment import BUNDLE, PROXY_PORT
 from libos.network.secrets import Secrets
-from tests import loopback
+from tests import loopback, stores
 
 names, serve = loopback.names, loopback.serve
 VALUE = "tok-5f1c9e7a2b8d4c60"
@@ -255,7 +255,7 @@ def test_a_response_streams_and_a_secret_stays_out_of_it(kernel, attach, serve, 
         run(proc, script)
     assert server.seen[0].headers["authorization"] == f"Bearer {VALUE}"
     kernel.close()
-    data = loopback.stored(home)
+    data = stores.stored(home)
     assert (b"data: first" in data, VALUE.encode() in data, b"crumb" in data) == (
         True,
         False,

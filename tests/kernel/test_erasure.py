@@ -10,6 +10,7 @@ import libos
 from libos.errors import Tampered
 from libos.kernel.observed import learn_policy
 from tests.needs import needs_bubblewrap
+from tests.stores import table_files
 
 pytestmark = pytest.mark.slow
 MARK = "zqxvoltaire"
@@ -26,19 +27,7 @@ def holders(home):
     """The files of the store that have this text in their name or bytes."""
 
     def holders(text=MARK):
-        files = [*home.rglob("*")]
-        if os.environ.get("LIBOS_DATABASE_URL"):
-            import psycopg
-
-            from libos.audit.server import Server
-
-            with Server(os.environ["LIBOS_DATABASE_URL"]).connect() as db:
-                db.execute("CHECKPOINT")
-                sql = """WITH own AS (SELECT oid, reltoastrelid FROM pg_class
-                        WHERE relnamespace = current_schema()::regnamespace)
-                    SELECT current_setting('data_directory') || '/' || pg_relation_filepath(oid)
-                    FROM (SELECT oid FROM own UNION SELECT reltoastrelid FROM own) it"""
-                files += [home / path for (path,) in psycopg.Cursor(db).execute(sql) if path]
+        files = [*{*home.rglob("*"), *table_files(home)}]
         word = text.encode()
         return [it for it in files if text in it.name or (it.is_file() and word in it.read_bytes())]
 

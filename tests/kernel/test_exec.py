@@ -10,6 +10,7 @@ import pytest
 import libos
 from tests import loopback
 from tests.needs import needs_bubblewrap, needs_program
+from tests.stores import stored, tables
 
 pytestmark = needs_bubblewrap
 names, serve = loopback.names, loopback.serve
@@ -189,7 +190,7 @@ async def test_only_what_is_named_is_passed_in(attach, tmp_path_factory, monkeyp
     async with attach(env=["WANTED"], expose=[shared]) as proc:
         ran = await proc.exec(f"echo ${{#WANTED}}$UNWANTED; cat {shared}/*; touch {shared}/x")
     assert (ran.stdout, ran.exit_code) == (f"{len(MARKER)}\n1,2", 1)
-    assert not any(MARKER.encode() in p.read_bytes() for p in home.glob("log.db*"))
+    assert MARKER.encode() not in tables(home)
     for bad, message in [({"env": ["UNSET"]}, "not set"), ({"expose": ["/no"]}, "not exist")]:
         with pytest.raises(libos.BadInput, match=message):
             attach(**bad)
@@ -208,7 +209,7 @@ async def test_a_secret_reaches_no_record_whatever_brings_it_back(attach, write,
         assert await proc.call("careless") == {"config": [f"token={placeholder}"]}
         with pytest.raises(libos.Denied, match="brokered secret"):
             await proc.fs.read("token.txt")
-    assert not any(MARKER.encode() in p.read_bytes() for p in home.rglob("*") if p.is_file())
+    assert MARKER.encode() not in stored(home)
 
 
 async def test_a_process_without_a_workspace_runs_in_an_empty_folder(kernel):

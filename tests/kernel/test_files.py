@@ -5,6 +5,7 @@ import os
 import pytest
 
 import libos
+from tests.stores import stored
 
 MARKER = "marker-7f3a9c"
 FILES = [{"op": ["fs.read", "fs.write"], "target": "**"}]
@@ -89,7 +90,7 @@ async def test_a_denied_files_content_gets_out_by_no_route(attach, home):
         await proc.fs.write("keys/prod.key", "replaced")
     kernel = attach.kernel
     assert MARKER not in "".join(map(kernel.patch, kernel.diff(proc.pid)))
-    assert not any(MARKER.encode() in p.read_bytes() for p in home.rglob("*") if p.is_file())
+    assert MARKER.encode() not in stored(home)
 
 
 async def test_a_search_skips_what_needs_approval_and_a_folder_is_judged_file_by_file(attach):

@@ -1,12 +1,10 @@
 """Labels and provenance: each way that text travels, beside an honest run that goes through."""
 
-import sqlite3
-from contextlib import closing
-
 import pytest
 
 import libos
 from tests.needs import needs_bubblewrap
+from tests.stores import alter
 
 POLICY = """
 labels:
@@ -241,8 +239,7 @@ async def test_an_applied_file_keeps_its_labels(attach, kernel, work, home, tool
             await proc.fs.search("report", "docs")
             assert await mails(proc)
         kernel.verify()
-        with closing(sqlite3.connect(home / "log.db")) as db, db:
-            db.execute("INSERT INTO stains VALUES ('/a', 'b', 'c')")
+        alter(home, "INSERT INTO stains VALUES ('/a', 'b', 'c')")
         with pytest.raises(libos.Tampered, match="labelled files"):
             kernel.verify()
 

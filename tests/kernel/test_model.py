@@ -17,6 +17,7 @@ async def converse(proc, turns):
 
 
 @pytest.mark.slow
+@pytest.mark.sqlite
 async def test_each_message_is_stored_once_so_storage_grows_with_the_turns(open_kernel, tmp_path):
     sizes = []
     for turns in (0, 40, 80):

@@ -10,7 +10,7 @@ import libos
 from libos.errors import Deferred, Denied, InvalidCall, NetError
 from libos.kernel.primitives import net
 from libos.network.secrets import Secrets
-from tests import loopback
+from tests import loopback, stores
 
 names, serve = loopback.names, loopback.serve
 VALUE = "tok-5f1c9e7a2b8d4c60"
@@ -139,7 +139,7 @@ def test_resume_and_replay_need_no_server_and_credentials_are_not_stored(kernel,
     basic = base64.b64encode(b"ann:my-password")
     assert server.seen[0].headers["authorization"] == f"Basic {basic.decode()}"
     kernel.close()
-    assert not any(each in loopback.stored(home) for each in (basic, b"my-pass", b"my-session"))
+    assert not any(each in stores.stored(home) for each in (basic, b"my-pass", b"my-session"))
 
 
 @pytest.mark.parametrize("how", ["hangs up", "is silent"])
@@ -307,5 +307,5 @@ def test_discreet_a_secret_goes_out_in_headers_and_never_comes_back(
     assert (sent.path, sent.body) == (f"/?{held}", held.encode())
     assert other.seen[0].headers["authorization"] == f"Bearer {held}"
     kernel.close()
-    data = loopback.stored(home)
+    data = stores.stored(home)
     assert (held.encode() in data, value in data, b"crumb-123" in data) == (True, False, False)

@@ -1,11 +1,10 @@
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
 
 import libos
+from tests.stores import alter
 
 MEMORY = ["memory.read", "memory.write"]
 NOTES = [{"op": MEMORY, "target": "notes/*"}]
@@ -19,11 +18,6 @@ TASK = {
 
 def keys(page):
     return [entry.key for entry in page.entries]
-
-
-def alter(kernel, sql):
-    with closing(sqlite3.connect(kernel.home / "log.db")) as db, db:
-        return db.execute(sql).fetchall()
 
 
 async def test_a_bare_key_is_private_and_needs_no_grant(open_kernel, write):
@@ -103,7 +97,7 @@ async def test_a_type_binds_every_writer_until_a_later_version_replaces_it(kerne
     with pytest.raises(ValueError, match="not of type 'integer'"):
         await put({"title": "t"})
     kernel.verify()
-    alter(kernel, "DELETE FROM types")
+    alter(kernel.home, "DELETE FROM types")
     with pytest.raises(libos.Tampered, match="types"):
         kernel.verify()
 
@@ -220,7 +214,7 @@ def test_a_fork_and_its_children_see_the_past_and_write_apart(kernel, image, chi
 async def test_a_value_is_stored_once_and_no_leaf_has_it_or_its_key(kernel):
     with kernel.attach("a", grants=NOTES) as proc:
         await proc.memory.put("notes/MARKED-KEY", "MARKED-VALUE")
-    rows = alter(kernel, "SELECT leaf, coalesce(payload, x'') FROM records")
+    rows = alter(kernel.home, "SELECT leaf, coalesce(payload, leaf) FROM records")
     assert not any(b"MARKED" in leaf for leaf, _ in rows)
     assert sum(payload.count(b"MARKED-VALUE") for _, payload in rows) == 1
 
@@ -233,7 +227,9 @@ async def test_a_value_is_stored_once_and_no_leaf_has_it_or_its_key(kernel):
         ("UPDATE objects SET position = position - 1", True),
         ("DELETE FROM objects WHERE name = 'other/b'", False),
         ("INSERT INTO words (rowid, text) SELECT max(position), 'planted' FROM objects", False),
-        ("INSERT INTO words (words) VALUES ('delete-all')", False),
+        pytest.param(
+            "INSERT INTO words (words) VALUES ('delete-all')", False, marks=pytest.mark.sqlite
+        ),
     ],
 )
 async def test_an_altered_index_is_not_believed(sql, on_reading, kernel):
@@ -241,7 +237,7 @@ async def test_an_altered_index_is_not_believed(sql, on_reading, kernel):
         await proc.memory.put("notes/a", "open")
         await proc.memory.put("other/b", "closed")
     kernel.verify()
-    alter(kernel, sql)
+    alter(kernel.home, sql)
     with pytest.raises(libos.Tampered, match="index of objects"):
         kernel.verify()
     if on_reading:

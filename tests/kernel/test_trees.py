@@ -6,6 +6,7 @@ import time
 import pytest
 
 import libos
+from tests.stores import tables
 
 SPAWN = {"op": "spawn", "target": "*"}
 PAY = {"op": "tool", "target": "pay"}
@@ -401,4 +402,4 @@ async def test_a_secret_is_scrubbed_for_descendants_who_cannot_send_it(
     async with kernel.attach("boss", [config], grants=[SPAWN, tool], secrets=secrets) as proc:
         result = await proc.wait(await proc.spawn(worker, grants=[tool]))
         assert result == (f"token={proc.secrets['TOKEN']}", {})
-    assert not any(b"marker-4f1b" in path.read_bytes() for path in home.glob("log.db*"))
+    assert b"marker-4f1b" not in tables(home)

@@ -1,10 +1,8 @@
 """`over`: what counts, for how long, and that no race, restart or edit loses any of it."""
 
 import asyncio
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 from decimal import Decimal
 
 import pytest
@@ -12,6 +10,7 @@ import pytest
 import libos
 from libos.kernel.tallies import STRETCH
 from tests.needs import needs_bubblewrap
+from tests.stores import alter
 
 
 def cap(over, more="effect: deny"):
@@ -162,7 +161,7 @@ def test_it_is_exact_across_os_processes(under):
     [
         "SELECT 1",
         "DELETE FROM tallies WHERE stretch = 1",
-        "UPDATE tallies SET data = x'80'",
+        "UPDATE tallies SET data = substr(data, 1, 1)",
         "UPDATE tallies SET stretch = stretch + 1000 WHERE stretch = 0",
     ],
 )
@@ -170,9 +169,8 @@ def test_no_change_to_what_is_kept_lowers_a_count(under, attempt, home, sql):
     with under(DAILY) as kernel, attach(kernel) as proc:
         for _ in range(2 * STRETCH):
             proc.call_sync("pay", amount=1)
-    with closing(sqlite3.connect(home / "log.db")) as db, db:
-        assert db.execute("SELECT count(*) FROM tallies").fetchone()[0] >= 3
-        db.execute(sql)
+    assert alter(home, "SELECT count(*) FROM tallies")[0][0] >= 3
+    alter(home, sql)
     for room in (1000 - 2 * STRETCH, 0):
         with attach(under(DAILY)) as proc:
             assert [attempt(proc, "pay", amount=n) for n in (room + 1, room)] == ["deny", "permit"]

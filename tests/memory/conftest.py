@@ -14,6 +14,7 @@ from libos.sandbox.container.command import Command
 from libos.sandbox.container.spec import Sandbox, Spec
 from tests.memory.folders import GIT, shell, state
 from tests.needs import needs_bubblewrap
+from tests.stores import stored
 
 
 class Workspace:
@@ -85,7 +86,7 @@ class Workspace:
     def stored(self):
         """The bytes of every file in the store."""
         self.store.close()
-        return b"".join(p.read_bytes() for p in self.store.home.rglob("*") if p.is_file())
+        return stored(self.store.root)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 import libos
 from libos.network.secrets import Secrets
 from libos.tools.builtin import RunCommand
-from tests import loopback, origins
+from tests import loopback, origins, stores
 from tests.needs import needs_bubblewrap, needs_program
 
 pytestmark = [needs_bubblewrap, pytest.mark.slow]
@@ -96,7 +96,7 @@ def test_git_logs_in_with_a_placeholder(kernel, attach, serve, repository, home,
         result = proc.sync(proc.exec([*CLIENTS["git"], url]))
     assert result.stdout == "hello\n", result.stderr
     kernel.close()
-    assert not any(each in loopback.stored(home) for each in (login, VALUE.encode()))
+    assert not any(each in stores.stored(home) for each in (login, VALUE.encode()))
 
 
 @needs_program("curl")
@@ -131,4 +131,4 @@ def test_a_stream_is_live_discreet_and_replays_without_its_server(
     kernel.replay(proc.pid, program)
     assert outputs == [(secrets.env["TOKEN"], False)] * 2
     kernel.close()
-    assert not any(each in loopback.stored(home) for each in (VALUE.encode(), b"crumb-123"))
+    assert not any(each in stores.stored(home) for each in (VALUE.encode(), b"crumb-123"))

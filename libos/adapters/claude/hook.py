@@ -15,10 +15,11 @@ from libos.policy.policy import Policy
 
 
 @cache
-def sessions(home: Path, policy: str) -> Sessions:
+def sessions(home: Path, policy: str, database: str | None = None) -> Sessions:
     """Hooks with two policies may see the same call, so each has sessions of its own."""
     name = f"claude-{digest(policy)[:6]}" if policy else "claude"
-    return Sessions(Kernel(policy or Policy.permissive(), home), name=name, grants=GRANTS)
+    kernel = Kernel(policy or Policy.permissive(), home, database=database)
+    return Sessions(kernel, name=name, grants=GRANTS)
 
 
 def answer(
@@ -30,5 +31,5 @@ def answer(
         raise BadInput(f"The hook's input is not JSON: {error}.") from None
     check(event)
     named, site = (event["session_id"], None), Site(env, (*folders,))
-    with Calls(sessions(home, policy), named, site, event) as calls:
+    with Calls(sessions(home, policy, env.get("LIBOS_DATABASE_URL")), named, site, event) as calls:
         return json.dumps(calls.answer()).encode()

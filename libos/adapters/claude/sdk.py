@@ -56,7 +56,8 @@ def govern(
     hooks: Any = {**(options.hooks or {})}
     for name in {*EVENTS, "Stop"} - {"SessionEnd"}:
         hooks[name] = [*hooks.get(name, ()), ours]
-    return dataclasses.replace(options, hooks=hooks)
+    hidden = {"LIBOS_DATABASE_URL": ""} if env.get("LIBOS_DATABASE_URL") else {}  # from its shell
+    return dataclasses.replace(options, hooks=hooks, env=options.env | hidden)
 
 
 class _Gate:

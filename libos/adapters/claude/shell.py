@@ -22,6 +22,7 @@ from libos.errors import Denied
 
 _OPERATOR = re.compile(
     r"\bagentctl\b(?!\.\w)|(?:-\w*m\s*|\bimport\s+|\bfrom\s+|\buninstall\b.*\s)libos\b|LIBOS_HOME"
+    "|LIBOS_DATABASE_URL"
 )
 _LOOKS = "[ basename cd dirname du echo ls mkdir printf pushd realpath stat test tree which"
 _VIEWS = "ack ag cat cmp cp cut diff egrep fgrep git grep head less nl rg sed tail wc"

@@ -56,7 +56,9 @@ class Guard:
         options += [f"--policy={run.policy.path}"] if run.policy.path else []
         options += server.sandbox if isinstance(server.sandbox, list) else []
         words = [sys.executable, "-P", "-m", "libos.cli", "exec", *options, "--", *server.words]
-        env = {**os.environ, **server.env, "LIBOS_HOME": str(run.journal.store.root)}
+        place = run.journal.store.place
+        env = {**os.environ, **server.env, "LIBOS_HOME": str(place.home)}
+        env["LIBOS_DATABASE_URL"] = place.url
         return server.model_copy(update={"command": words, "args": [], "env": env})
 
     async def patiently(

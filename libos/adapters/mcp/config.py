@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 from libos import limits
+from libos.audit.store import URL_VARIABLE
 from libos.capabilities.allowances import parse_limit
 from libos.capabilities.budget import parse_budget
 from libos.capabilities.durations import parse_duration
@@ -106,7 +107,7 @@ def from_words(words: list[str], name: str | None, sandbox: bool | list[str]) ->
     programs = (os.path.basename(word) for word in words)
     program = next((each for each in programs if each and not _LAUNCHERS.fullmatch(each)), "")
     stem = re.sub(r"^(mcp[-_])?(server[-_])?|(\.\w+$|[@=].*)", "", program)
-    env = {} if sandbox else {key: value for key, value in os.environ.items() if key != TOKEN}
+    env = {} if sandbox else {k: v for k, v in os.environ.items() if k not in (TOKEN, URL_VARIABLE)}
     server = Server(command=words, env=env, cwd=os.getcwd(), sandbox=sandbox)
     return {_name(name or stem or "server"): server}
 
@@ -177,7 +178,9 @@ def _tidy(entry: dict[str, Any], where: Location, problems: list[Problem], live:
         def variable(match: re.Match[str]) -> str:
             name, has_default, default = match[1].removeprefix("env:").partition(":-")
             known = {"workspaceFolder": os.getcwd(), **os.environ}
-            if name not in known and not has_default:
+            if name == URL_VARIABLE:
+                problems.append((at, f"{name} opens the log; give the server a URL of its own"))
+            elif name not in known and not has_default:
                 problems.append((at, f"the variable {name} is not set; export it"))
             return known.get(name) or default
 

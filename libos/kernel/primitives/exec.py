@@ -235,7 +235,10 @@ class ExecCall(Call):
 
     def conclude(self, state: State, recorded: bool) -> None:
         """Commit the changes with the outcome, or put them on record as set aside."""
-        self._held.close()  # `gc` can't come between this job and its commit
+        if self.run.journal.store.remote:  # where this job may have to run again
+            self.run.journal.then(self._held.close)
+        else:
+            self._held.close()  # `gc` can't come between this job and its commit
         if self._changes is None:
             return
         run, changes = self.run, self._changes
@@ -283,7 +286,7 @@ class ExecCall(Call):
 def _is_own(folder: Path) -> bool:
     """A sandbox knows one user and one group. On an overlay it can't change the files of others."""
     found = [path.stat() for path in (folder, folder / ".git") if path.exists()]
-    return all((each.st_uid, each.st_gid) == (os.getuid(), os.getgid()) for each in found)
+    return {(each.st_uid, each.st_gid) for each in found} == {(os.getuid(), os.getgid())}
 
 
 class Commit(Call):

@@ -37,6 +37,7 @@ class HostCode(Call):
 
 class ToolCall(HostCode):
     op = "tool"
+    plain = True
 
     def __init__(self, process: "Process", name: str, args: dict[str, Any]) -> None:
         self._process = process

@@ -9,6 +9,7 @@ import pytest
 import libos
 from tests.adapters.mcp.clients import agentctl, gateway, official, policy, reference, steps, text
 from tests.needs import needs_bubblewrap, needs_program
+from tests.stores import stored
 
 pytestmark = [pytest.mark.slow, needs_program("npm")]
 SECRET = "s3cr3t"
@@ -40,7 +41,7 @@ class Tools:
 
 
 def is_stored(home):
-    return any(SECRET.encode() in file.read_bytes() for file in home.rglob("*") if file.is_file())
+    return SECRET.encode() in stored(home)
 
 
 async def test_a_denied_file_is_denied_through_the_filesystem_server(project, monkeypatch):
