@@ -28,7 +28,7 @@ _FROM = f"""SELECT position, CAST(leaf AS BLOB), mac, node FROM records
 
 def stored_head(store: Store, verifier: Verifier) -> tuple[str, Head]:
     rows = store.query("SELECT CAST(note AS BLOB) FROM head")
-    if not rows:
+    if not rows or rows[0][0] is None:
         raise store.tampered("its signed head is gone")
     try:
         note = rows[0][0].decode()

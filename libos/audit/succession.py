@@ -30,7 +30,10 @@ def follow(trusted: Verifier, records: KeyRecords) -> list[Verifier]:
     for position, leaf in records:
         if len(keys) == 1 and leaf.get("was") != str(trusted):
             continue
-        new = Verifier.parse(str(leaf.get("key")))
+        try:
+            new = Verifier.parse(str(leaf.get("key")))
+        except ValueError as error:
+            raise ValueError(f"the new key in record {position} is refused, as {error}") from None
         if "handover" not in leaf:
             raise ValueError(
                 f"record {position} says that it was restored from a backup and went on as {new}, "
