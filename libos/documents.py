@@ -91,13 +91,16 @@ class Document:
         if self._faults:
             raise BadInput("\n".join(self._faults))
 
+    def line(self, location: Location) -> int:
+        return self._find(location)[0]
+
     def problem(self, location: Location, message: str) -> str:
-        line = f":{self._find(location)[0]}" if self._has_lines else ""
+        line = f":{self.line(location)}" if self._has_lines else ""
         return f"{self.name}{line}: {describe(location, message)}"
 
     def error(self, problems: Iterable[Problem]) -> BadInput:
         """One error that lists these problems in the order of their lines."""
-        ordered = sorted(problems, key=lambda problem: self._find(problem[0])[0])
+        ordered = sorted(problems, key=lambda problem: self.line(problem[0]))
         return BadInput("\n".join(dict.fromkeys(self.problem(*problem) for problem in ordered)))
 
     def validate(self, model: type[M]) -> M:

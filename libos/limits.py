@@ -18,7 +18,23 @@ PATTERN_CHARS = 4096  # a glob, a regular expression or a CEL expression
 WHEN_GROWTH = 100_000  # how many times over an expression's loops may copy a value
 WHEN_WORK = 1_000_000_000  # turns of its loops, times the bytes that each turn might scan
 WHEN_TURNS = 10_000  # fixed by cel-cpp, which ends an evaluation with an error after so many
+WHERE_WORK = 1_000_000  # values that a trusted source's `where` may go through in one result
+GOAL_VALUES = 1000  # of one argument, that `from` looks for in the goal
 DECIDING_RULES = 8  # ids in one decision, since they go into every record
+
+# The tools for writing policies
+DIFF_RIVALS = 16  # rules tried, from each list of likely ones, as the cover of one rule
+DIFF_GUESSES = 400  # for one finding
+DIFF_STEPS = 60_000  # decided in all, after which findings stay unknown
+NEAR_MISSES = 8
+REMEDIES = 5  # besides a change to the policy
+REMEDY_EDITS = 8  # in one change to the policy
+CASE_STEPS = 100_000  # in one file, counting repeats
+DIFF_REPEATS = 1000  # of one step, to reach a limit
+LEARNED_IMAGES = 8  # that get rules of their own
+LEARNED_COMMAND_CHARS = 120  # of a command that is spelt out
+LEARNED_PATTERNS = 24  # in one list, beyond which less evidence will do
+LEARNED_VALUES = 8  # of one argument
 
 # Command lines: past these, what a line runs is unknown
 COMMAND_CHARS = 1 * MIB  # of a line, and of all the commands found in it
@@ -40,6 +56,12 @@ SLOW_SYNC_SECONDS = 0.001  # past this, async callers commit on a thread
 # A PostgreSQL store
 LEASE_SECONDS = 10  # unless LIBOS_LEASE says otherwise
 DATABASE_WAIT_SECONDS = 300  # for its server to come back, unless LIBOS_DATABASE_WAIT does
+NODE_BEAT_SECONDS = 0.25  # how often a node of a cluster looks at the others, and at what they left
+NODE_RETRY_SECONDS = 5  # until it looks again at a process that it could not run
+NODE_FOLDER_SECONDS = 1.5  # for which it leaves a process to nodes that have its workspace's folder
+NODE_LOOKAHEAD = 1024  # due processes that it watches in one beat
+NODE_REASONS = 1000  # processes of which it tells `show` why it can't run them
+NODE_LINES = 10_000  # of its log, kept until `serve` fetches them
 
 # Trees of processes
 TREE_DEPTH = 32  # levels of children

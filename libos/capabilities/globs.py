@@ -98,7 +98,12 @@ class ToolGlob(NameGlob):
             return False
         if "/" in self.text:
             return "/" in other.text and super().contains(other)
-        return glob_contains(self.text, other.text.rpartition("/")[2])
+        _, slash, name = other.text.rpartition("/")
+        if slash and not is_literal(name):  # srv/x* takes in srv/x/y, whose name is y
+            after = name.rpartition("*")[2]
+            known = "*" in name and is_literal(after)
+            return self.text == "*" or (known and glob_contains(self.text, f"*{after}"))
+        return glob_contains(self.text, name)
 
     def clues(self) -> list[Clue]:
         clues = super().clues()

@@ -12,7 +12,15 @@ from typing import Any
 
 from libos import limits
 from libos.capabilities.arguments import ArgumentTest, OneOf, Range, texts
-from libos.capabilities.globs import NameGlob, PathGlob, Pattern, fold, glob_contains, is_literal
+from libos.capabilities.globs import (
+    NameGlob,
+    PathGlob,
+    Pattern,
+    ToolGlob,
+    fold,
+    glob_contains,
+    is_literal,
+)
 from libos.capabilities.grants import Grant
 from libos.capabilities.selectors import Selector
 from libos.capabilities.targets import compile_pattern
@@ -125,6 +133,16 @@ def _apart(exception: Pattern, pattern: Pattern) -> bool:
             return not exception.matches("/".join(pattern.parts) or ".")
         stems = (takewhile(is_literal, each.parts) for each in (exception, pattern))
         return any(fold(ours) != fold(theirs) for ours, theirs in zip(*stems, strict=False))
+    if (
+        isinstance(pattern, ToolGlob)
+        and isinstance(exception, ToolGlob)
+        and "/" not in pattern.text
+    ):
+        name = exception.text.rpartition("/")[2]  # a bare name is that tool on every server
+        if "/" in exception.text:
+            return (
+                is_literal(name) and is_literal(pattern.text) and fold(name) != fold(pattern.text)
+            )
     if isinstance(pattern, NameGlob):
         return is_literal(pattern.text) and not exception.matches(pattern.text)
     return False

@@ -69,7 +69,7 @@ class UrlPattern(Pattern):
         self.any_path = path in ("", "**")
         self._wide = wide
         self._encoded = "%" in path
-        self._raw = PathGlob(path or "**", wide)
+        self.raw = PathGlob(path or "**", wide)
         self._decoded = PathGlob(_decode(path) or "**", wide)
 
     def matches_origin(self, url: str) -> bool:
@@ -83,7 +83,7 @@ class UrlPattern(Pattern):
             return False
         path = split_url(text)[3]
         # Servers disagree on whether %2F separates segments, so the safer reading wins.
-        raw = self._raw.matches(clean(f"/{path}")[1:])
+        raw = self.raw.matches(clean(f"/{path}")[1:])
         decoded = self._decoded.matches(clean(f"/{_decode(path)}")[1:])
         return raw or decoded if self._wide else raw and decoded
 
@@ -93,13 +93,13 @@ class UrlPattern(Pattern):
             and self.scheme in ("*", other.scheme)
             and self.port in ("*", other.port)
             and glob_contains(self.host.replace("[", ""), other.host.replace("[", ""))
-            and self._raw.contains(other._raw)
+            and self.raw.contains(other.raw)
             and self._decoded.contains(other._decoded)
         )
 
     def clues(self) -> list[Clue]:
         clues = [("part", label) for label in self.host.split(".") if label != "*"]
-        return clues + [c for c in self._raw.clues() if c[0] == "part" and not self._encoded]
+        return clues + [c for c in self.raw.clues() if c[0] == "part" and not self._encoded]
 
 
 def _decode(path: str) -> str:

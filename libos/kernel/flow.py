@@ -6,7 +6,7 @@ from typing import Any
 
 from libos import limits
 from libos.errors import Deferred, InvalidCall, LibosError
-from libos.kernel import approvals, gate, trees, turns
+from libos.kernel import approvals, gate, tallies, trees, turns
 from libos.kernel.call import Call, current
 from libos.kernel.callers import Caller
 from libos.kernel.history import NEVER
@@ -80,6 +80,11 @@ def _pause(call: Call, why: str) -> None:
 
 async def _wait(call: Call, caller: Caller) -> None:
     run, parked = call.run, call.parked
+    if counters := call.unready:
+        call.unready = call.parked = None
+        for _ in tallies.prepare(run.journal, counters):
+            await caller.idle(1)
+        return
     if call.crowded and parked:
         call.hurried = caller.loop is None and _get_running_loop() is not None
         await caller.wait(parked, 0 if call.hurried else CROWDED_SECONDS)

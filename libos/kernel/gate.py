@@ -11,7 +11,7 @@ from libos.audit.values import canonical, freeze, pair, thaw
 from libos.capabilities.action import Action
 from libos.capabilities.ledger import Account
 from libos.errors import Denied, LibosError, StoreError
-from libos.kernel import approvals, failures, judge, labels
+from libos.kernel import approvals, failures, judge, labels, tallies
 from libos.kernel.call import Call
 from libos.kernel.history import (
     ENDED,
@@ -59,6 +59,10 @@ def admit(call: Call) -> None:
 
     if journal.now >= call.run.policy_due or step:
         call.run.reload_policy(state, at_once=step is not None)
+        counters = call.run.policy.counters
+        if counters and call.comes_back and tallies.is_far_behind(journal, counters):
+            call.unready, call.parked, call.run.policy_due = counters, Future(), 0
+            return None
     actions, ruling = _rule(call, state, step)
     if call.crowded:
         return None
@@ -70,6 +74,8 @@ def admit(call: Call) -> None:
         _charge(leaf, ruling, step)
     if state.labels or call.run.policy.historic:
         label(call, state, actions, leaf, runs)
+    if not runs and len(actions) > 1:
+        leaf |= labels.of_refusal(call, actions, ruling.reason)
     payload = pair(call.pack(state, leaf, notes), freeze(notes, "The call"))
     if call.deadline or call.clamped:
         _clamp(call, leaf)

@@ -8,7 +8,7 @@ from libos.kernel import judge, policies, tracking
 from libos.kernel.inspector import Inspector, PathLike
 from libos.kernel.journal import Journal
 from libos.kernel.recorded import Recorded
-from libos.kernel.review import Review, _span
+from libos.kernel.review import Review, span
 from libos.kernel.state import State, inherited
 from libos.kernel.tallies import first_after
 from libos.policy.policy import Policy
@@ -98,9 +98,8 @@ def _as_it_was(journal: Journal, policy: Policy, state: State, stop: int, leaf: 
 def _as_it_would_be(
     journal: Journal, policy: Policy, state: State, stop: int, leaf: Leaf
 ) -> Situation:
-    start, _, root, _ = _span(journal, policy, state.pid)
+    start, _, root, _ = span(journal, policy, state.pid)
     review = Review(journal, policy, root)
     for record in journal.log.stream(start, stop) if policy.historic else ():
         review.fold(*record)
-    tracker = review._trackers.get(leaf["pid"]) or review._again(leaf["pid"], stop)
-    return review._trial.situation(tracker.subject)
+    return review.situation(leaf["pid"], stop)

@@ -12,8 +12,9 @@ from libos.capabilities.ledger import Account
 from libos.capabilities.narrowing import lineage
 from libos.errors import BudgetExceeded, Denied
 from libos.kernel.protected import Protected
-from libos.policy.policy import STRICTNESS, Policy
+from libos.policy.policy import Policy
 from libos.policy.situation import Situation
+from libos.policy.verdicts import STRICTNESS
 
 _NEEDS = {"spawn": ("calls", "processes")}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
@@ -95,6 +96,40 @@ def stained(branch: Branch, path: str, veils: Veils) -> set[str]:
     return found
 
 
+def listed(branch: Branch, path: str, shown: Iterable[str]) -> set[str]:
+    """The stains on a listing's names. A folder's was chosen by whoever wrote all that is in it."""
+    rows, entries = (
+        [*stains(branch.store, branch.folder, path)],
+        {printable(it): it for it in shown},
+    )
+    names, depth = {name for name, _ in rows}, 1 if path == "." else path.count("/") + 2
+
+    @cache
+    def is_chosen(entry: str) -> bool:
+        files = branch.walk(entries[entry]) if entry in entries else None
+        return files is not None and (entry in names or all(printable(it) in names for it in files))
+
+    tops = ((name and "/".join(name.split("/")[:depth]), label) for name, label in rows)
+    return {label for top, label in tops if top is None or is_chosen(top)}
+
+
+def of_refusal(call: "Call", actions: Sequence[Action], reason: str) -> Leaf:
+    """That of a folder's move or delete can name a file in it."""
+    run, (op, folder, args), paths = call.run, actions[0], [it.target for it in actions]
+    inside = [path for path in paths if path.startswith(f"{folder}/")]
+    if op != "fs.write" or args.get("do") not in ("move", "delete") or not run.workspace:
+        return {}
+    if not (inside and any(path != folder and repr(path[:200]) in reason for path in paths)):
+        return {}
+    applied = {label for _, label in stains(run.journal.store, run.workspace, folder)}
+    return _given(of_entries(run.policy, run.origin.actor, "fs.read", inside), applied)
+
+
+def _given(sourced: set[str], applied: set[str]) -> Leaf:
+    """Marks that what-if takes as they are, since it can't work them out."""
+    return marks(sourced, applied) | ({"given": 1} if sourced or applied else {})
+
+
 def marks(sourced: set[str], applied: set[str]) -> Leaf:
     """For the leaf with which a process takes these."""
     found = {"labels": sourced | applied, "stained": applied}
@@ -104,6 +139,18 @@ def marks(sourced: set[str], applied: set[str]) -> Leaf:
 def carries(state: State) -> Leaf:
     """For the leaf of what a process passes on."""
     return {"carries": sorted(state.labels)} if state.labels else {}
+
+
+def of_host_files(call: "Call", files: Iterable[Path]) -> None:
+    """The call shows these files, or their names, as they are outside any branch."""
+    run, extras = call.run, call.extras
+    sourced, applied = {*extras.get("labels", ())}, {*extras.get("stained", ())}
+    for file in files:
+        applied |= {label for _, label in stains(run.journal.store, file.parent, file.name)}
+        if run.workspace and file.is_relative_to(run.workspace):
+            name = str(file.relative_to(run.workspace))
+            sourced |= of_entries(run.policy, run.origin.actor, "fs.read", [name])
+    extras |= _given(sourced, applied)
 
 
 # Inside a job

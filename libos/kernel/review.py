@@ -4,12 +4,14 @@ Each call is judged as it was asked: what the agent would have done next can't b
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
 from libos.audit.records import Leaf
 from libos.capabilities.action import Action
+from libos.capabilities.globs import clean
 from libos.kernel import judge, labels, tracking
 from libos.kernel.history import IDEMPOTENT
 from libos.kernel.journal import Journal
@@ -47,6 +49,7 @@ class Relabelling(Tracker):
         policy = self.trial.policy
         self.ops |= policy.labels.ops | ({"exec"} if "fs.read" in policy.labels.ops else set())
         self.tree: str | None = None
+        self._browsing: set[int] = set()  # steps that list or search objects
         self._explored: set[tuple[str | None, str]] = set()
 
     def fold(self, position: int, leaf: Leaf, payload: bytes | None) -> None:
@@ -67,14 +70,36 @@ class Relabelling(Tracker):
         self.trial.admit(subject, leaf["step"], actions, leaf["time"], line, again)
         if op == "exec" and leaf["effect"] != IDEMPOTENT:
             subject.labels |= labels.on_files(policy).keys()
+        elif op == "memory.read":
+            self._browsing |= {leaf["step"]} if actions[0].args.get("do") != "get" else set()
         elif (op == "exec" or "folder" in notes) and self.tree and self.origin.workspace:
             path = "." if op == "exec" else actions[0].target
-            if (self.tree, path) not in self._explored:
+            branch = Branch(self.journal.store, self.origin.workspace, self.tree)
+            if op == "fs.read" and actions[0].args.get("do") == "list":
+                subject.labels |= labels.of_entries(
+                    policy, subject.actor, op, self._listed(branch, path)
+                )
+            elif (self.tree, path) not in self._explored:
                 self._explored.add((self.tree, path))
-                branch = Branch(self.journal.store, self.origin.workspace, self.tree)
                 subject.labels |= labels.beneath(
                     policy, subject.actor, branch, path, self._denies, subject.labels
                 )
+
+    def end(self, position: int, leaf: Leaf, payload: bytes | None) -> None:
+        super().end(position, leaf, payload)
+        if leaf["step"] in self._browsing:
+            self._browsing.remove(leaf["step"])
+            match value_of(self.journal, position, payload)[0]:
+                case [[*entries], _] if "error" not in leaf:
+                    keys = (it["key"] for it in entries if type(it) is dict and "key" in it)
+                    policy, actor = self.trial.policy, self.subject.actor
+                    self.subject.labels |= labels.of_entries(policy, actor, "memory.read", keys)
+
+    def _listed(self, branch: Branch, path: str) -> Iterator[str]:
+        with suppress(OSError):
+            for name, kind in branch.list(path):
+                if kind != "folder" and not self._denies(file := clean(f"{path}/{name}"), False):
+                    yield file
 
     def _denies(self, path: str, folder: bool) -> bool:
         reading, policy = Action("fs.read", path, {"do": "read"}), self.trial.policy
@@ -103,6 +128,7 @@ class Review:
         self._is_erased = lru_cache(4096)(partial(tracking.is_erased, journal))
         self._trackers: dict[str, Relabelling] = {}
         self._labels: dict[str, Timeline] = {}
+        self._lifted: dict[str, dict[str, int]] = {}  # by process and label: its latest release
         self._steps: dict[str, int] = {}  # by process: the latest that has been judged
         self._refused: set[tuple[str, int]] = set()
         modelled = (it for it in policy.clauses() if "model" in it.selector.ops)
@@ -121,10 +147,14 @@ class Review:
         changed = None
         if kind == "call":
             changed = self._call(tracker, position, leaf, payload) if "policy" in leaf else None
+            if "given" in leaf:
+                tracker.note(leaf)
         elif kind == "outcome":
             changed = self._outcome(tracker, position, leaf, payload)
         else:
             tracker.fold(position, leaf, payload)
+            for label in leaf.get("lifted", ()):
+                self._lifted.setdefault(pid, {})[label] = position
         if (held := tracker.subject.labels) or pid in self._labels:
             timeline = self._labels.setdefault(pid, [])
             timeline += [] if timeline and timeline[-1][1] == held else [(position, held)]
@@ -204,6 +234,7 @@ class Review:
             ours = ours and (self._root is None or self._origin(pid).actor.tree == self._root)
             ours = ours and not self._is_erased(pid)
             carried = self._held(pid, at) if ours else frozenset(leaf.get("labels", ()))
+            carried -= {it for it, since in self._lifted.get(pid, {}).items() if since > at}
             subject.labels |= carried - self._policy.quarantined if "bound" in leaf else carried
         tracker.end(position, leaf, payload)
         tracker.note(leaf)

@@ -10,9 +10,9 @@ from libos.kernel.judge import Authority, Ruling
 from libos.kernel.state import State
 from libos.kernel.tallies import windows_for
 from libos.kernel.tracking import Tracker
-from libos.policy.policy import strictest
 from libos.policy.situation import NOTHING, Situation
 from libos.policy.trial import facts_of
+from libos.policy.verdicts import strictest
 
 if TYPE_CHECKING:
     from libos.kernel.run import Run

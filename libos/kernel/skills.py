@@ -10,6 +10,7 @@ from libos import limits
 from libos.capabilities.action import Action
 from libos.documents import Document, Problem, read_text, unknown
 from libos.errors import BadInput, Denied, InvalidCall
+from libos.kernel import labels
 from libos.kernel.call import Call
 from libos.kernel.failures import printable
 from libos.kernel.state import State
@@ -84,7 +85,11 @@ def _text(file: Path) -> str:
 
 def available(call: Call) -> dict[str, Skill]:
     skills = discover(call.run.spec["settings"].get("skills", ()), strict=False)
-    return {name: it for name, it in skills.items() if not _ruled_out(call, it.folder / "SKILL.md")}
+    skills = {
+        name: it for name, it in skills.items() if not _ruled_out(call, it.folder / "SKILL.md")
+    }
+    labels.of_host_files(call, (it.folder / "SKILL.md" for it in skills.values()))
+    return skills
 
 
 def _ruled_out(call: Call, file: Path) -> bool:
@@ -115,9 +120,12 @@ class ReadSkill(Call):
             raise InvalidCall(unknown("skill", self.target, skills))
         folder, path = skills[self.target].folder, self.args.get("path")
         if path is None:
-            return self._list(folder)
+            names = self._list(folder)
+            labels.of_host_files(self, (folder / name for name in names))
+            return names
         if not (file := self._reach(folder, folder / path)):
             raise Denied(f"{path!r:.200} is no file of the skill {self.target}.")
+        labels.of_host_files(self, [file])
         return _text(file)
 
     def _reach(self, folder: Path, path: Path) -> Path | None:

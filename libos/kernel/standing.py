@@ -39,7 +39,8 @@ def offer(call: Call, actions: Sequence[Action], ids: Sequence[str]) -> Leaf | N
     found = {field: reach(args, field.split(".")) for field in fields}
     if any(value is MISSING for values in found.values() for value in values):
         return None
-    fixed = {field: values if "*" in field else values[0] for field, values in found.items()}
+    many = {field for field in fields if not {"*", "$keys", "$values"}.isdisjoint(field.split("."))}
+    fixed = {field: values if field in many else values[0] for field, values in found.items()}
     return {"op": op, "target": target, "args": fixed, "others": "any"}
 
 

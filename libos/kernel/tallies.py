@@ -6,6 +6,7 @@ that is missing or fails its seal is read again: no change to that table can low
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from hmac import compare_digest
 from typing import TYPE_CHECKING, Any
@@ -15,12 +16,14 @@ import cbor2
 from libos.audit.keys import NO_RECORD
 from libos.audit.records import Leaf
 from libos.kernel import tracking
+from libos.kernel.history import NEVER
 from libos.policy.windows import Counters
 
 if TYPE_CHECKING:
     from libos.kernel.journal import Journal
 
 STRETCH = 256  # records
+PAGE = 8  # stretches that are read in one job, when there are many
 IDLE_RECORDS = 50_000  # after which windows that no decision has asked for are let go
 
 
@@ -34,46 +37,62 @@ class Tally:
         self._journal, self._counters = journal, counters
         self._origin = lru_cache(4096)(partial(tracking.find_origin, journal))
         self.windows = counters.windows()
-        self.asked = size = journal.log.tree.size
+        self.asked = journal.log.tree.size
         self._unsaved: dict[int, list[Any]] = {}
-        self._saved = first_after(journal, journal.now - counters.longest) // STRETCH
-        for stretch in range(self._saved, size // STRETCH + 1):
+        # Times are in order unless the clock has stepped back. What was kept before that knows.
+        sql = "SELECT stretch FROM tallies WHERE id = ? AND until > ? ORDER BY stretch LIMIT 1"
+        kept = journal.store.query(sql, (counters.id, journal.now))
+        first = first_after(journal, journal.now - counters.longest) // STRETCH
+        self.unread: int | None = min([first, *(max(at, 0) for (at,) in kept if type(at) is int)])
+        """The next stretch, until it has read them all and so follows the log."""
+
+    def read(self, most: int = NEVER) -> None:
+        journal, first = self._journal, self.unread
+        if first is None:
+            return
+        self.asked, end = journal.log.tree.size, journal.log.tree.size // STRETCH + 1
+        del journal.tallies[self._counters.id]  # an error must not leave half of a stretch counted
+        for stretch in range(first, stop := min(first + most, end)):
             if (entries := self._load(stretch)) is not None:
                 for time, id, key, amount in entries:
                     self.windows[id].add(time, tuple(key) if type(key) is list else key, amount)
-                self._saved = stretch + 1
                 continue
             for record in journal.log.stream(stretch * STRETCH, (stretch + 1) * STRETCH):
-                self.fold(*record)
-            self.save(min(stretch + 1, size // STRETCH))
+                self._count(*record)
+            self.save()
+        self.unread, journal.tallies[self._counters.id] = stop if stop < end else None, self
 
     def fold(self, position: int, leaf: Leaf, payload: bytes | None) -> None:
-        record = position, leaf, payload
+        if self.unread is None:
+            self._count(position, leaf, payload)
+
+    def _count(self, position: int, leaf: Leaf, payload: bytes | None) -> None:
+        record, unsaved = (
+            (position, leaf, payload),
+            self._unsaved.setdefault(position // STRETCH, []),
+        )
         for entry in tracking.counted(self._journal, self._counters, self._origin, *record):
             time, id, key, amount = entry
             self.windows[id].add(time, key, amount)
-            self._unsaved.setdefault(position // STRETCH, []).append(entry)
+            unsaved.append(entry)
 
     def is_idle(self, position: int) -> bool:
         return position - self.asked > IDLE_RECORDS
 
-    def save(self, stretches: int) -> None:
-        """Keep the stretches before that one, if this transaction writes."""
-        journal, id = self._journal, self._counters.id
-        if self._saved >= stretches or not journal.store.writing:
-            return
-        rows = []
-        for stretch in range(self._saved, stretches):
-            data = cbor2.dumps(self._unsaved.pop(stretch, []))
-            rows.append(
-                (id, stretch, journal.now + self._counters.longest, self._seal(stretch, data), data)
-            )
-        journal.store.write(
-            "DELETE FROM tallies WHERE id = ? AND stretch = ?", [r[:2] for r in rows]
-        )
-        journal.store.write("INSERT INTO tallies VALUES (?, ?, ?, ?, ?)", rows)
-        journal.store.write("DELETE FROM tallies WHERE until < ?", [(journal.now,)])
-        self._saved = stretches
+    def save(self) -> None:
+        """Keep the stretches that are complete, if this transaction writes."""
+        journal, id, rows = self._journal, self._counters.id, []
+        for stretch in [*self._unsaved] if journal.store.writing else ():
+            if (end := (stretch + 1) * STRETCH) <= journal.log.tree.size:
+                data = cbor2.dumps(entries := self._unsaved.pop(stretch))
+                latest = max([journal.log.time_at(end - 1), *(entry[0] for entry in entries)])
+                until = latest + self._counters.longest
+                rows.append((id, stretch, until, self._seal(stretch, data), data))
+        if rows:
+            sql = "DELETE FROM tallies WHERE id = ? AND stretch = ?"
+            journal.store.write(sql, [row[:2] for row in rows])
+            journal.store.write("INSERT INTO tallies VALUES (?, ?, ?, ?, ?)", rows)
+            journal.store.write("DELETE FROM tallies WHERE until < ?", [(journal.now,)])
 
     def _load(self, stretch: int) -> Any:
         sql = (
@@ -93,11 +112,36 @@ class Tally:
         )
 
 
+def _tally(journal: "Journal", counters: Counters) -> Tally:
+    if counters.id not in journal.tallies:
+        journal.tallies[counters.id] = Tally(journal, counters)
+    return journal.tallies[counters.id]
+
+
+def is_far_behind(journal: "Journal", counters: Counters) -> bool:
+    """If so, `prepare` it before a decision needs it."""
+    unread = _tally(journal, counters).unread
+    return unread is not None and unread + PAGE <= journal.log.tree.size // STRETCH
+
+
+def prepare(journal: "Journal", counters: Counters) -> Iterator[None]:
+    """Outside a job. It yields after each page, and keeps out other writers only to save one."""
+
+    def read(_: None) -> bool:
+        if behind := is_far_behind(journal, counters):
+            _tally(journal, counters).read(PAGE)
+        return behind
+
+    while journal.read(read):
+        journal.write(lambda _: _tally(journal, counters).save())
+        yield
+
+
 def windows_for(journal: "Journal", counters: Counters) -> Any:
-    size, tallies = journal.log.tree.size, journal.tallies
-    if (tally := tallies.get(counters.id)) is None:
-        tally = tallies[counters.id] = Tally(journal, counters)
-    if tally.asked // STRETCH != size // STRETCH:
+    tally = journal.tallies.get(counters.id) or _tally(journal, counters)
+    if tally.unread is not None:
+        tally.read()
+    if tally.asked // STRETCH != (size := journal.log.tree.size) // STRETCH:
         tally.asked = size
-        tally.save(size // STRETCH)
+        tally.save()
     return tally.windows

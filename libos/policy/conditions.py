@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from functools import cache
@@ -18,6 +18,7 @@ _TEXT = re.compile(
     r"""[rR](\"\"\"|'''|"|').*?\1|(\"\"\"|'''|"|')(?:\\.|[^\\])*?\2|//[^\n]*""", re.DOTALL
 )
 _LOOP = re.compile(r"\.\s*(?:all|exists|exists_one|map|filter)\s*\([\s(]*(\w+)")
+_EVALUATION, _BYTES = 10, 1000  # one evaluation costs so many values, and so many bytes cost one
 
 
 class Condition:
@@ -46,20 +47,33 @@ class Condition:
         self.timed = "now" in words
         self._targeted = "target" in words
 
-    def answer(self, facts: Facts, extra: Any = None) -> bool | None:
+    def sift(self, facts: Facts, items: Iterable[Any]) -> Iterator[Any]:
+        """Those for which it is true, until they have cost too much in all."""
+        work = 0
+        for item in items:
+            holds = self.answer(facts, item, size := [0, 0])
+            work += _EVALUATION + size[0] + self._turns(size) // _BYTES + size[1] // _BYTES
+            if work > limits.WHERE_WORK:
+                return
+            if holds:
+                yield item
+
+    def _turns(self, size: list[int]) -> int:
+        """Those of its loops, times the bytes that each might scan."""
+        return self._loops and int(min(size[0] ** self._loops, limits.WHEN_TURNS)) * sum(size)
+
+    def answer(self, facts: Facts, extra: Any = None, size: list[int] | None = None) -> bool | None:
         op, target, args, context, now, _ = facts
         if self._targeted and isinstance(target, Command) and target.unknown:
             return None
         data: dict[str, Any] = {"op": op, "target": str(target)}
-        size = [0, len(target)]
+        size = size or [0, 0]
+        size[1] += len(target)
         try:
             for name in self._reads:
                 given = args if name == "args" else context if name == "context" else extra
                 data[name] = _plain(given, size)
-            if (
-                self._loops
-                and min(size[0] ** self._loops, limits.WHEN_TURNS) * sum(size) > limits.WHEN_WORK
-            ):
+            if self._loops and self._turns(size) > limits.WHEN_WORK:
                 return None
             if self.timed:
                 data["now"] = datetime.fromtimestamp(now / 1000, UTC)

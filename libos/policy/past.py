@@ -14,6 +14,7 @@ from libos.policy.index import Matcher
 from libos.policy.provenance import Goal, as_text
 from libos.policy.situation import NOTHING, Facts
 
+SPLIT_CHARS = 65_536  # of a line, since shlex is quadratic
 FAILED = object()
 """Stands for the result of a call that ended in an error, or has not ended."""
 
@@ -42,12 +43,12 @@ class Trust(Watcher):
 
     def saw(self, past: "Past", step: int, facts: Facts, result: Any) -> None:
         for steps in self.fields:
-            # An item is what the last `*` before the field gives.
-            cut = max((at + 1 for at, it in enumerate(steps[:-1]) if it == "*"), default=0)
-            for item in reach(result, steps[:cut]):
-                if self.where is None or self.where.answer(facts, item):
-                    texts = filter(None, map(as_text, reach(item, steps[cut:])))
-                    past.table(self.name).update(dict.fromkeys(texts, facts[4]))
+            items, cut = [result], 0
+            if self.where:  # an item is what the last `*` before the field gives
+                cut = max((at + 1 for at, it in enumerate(steps[:-1]) if it == "*"), default=0)
+                items = [*self.where.sift(facts, reach(result, steps[:cut]))]
+            texts = filter(None, map(as_text, reach(items, ["*", *steps[cut:]])))
+            past.table(self.name).update(dict.fromkeys(texts, facts[4]))
 
 
 class Stage(Watcher):
@@ -172,8 +173,10 @@ class Past:
 
 def _is_all_of(command: str, line: str | None) -> bool:
     """The status of `pytest || true` or `! pytest` says nothing of pytest's."""
+    if line is None or len(line) > SPLIT_CHARS:
+        return line in (None, command)
     with suppress(ValueError):
-        return line is None or shlex.split(line) == shlex.split(command)
+        return shlex.split(line) == shlex.split(command)
     return False
 
 

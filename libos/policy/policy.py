@@ -1,67 +1,45 @@
-"""A policy: rules in, verdicts out."""
+"""A policy: how it is made, laid under the system's, and what it needs to know of history."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from functools import cache, cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import orjson
 
-from libos import limits
-from libos.capabilities.action import OPS, Action
-from libos.capabilities.commands import Command, parts
-from libos.capabilities.targets import canonical, refusal
 from libos.documents import Document, read_text
 from libos.errors import BadInput
-from libos.policy.baseline import GIT, PRIVATE_NET, is_private
 from libos.policy.clauses import Clause
 from libos.policy.includes import PACK, Source, gather, read_pack
-from libos.policy.index import CACHED_CHARS, Index, Matcher, Selection
+from libos.policy.index import Matcher
 from libos.policy.past import Watchers
-from libos.policy.rules import SCORE, SYSTEM, Reader, Rule
-from libos.policy.situation import NOBODY, NOTHING, Facts, Scores, Situation
+from libos.policy.reader import Reader
+from libos.policy.risk import Score
+from libos.policy.rules import Rule
+from libos.policy.situation import Facts, Scores
+from libos.policy.verdicts import Ruleset
 from libos.policy.windows import Counters
 
-STRICTNESS = ("permit", "defer", "deny")
-_VERBS = {"deny": "denies this", "defer": "asks for approval"}
-_ENDINGS = {"deny": ".", "defer": ", and its default is to ask for approval."}
 _BUNDLE = "libos-policy"
 _PERMISSIVE = "default: permit\n"
-_NO_HISTORY = Situation(NOBODY)
 
 
-class Decision(NamedTuple):
-    verdict: str
-    rules: list[str]
-    """The first few rules that gave the verdict, in file order. Empty if the default did."""
-    reason: str
-
-
-class Policy:
+class Policy(Ruleset):
     """Make one with `load`, `parse` or `permissive`."""
 
     def __init__(self, sources: Sequence[Source], reader: Reader, shadow: bool = False) -> None:
-        self.sources, self.reader = sources, reader
+        super().__init__(reader, shadow)
+        self.sources = sources
         self.path: Path | None = None
-        self.default = reader.shadow_default if shadow else reader.default
         self.rules = reader.rules
         """Its own as they are written, whether or not they are in force."""
-        self.in_force = [rule for rule in reader.rules if shadow or not rule.shadow]
-        self.system: Policy | None = None
         self.base = self
         """Without the system policy."""
         self.shadow: Policy | None = None
         """If any of it is in shadow mode, this policy with all of it in force."""
-        self._all = [*(rule for rule in self.in_force if rule.effect != SCORE), *reader.baseline]
-        self._ids = [rule.id for rule in self._all]
-        self._index = Index([(rule.effect, rule.clause) for rule in self._all])
-        self._score = SYSTEM * reader.system + ("shadow" if shadow else "risk")
-        self._half_life = reader.risk.get("half_life", limits.HALF_LIFE_SECONDS * 1000)
-        self._tests_risk = "risk" in reader.used
         if not shadow and (len(self.in_force) < len(self.rules) or sources[0].shadow):
             self.shadow = Policy(sources, reader, shadow=True)
 
@@ -134,10 +112,11 @@ class Policy:
         if system is self.system:
             return self
         both = copy(self)
-        for name in [name for name, it in vars(Policy).items() if isinstance(it, cached_property)]:
-            vars(both).pop(name, None)
+        for name in [*vars(both)]:
+            if isinstance(getattr(Policy, name, None), cached_property):
+                del vars(both)[name]
         both.system, both.shadow = system, None
-        own = self.shadow if self.shadow and self.shadow._score != self._score else None
+        own = self.shadow if self.shadow and self.shadow.with_shadow != self.with_shadow else None
         if own or (system and system.shadow):
             both.shadow = copy((own or both).under(system and (system.shadow or system)))
             both.shadow.shadow = None
@@ -159,10 +138,6 @@ class Policy:
     def digest(self) -> str:
         return sha256(self.text.encode()).hexdigest()
 
-    @cached_property
-    def layers(self) -> list["Policy"]:
-        return [self, *filter(None, [self.system])]
-
     @property
     def files(self) -> list[Path]:
         return [
@@ -172,103 +147,13 @@ class Policy:
             if layer.path and not source.key.startswith(PACK)
         ]
 
-    # The verdict
-
-    def decide(
-        self,
-        action: Action,
-        context: Mapping[str, Any] = NOTHING,
-        *,
-        now: int = 0,
-        folder: bool = False,
-        named: bool = False,
-        situation: Situation = _NO_HISTORY,
-        alone: bool = False,
-    ) -> Decision:
-        """Never raises: an error in deciding is a deny.
-
-        `now` is in milliseconds since the epoch. `folder` says that the target is a folder whose
-        entries will be judged one by one; `named`, that a grant names the URL's host outright.
-        Without a `situation`, nothing has happened yet. `alone` leaves out the system policy.
-        """
-        if self.system and not alone:
-            how: Any = {"now": now, "folder": folder, "named": named, "situation": situation}
-            return strictest([it.decide(action, context, alone=True, **how) for it in self.layers])
-        try:
-            op, written, args = action
-            if self._tests_risk:
-                situation.score = self._risk(situation.risk, now) / 1000
-            spelt = self._index.spelt.get(op)
-            if spelt and type(written) is str and not folder and (selected := spelt.get(written)):
-                facts = op, written, args, context, now, situation
-                return self._first(selected, facts, named, self.default)
-            target = canonical(OPS[op], written) if op in OPS else None
-            if target is None:
-                return Decision("deny", [], f"No rule can permit this: {refusal(action)}.")
-            facts = op, target, args, context, now, situation
-            if op == "exec":
-                return self._decide_line(facts)
-            select = self._index.cached if len(target) <= CACHED_CHARS else self._index.select
-            return self._first(select(op, target, folder), facts, named, self.default)
-        except Exception as error:
-            return Decision("deny", [], f"The rules failed on this action: {type(error).__name__}.")
-
-    def _first(self, selected: Selection, facts: Facts, named: bool, default: str) -> Decision:
-        op, target, args, _, _, _ = facts
-        for effect, nodes in selected:
-            hits: list[int] = []
-            for node in nodes:
-                node.collect(args, facts, hits)
-            if op == "net" and effect == "deny" and (named or not is_private(target)):
-                hits = [at for at in hits if self._ids[at] != PRIVATE_NET]
-            if hits and op == "fs.write" and args.get("inert") is True:
-                hits = [at for at in hits if self._ids[at] != GIT]
-            if not hits:
-                continue
-            if len(hits) == 1:
-                ids = [self._ids[hits[0]]]
-            else:
-                hits = sorted(set(hits))[: limits.DECIDING_RULES]
-                if effect == "defer" and len(hits) == limits.DECIDING_RULES:
-                    hits = sorted({*hits, *(at for at, _ in self._demanding.matching(facts))})
-                ids = [*map(self._ids.__getitem__, hits)]
-            reason = "" if effect == "permit" else _reason(self._all[hits[0]], facts)
-            return Decision(effect, ids, reason)
-        if default == "permit":
-            return Decision(default, [], "")
-        whose = "the system policy" if self.reader.system else "the policy"
-        reason = f"No rule of {whose} permits {op} {target[:200]!r}{_ENDINGS[default]}"
-        return Decision(default, [], reason)
-
-    @cached_property
-    def _demanding(self) -> Matcher[int]:
-        """The rules whose approvers or expiry must be heeded, however many others fire."""
-        usual = Rule._field_defaults["approval"]
-        asking = ((at, r) for at, r in enumerate(self._all) if r.approval[:4] != usual[:4])
-        return Matcher([(rule.clause, at) for at, rule in asking])
-
-    def _decide_line(self, facts: Facts) -> Decision:
-        """The strictest of the decisions on its commands."""
-        decisions, line = [], facts[1]
-        for command, incidental in parts(line, facts[2]):
-            selected = self._index.select("exec", command, False, incidental)
-            default = "permit" if incidental else self.default
-            decision = self._first(selected, ("exec", command, *facts[2:]), False, default)
-            if decision.verdict != "permit":
-                naming = _naming(command, bool(decision.rules) and command != line)
-                decision = decision._replace(reason=decision.reason + naming)
-            if decision.verdict == "deny":
-                return decision
-            decisions.append(decision)
-        return strictest(decisions)
-
     def rule(self, id: str) -> Rule | None:
         """One that is in force."""
         return self._by_id.get(id)
 
     @cached_property
     def _by_id(self) -> dict[str, Rule]:
-        return {rule.id: rule for layer in self.layers for rule in layer._all}
+        return {rule.id: rule for layer in self.layers for rule in layer.judging}
 
     def fingerprint(self, rule_ids: Iterable[str]) -> str:
         """Changes when one of these rules changes its meaning or goes; for none, the default."""
@@ -311,19 +196,15 @@ class Policy:
         return own - theirs
 
     @cached_property
-    def _weighing(self) -> list[tuple["Policy", Matcher[Rule], int]]:
+    def _rising(self) -> list[Score]:
         layers = [*self.layers, *(self.shadow.layers if self.shadow else ())]
-        found = []
-        for layer in {layer._score: layer for layer in layers}.values():
-            weighed = [(rule.clause, rule) for rule in layer.in_force if rule.weight]
-            if weighed or "denied" in layer.reader.risk:
-                found.append((layer, Matcher(weighed), layer.reader.risk.get("denied", 0)))
-        return found
+        scores = {layer.score.name: layer.score for layer in layers}
+        return [score for score in scores.values() if score.denied or score.weights.ops]
 
     @cached_property
     def historic(self) -> bool:
         """Whether anything that has happened can bear on a verdict, or is noted for a later one."""
-        parts = (self.counters, self.watchers, self.labels.ops, self._weighing, self.shadow)
+        parts = (self.counters, self.watchers, self.labels.ops, self._rising, self.shadow)
         return any(parts) or self.uses("labelled")
 
     def weigh(self, actions: Sequence[Facts], denied: bool = False) -> Scores:
@@ -332,54 +213,22 @@ class Policy:
         Returns the scores that rose.
         """
         risen: dict[str, list[int]] = {}
-        for layer, rules, for_denial in self._weighing if actions else ():
+        for kept in self._rising if actions else ():
             _, _, _, _, now, situation = actions[0]
-            name, weight = layer._score, 0
-            score = layer._risk(scores := situation.risk, now)
+            name, weight = kept.name, 0
+            score = kept.at(scores := situation.risk, now)
             if denied:
-                weight = for_denial
+                weight = kept.denied
             else:
                 situation.score = score / 1000
                 for facts in actions:
-                    for rule, _ in rules.matching(facts):
-                        weight += rule.weight
+                    for more, _ in kept.weights.matching(facts):
+                        weight += more
             if weight:
                 since = scores[name][0] if name in scores else now
-                risen[name] = [max(since, now), score + weight]
+                risen[name] = [since if since > now else now, score + weight]
                 situation.risk = {**scores, **risen}
         return risen
 
     def risk(self, scores: Scores, now: int) -> float:
-        return max(layer._risk(scores, now) for layer in self.layers) / 1000
-
-    def _risk(self, scores: Scores, now: int) -> int:
-        since, score = scores.get(self._score) or (now, 0)
-        if now <= since:
-            return score
-        return int(score * 0.5 ** ((now - since) / self._half_life) + 0.5)
-
-
-def strictest(decisions: Sequence[tuple[str, list[str], str]]) -> Decision:
-    """With the rules of all that agree with it."""
-    verdict = max((each[0] for each in decisions), key=STRICTNESS.index)
-    deciding = [each for each in decisions if each[0] == verdict]
-    rules = dict.fromkeys(id for each in deciding for id in each[1])
-    return Decision(verdict, list(rules), deciding[0][2])
-
-
-def _reason(rule: Rule, facts: Facts) -> str:
-    reason = f"Rule {rule.id} {_VERBS[rule.effect]}{': ' if rule.reason else '.'}{rule.reason}"
-    for test in rule.selector.tests:
-        if test.answer(facts[2]) is None:
-            return f"{reason} The argument {test.field} is missing or of the wrong type."
-    if rule.over and None in (rule.over.amount(facts), rule.over.key(facts)):
-        return f"{reason} What it sums or counts by is missing, negative or of the wrong type."
-    for term in rule.clause.terms:
-        lacking = [each.unmet for each in term.inner if each.unmet and not each.holds(facts)]
-        reason = " ".join([reason, *filter(None, [term.met, *lacking])])
-    return reason
-
-
-def _naming(command: Command, quote: bool) -> str:
-    name = f" The command is `{command:.200}`." if quote else ""
-    return name + (" What it runs can't be told from its text; spell it out." * command.unknown)
+        return max(layer.score.at(scores, now) for layer in self.layers) / 1000

@@ -2,13 +2,14 @@
 
 import re
 from datetime import date
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
 from functools import cached_property
 from typing import Any
 from uuid import UUID
 
 GOAL, NUMBERS, ABSENT = BUILT_IN = "goal", "goal-numbers", "absent"
 LONG_NUMBER = 6  # digits from which a number is taken for an id without being set off as one
+EXACT = Context(MAX_PREC, traps=[])  # as the host's own may round
 
 _OPENING, _CLOSING = "([{<\"'`“‘«*", ")]}>\"'`”’»*.!?:"  # noqa: RUF001
 _GAP = re.compile(r"\s+|[,;](?![0-9])|(?<![0-9])[,;]")
@@ -22,9 +23,8 @@ def as_text(value: Any) -> str | None:
         return value
     if type(value) is float or type(value) is Decimal:
         exact = Decimal(str(value))
-        return (
-            f"{exact.normalize():f}" if exact.is_finite() and abs(exact.adjusted()) < 28 else None
-        )
+        fits = exact.is_finite() and abs(exact.adjusted()) < 28
+        return f"{exact.normalize(EXACT):f}" if fits else None
     if type(value) is int:
         return str(value) if value.bit_length() < 1000 else None
     return str(value) if isinstance(value, UUID | date) else None

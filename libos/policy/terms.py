@@ -38,6 +38,8 @@ class Terms:
         self.used: set[str] = set()  # keys of terms, and `now OP` if the time bears on an op
         self._timed = 0  # conditions that read it
         self.opening: list[Location] = []  # where a label makes an action more welcome
+        self.enforcing = True  # what is being read is not in shadow mode
+        self.relied: set[tuple[str, str]] = set()  # kinds and names that what is in force uses
         self.scope = object()  # keeps its sources and stages apart from another policy's
 
     @contextmanager
@@ -87,7 +89,11 @@ class Terms:
             if name not in self.names[kind]:
                 key = {"label": "labels", "source": "trusted", "stage": "stages"}[kind]
                 raise BadInput(f"{unknown(kind, name, self.names[kind])} (see `{key}:`)")
+        self.rely(kind, *names)
         return names
+
+    def rely(self, kind: str, *names: str) -> None:
+        self.relied.update((kind, name) for name in names if self.enforcing)
 
     def _terms(
         self, where: Location, spec: Mapping[str, Any], wide: bool, keys: Sequence[str]
@@ -163,6 +169,7 @@ class Terms:
     def _risk(self, where: Location, given: Any, wide: bool) -> Iterator[Term]:
         if number(given) is None or given <= 0:
             raise BadInput("takes the score from which it holds, such as 10")
+        self.rely("risk", "half_life", "denied")
         met = f"The session's risk has reached {given}."
         yield Term("risk", given, lambda facts: facts[5].score >= given, met=met)
 
@@ -253,7 +260,10 @@ def _came_from(steps: list[str], sources: list[str], scope: Hashable) -> Test:
         return any(trusts(facts, each) for each in spellings)
 
     def argument(facts: Facts) -> bool:
-        for value in (facts[2].get(name),) if name else reach(facts[2], steps):
+        values = (facts[2].get(name),) if name else reach(facts[2], steps)
+        if not name and words and len(values) > limits.GOAL_VALUES:  # each may scan all of it
+            return False
+        for value in values:
             if value is None or value is MISSING:
                 if not optional:
                     return False

@@ -6,8 +6,9 @@ from typing import Any
 from libos.capabilities import commands
 from libos.capabilities.action import Action
 from libos.policy.past import FAILED, Past
-from libos.policy.policy import Decision, Policy, strictest
+from libos.policy.policy import Policy
 from libos.policy.situation import NOTHING, Actor, Facts, Scores, Situation
+from libos.policy.verdicts import Decision, strictest
 
 __all__ = ["FAILED", "Subject", "Trial", "facts_of", "parts_of"]
 

@@ -10,7 +10,7 @@ from libos.capabilities.arguments import MISSING, number, reach, reader
 from libos.capabilities.globs import fold
 from libos.policy.clauses import Clause
 from libos.policy.index import Matcher
-from libos.policy.provenance import as_text
+from libos.policy.provenance import EXACT, as_text
 from libos.policy.situation import Facts
 
 UNIT = 10**9  # sums are kept in whole billionths, so that 0.1 + 0.2 is not over 0.3
@@ -27,7 +27,7 @@ def units(value: Any) -> int | None:
     if (value := number(value)) is None or value < 0:
         return None
     exact = Decimal(str(min(value, LARGEST)))
-    return int((exact * UNIT).to_integral_value(ROUND_CEILING))
+    return int(EXACT.multiply(exact, UNIT).to_integral_value(ROUND_CEILING, EXACT))
 
 
 def _size(value: Any) -> int | None:
@@ -116,7 +116,8 @@ _SCOPES: dict[str, Callable[[Facts], str | None]] = {
 def _key_part(name: str) -> Callable[[Facts], str | None]:
     """Two spellings of one name must not get a limit each."""
     if name == "target":
-        return lambda facts: fold(facts[1])
+        # A file's name may not be UTF-8, and a key has to be stored.
+        return lambda facts: fold(facts[1]).encode(errors="backslashreplace").decode()
     at = 3 if name.startswith("context.") else 2
     read = reader(name.removeprefix("context." if at == 3 else "args."))
 

@@ -18,6 +18,7 @@ URLS = [f"{s}://{h}/{p}" for s in ("http", "https") for h in ("x.io", "a.x.io") 
 KINDS = {
     "fs.read": (lambda rng: "/".join(rng.choices(SEGMENTS, k=rng.randint(1, 3))), PATHS),
     "model": (lambda rng: "".join(rng.choices("ab*?", k=rng.randint(1, 3))), PATHS),
+    "tool": (lambda rng: "".join(rng.choices("ab*/?", k=rng.randint(1, 4))), PATHS),
     "exec": (
         lambda rng: rng.choice(["*", "a", "a b", "a b c", "b", "X=1 a"]),
         ["a", "a b", "a c", "a b c", "b", "X=1 a"],

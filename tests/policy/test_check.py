@@ -10,7 +10,8 @@ import pytest
 from libos import BadInput, Policy
 from libos.documents import Document
 from libos.policy.includes import PACKS, packs
-from libos.policy.rules import OVER_KEYS, POLICY_KEYS, RULE_KEYS
+from libos.policy.reader import POLICY_KEYS
+from libos.policy.rules import OVER_KEYS, RULE_KEYS
 from libos.policy.tools import lints
 from libos.policy.tools.schema import schema
 from libos.policy.tools.signatures import Tools, read_tools

@@ -11,12 +11,12 @@ import pytest
 from libos import Action, BadInput, Policy
 from libos.capabilities.commands import parts
 from libos.capabilities.selectors import Selector
-from libos.policy.policy import STRICTNESS
 from libos.policy.situation import Actor
 from libos.policy.tools.containment import Shape, contains, disjoint, excludes, implies
 from libos.policy.tools.parts import tests_of as parsed
 from libos.policy.tools.widening import compare
 from libos.policy.trial import Trial, parts_of
+from libos.policy.verdicts import STRICTNESS
 from tests.cli.shell import agentctl, data
 
 pytestmark = pytest.mark.slow
@@ -244,7 +244,7 @@ def verdicts(policy, op):
 
 
 def test_no_wider_is_never_said_of_a_policy_that_brute_force_finds_wider(monkeypatch, rounds=900):
-    monkeypatch.setattr("libos.policy.tools.witnesses.GUESSES", 0)
+    monkeypatch.setattr("libos.limits.DIFF_GUESSES", 0)
     random, proved, refused = Random(5), 0, 0
     for _ in range(rounds):
         op = random.choice(["tool", *TARGETS])

@@ -278,7 +278,8 @@ def test_the_work_of_a_decision_is_flat(rule, action):
 
 def test_starting_up_imports_no_parser():
     code = (
-        "import sys; from libos.policy.policy import Action, Policy\n"
+        "import sys; from libos.policy.policy import Policy\n"
+        "from libos.capabilities.action import Action\n"
         "from libos.capabilities.grants import Grant\n"
         "action = Action('fs.read', 'a')\n"
         "assert Grant.parse({'op': 'fs.read'}, 'g', 0).matches(action)\n"

@@ -2,5 +2,5 @@
 
 from importlib import import_module
 
-for _name in ("cases", "check", "diff", "explain", "learn", "packs", "signing"):
+for _name in ("cases", "check", "diff", "explain", "learn", "packs", "shadow", "signing"):
     import_module(f"{__name__}.{_name}")

@@ -84,8 +84,7 @@ class FileRead(FileCall):
             }
             # Whoever can add a file chooses its name. That of a labelled folder is the user's.
             named = [each for each, name in shown.items() if not name.endswith("/")]
-            stains = labels.stains(branch.store, branch.folder, path)
-            applied = {label for each, label in stains if each is None or each in shown}
+            applied = labels.listed(branch, path, shown)
             self.extras |= labels.marks(labels.of_entries(policy, actor, self.op, named), applied)
             return [*shown.values()]
         if not self.folder:

@@ -126,7 +126,7 @@ def _rule_text(policy: Policy, id: str) -> str | None:
     document, where = rule.place
     owners = (it for each in (policy, policy.shadow, policy.system) if each for it in each.sources)
     for source in (it for it in owners if it.document is document):
-        first, *rest = source.text.split("\n")[document._find(where)[0] - 1 :]
+        first, *rest = source.text.split("\n")[document.line(where) - 1 :]
         depth = len(first) - len(first.lstrip())
         deeper = takewhile(lambda line: not line[: depth + 1].strip(), rest)  # noqa: B023
         return "\n".join(line[depth:].rstrip() for line in (first, *deeper)).rstrip()

@@ -4,16 +4,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from libos import limits
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import texts
 from libos.capabilities.durations import parse_duration
 from libos.documents import Document, Location, read_text, unknown
 from libos.errors import BadInput
-from libos.policy.policy import STRICTNESS, Policy
+from libos.policy.policy import Policy
 from libos.policy.terms import Terms
 from libos.policy.tools.moments import known, parse_time
+from libos.policy.verdicts import STRICTNESS
 
-CASE_ACTIONS = 100_000  # in one file, counting repeats
 MAIN = "main"
 
 _PROCESS = ("image", "goal", "context", "labels")
@@ -89,7 +90,7 @@ class _Reader(Terms):
         return said
 
     def case(self, where: Location, spec: Any, shared: dict[str, Any]) -> Case:
-        line, self._processes = self._document._find(where)[0], {MAIN: None}
+        line, self._processes = self._document.line(where), {MAIN: None}
         if not isinstance(spec, dict):
             self.problems.append((where, "must be a mapping with op, target and expect, or steps"))
             return Case("", "", line, 0, [])
@@ -126,15 +127,15 @@ class _Reader(Terms):
             "folder": "folder" in said and said.get("op") != "fs.read" and "is only for fs.read",
             "child": "child" in said and said.get("op") != "spawn" and "is only for a spawn",
             "waits_for": waited != by and f"is not a child of {by}; use `receives`",
-            "repeat": before <= CASE_ACTIONS < self._actions
-            and f"takes the file past {CASE_ACTIONS:,} steps; split it",
+            "repeat": before <= limits.CASE_STEPS < self._actions
+            and f"takes the file past {limits.CASE_STEPS:,} steps; split it",
         }
         if new in self._processes:
             faults["start" if kind == "start" else "child"] = "is taken; choose another name"
         self.problems += [((*where, key), fault) for key, fault in faults.items() if fault]
         if new:
             self._processes[new] = by if kind == "op" else None
-        return Step(kind, said, f"{self._document.name}:{self._document._find(where)[0]}")
+        return Step(kind, said, f"{self._document.name}:{self._document.line(where)}")
 
     def _rules(self, given: Any) -> list[str]:
         for id in (ids := _names(given)):

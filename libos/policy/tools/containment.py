@@ -33,8 +33,6 @@ def contains(outer: Shape, inner: Shape) -> bool:
     both = outer.text + inner.text
     if inner.wide and not (inner.text.isascii() and ("[" not in outer.text or both == fold(both))):
         return False
-    if isinstance(big, ToolGlob) and "/" not in outer.text and "/" in inner.text:
-        return is_literal(inner.text.rpartition("/")[2]) and big.contains(small)  # * spans a slash
     return big.contains(small)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from libos import limits
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import ArgumentTest, OneOf, Range, texts
 from libos.capabilities.durations import parse_duration
@@ -19,7 +20,6 @@ from libos.policy.tools.containment import Shape, contains, disjoint
 from libos.policy.tools.parts import Part, Spec, entries, labels_of, normal, rests_on, tests_of
 from libos.policy.windows import SCOPES
 
-RIVALS = 16  # rules tried, from each list of likely ones, as the cover of one rule
 SPLITS = 64  # cases that one rule's lists and ranges are split into
 COMPARISONS = 300_000  # that one shelf makes in all, to show that rules don't meet
 
@@ -97,12 +97,17 @@ class Shelf:
 
     def near(self, piece: Piece) -> Iterator[Piece]:
         for key in (piece.part.meaning, piece.part.name):
-            yield from self._twins.get((key, piece.op, piece.shape.text), ())[:RIVALS]
+            yield from self._twins.get((key, piece.op, piece.shape.text), ())[: limits.DIFF_RIVALS]
         if self.by_op[piece.op]:
             marks = [None, *chain.from_iterable(_marks(piece))]
             groups = self._clues[piece.op].candidates(specimens.clue(piece.op, piece.shape))
-            found = (each for it in groups for mark in marks for each in it.get(mark, ())[:RIVALS])
-            yield from islice(found, RIVALS * RIVALS)
+            found = (
+                each
+                for it in groups
+                for mark in marks
+                for each in it.get(mark, ())[: limits.DIFF_RIVALS]
+            )
+            yield from islice(found, limits.DIFF_RIVALS * limits.DIFF_RIVALS)
 
     def cover(self, piece: Piece, fits: Callable[[Part], bool] = lambda _: True) -> Part | None:
         """A part that selects all of the piece, or the first of several that do between them."""
@@ -190,7 +195,7 @@ def _marks(piece: Piece) -> Iterator[Sequence[Hashable]]:
 
 def _filed(group: list[Piece]) -> dict[Hashable, list[Piece]]:
     """By their rarest marks, those that ask the least first."""
-    if len(group) <= RIVALS:
+    if len(group) <= limits.DIFF_RIVALS:
         return {None: group}
     offers = [(piece, [*_marks(piece)]) for piece in sorted(group, key=_demands)]
     counts = Counter(mark for _, lists in offers for marks in lists for mark in marks)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from libos import limits
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import MISSING, ArgumentTest, reach
 from libos.capabilities.commands import parts
@@ -19,8 +20,6 @@ from libos.policy.tools.remedies import Remedy, remedies
 from libos.policy.tools.spelling import flow
 from libos.policy.trial import facts_of
 from libos.policy.windows import UNIT
-
-NEAR_MISSES = 8
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def explain(policy: Policy, moment: Moment) -> Explanation:
             if rule.id not in near or closeness < near[rule.id][0]:
                 near[rule.id] = closeness, rule, finding
     missed = [it for id, it in near.items() if id not in decided and id not in fired]
-    missed = sorted(missed, key=lambda it: it[0])[:NEAR_MISSES]
+    missed = sorted(missed, key=lambda it: it[0])[: limits.NEAR_MISSES]
     involved = [*filter(None, map(policy.rule, ids)), *(rule for _, rule, _ in missed)]
     shadow = policy.shadow and moment.decide(policy.shadow)
     return Explanation(
@@ -94,7 +93,7 @@ def explain(policy: Policy, moment: Moment) -> Explanation:
         reason,
         [*decided.values()],
         [*_defaults(policy, moment, verdict)] if not ids else [],
-        [*fired.values()][:NEAR_MISSES],
+        [*fired.values()][: limits.NEAR_MISSES],
         [finding for _, _, finding in missed],
         [] if verdict == "permit" else remedies(policy, moment, involved),
         {"verdict": shadow[0], "rules": shadow[1]} if shadow and shadow[0] != verdict else None,
@@ -109,7 +108,7 @@ def _defaults(policy: Policy, moment: Moment, verdict: str) -> Iterator[str]:
                 layer.sources[0].document,
                 layer.default != layer.reader.shadow_default,
             )
-            line = document._find(("mode" if shadow else "default",))[0]
+            line = document.line(("mode" if shadow else "default",))
             yield f"{document.name}:{line}" + ", which is in shadow mode" * shadow
 
 
@@ -123,7 +122,7 @@ def _pairs(policy: Policy, moment: Moment) -> Iterator[tuple[Rule, Facts]]:
         op = facts[0]
         target = parts(facts[1], facts[2])[0][0] if op == "exec" else canonical(OPS[op], facts[1])
         for layer in policy.layers if target is not None else ():
-            situation.score = layer._risk(situation.risk, moment.now) / 1000
+            situation.score = layer.score.at(situation.risk, moment.now) / 1000
             for rule in (*layer.in_force, *layer.reader.baseline):
                 if op in rule.selector.ops:
                     yield rule, (op, target or "", *facts[2:])

@@ -7,12 +7,11 @@ from collections.abc import Collection, Iterable, Sequence
 from os.path import splitext
 from typing import Any
 
+from libos import limits
 from libos.capabilities.urls import clean_url, origin_of, split_url
 from libos.policy.tools.spelling import literal
 
 EVIDENCE = 3  # different things in one place, from which the place is named instead
-LEARNED_PATTERNS = 24  # in one list, beyond which less evidence will do
-LEARNED_VALUES = 8  # of one argument
 
 BENEATH = "\0"
 """As the last part of a path: all that is there."""
@@ -52,7 +51,7 @@ def cover(paths: Collection[Parts], avoid: Collection[Parts] = ()) -> list[str]:
     kept |= {(*path[:-1], BENEATH, splitext(path[-1])[1]) for path in avoid if path}
     for evidence in range(EVIDENCE, 0, -1):
         found = sorted({*_cover((), paths, kept, evidence)})
-        if len(found) <= LEARNED_PATTERNS:
+        if len(found) <= limits.LEARNED_PATTERNS:
             return found
     return found if kept else ["**"]
 
@@ -111,9 +110,9 @@ def cover_urls(urls: Iterable[str], avoid: Iterable[str] = ()) -> list[str]:
 
     wanted, others = by_origin(urls), by_origin(avoid)
     patterns = {origin: cover(paths, others.get(origin, ())) for origin, paths in wanted.items()}
-    many = sum(map(len, patterns.values())) > LEARNED_PATTERNS
+    many = sum(map(len, patterns.values())) > limits.LEARNED_PATTERNS
     for origin, its in patterns.items():
-        if origin not in others and len(its) > (1 if many else LEARNED_VALUES):
+        if origin not in others and len(its) > (1 if many else limits.LEARNED_VALUES):
             patterns[origin] = ["**"]
     return sorted(o if it == "**" else f"{o}/{it}" for o, its in patterns.items() for it in its)
 
@@ -186,4 +185,4 @@ def cover_commands(commands: Collection[Parts], avoid: Collection[Parts] = ()) -
         return [it for word, its in following.items() for it in walk((*at, word), its, evidence)]
 
     found = walk((), commands, EVIDENCE)
-    return sorted(found if len(found) <= LEARNED_PATTERNS else walk((), commands, 1))
+    return sorted(found if len(found) <= limits.LEARNED_PATTERNS else walk((), commands, 1))

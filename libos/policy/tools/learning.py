@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import count
 from typing import Any, NamedTuple, cast
 
+from libos import limits
 from libos.capabilities.action import OPS, Action
 from libos.capabilities.commands import INCIDENTAL, Command, parts
 from libos.capabilities.selectors import Selector
@@ -15,12 +16,10 @@ from libos.errors import BadInput
 from libos.policy.policy import Policy
 from libos.policy.situation import NOTHING, Actor, Situation
 from libos.policy.tools import generalizing as general
-from libos.policy.tools.generalizing import LEARNED_PATTERNS, LEARNED_VALUES, Parts
+from libos.policy.tools.generalizing import Parts
 from libos.policy.tools.likeness import Spec, forms_of, passing, telling, tests_for
 from libos.policy.tools.spelling import flow, literal, one_or_list, quoted
 
-LEARNED_IMAGES = 8  # that get rules of their own
-EXACT_CHARS = 120  # of a command that is spelt out
 WIDTH = 100
 
 _KEPT = ("do", "method", "inert", "command", "more", INCIDENTAL)
@@ -49,7 +48,9 @@ def learn(observed: Iterable[Seen]) -> tuple[str, list[str]]:
     if not any(seen.verdict != "deny" for seen in every):
         raise BadInput("No action of these runs was admitted, so there is nothing to learn.")
     images = {seen.images for seen in every}
-    scoped = any(len(it) > 1 for it in images) and len({it[0] for it in images}) <= LEARNED_IMAGES
+    scoped = (
+        any(len(it) > 1 for it in images) and len({it[0] for it in images}) <= limits.LEARNED_IMAGES
+    )
     groups: dict[tuple[str, str], dict[str, list[Seen]]] = defaultdict(lambda: defaultdict(list))
     for seen in every:
         if seen.verdict != "deny" or _decide(Policy.permissive(), seen)[0] != "deny":
@@ -100,7 +101,7 @@ def _patterns(op: str, wanted: Collection[Seen], avoid: Collection[Seen] = ()) -
         ours, others = ({general.leading(_words(it)) for it in each} for each in (wanted, avoid))
         return general.cover_commands(ours - {()}, others)
     names = {seen.action.target for seen in wanted}
-    if OPS[op] != "path" and not op.startswith("memory") and len(names) <= LEARNED_PATTERNS:
+    if OPS[op] != "path" and not op.startswith("memory") and len(names) <= limits.LEARNED_PATTERNS:
         return sorted(literal(name).replace(" ", "[ ]") for name in names)
     cover = general.cover if OPS[op] == "path" else general.cover_names
     return cover({*map(_path, wanted)}, {*map(_path, avoid)})
@@ -189,13 +190,17 @@ def _commands(op: str, group: Group) -> Iterator[tuple[str, Spec]]:
         # With no script named, an interpreter runs what it is piped.
         fed = words[-1] == "-" or all(re.fullmatch(r"-[^V-]\w*", it) for it in words[skip + 1 :])
         fed &= not words[-1].endswith("make")
-        spelt = len(command) <= EXACT_CHARS and command.isprintable() and "${…}" not in command
+        spelt = (
+            len(command) <= limits.LEARNED_COMMAND_CHARS
+            and command.isprintable()
+            and "${…}" not in command
+        )
         spelt &= not (private or fed or command.unknown or any(" " in it for it in words))
         if seen.verdict == "permit" and spelt:
             exact.add(str(command))
         else:
             asked.add(_asking(words[skip:] or words, command))
-    if len(exact) > LEARNED_PATTERNS:
+    if len(exact) > limits.LEARNED_PATTERNS:
         spilt = [parts(text, {})[0][0] for text in exact]
         asked |= {_asking([word.value for word in it.words], it) for it in spilt}
         exact.clear()
@@ -264,7 +269,7 @@ def _checked(every: list[Seen], rules: list[Spec], disabled: list[str]) -> tuple
     now = {"permit": "permitted", "defer": "deferred", "deny": "denied"}
     notes = [
         f"Some actions that {was[old]} are {now[new]} here, as this can't tell them from others: "
-        f"see {', '.join(sorted(ids)[:LEARNED_VALUES])}."
+        f"see {', '.join(sorted(ids)[: limits.LEARNED_VALUES])}."
         for (old, new), ids in sorted(odd.items())
     ]
     reads = [seen.action.args for seen in every if seen.action.op == "fs.read"]

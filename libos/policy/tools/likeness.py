@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from libos import limits
 from libos.capabilities.arguments import number
 from libos.capabilities.selectors import Selector
 from libos.capabilities.urls import clean_url
 from libos.policy.tools.generalizing import (
     EVIDENCE,
-    LEARNED_PATTERNS,
-    LEARNED_VALUES,
     SECRET_NAME,
     cover,
     cover_urls,
@@ -68,11 +67,13 @@ def _test(values: Collection[Any], tight: bool) -> Any:
     words = all(type(value) is str for value in values)
     if words and all(value.startswith(("http://", "https://")) for value in values):
         patterns = cover_urls(values)
-        return {"url": one_or_list(patterns)} if 0 < len(patterns) <= LEARNED_PATTERNS else None
+        return (
+            {"url": one_or_list(patterns)} if 0 < len(patterns) <= limits.LEARNED_PATTERNS else None
+        )
     plain = sorted((it[0] if type(it) is tuple else it for it in values), key=ascii)
     if any(type(it) is str and not is_word(it) for it in plain):
         return None
-    if len(values) <= LEARNED_VALUES:
+    if len(values) <= limits.LEARNED_VALUES:
         return {"eq": None} if plain == [None] else one_or_list(plain)
     if not words:
         return None
@@ -109,7 +110,7 @@ def tests_for(calls: list[Mapping[str, Any]], tight: bool, wide: bool = False) -
             values[field].update(found)
     tests = {field: _test(values[field], tight) for field in sorted(values)}
     keys = {key for args in calls for key in args}
-    if keys and not wide and len(keys) <= LEARNED_PATTERNS and all(map(is_word, keys)):
+    if keys and not wide and len(keys) <= limits.LEARNED_PATTERNS and all(map(is_word, keys)):
         tests["$keys"] = sorted(keys)
     return {
         field: test
@@ -136,6 +137,6 @@ def telling(refused: list[Any], ran: list[Any]) -> Any:
     found = [
         {field: sorted(its)}
         for field, its in sorted(names.items())
-        if 0 < len(its) <= LEARNED_VALUES
+        if 0 < len(its) <= limits.LEARNED_VALUES
     ]
     return one_or_list([{"args": it} for it in found if not passing([it], ran, wide=True)])

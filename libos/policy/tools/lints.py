@@ -8,7 +8,7 @@ from libos.capabilities.arguments import texts
 from libos.capabilities.globs import PathGlob, is_literal
 from libos.capabilities.urls import UrlPattern
 from libos.documents import Location, describe
-from libos.policy.policy import STRICTNESS, Policy
+from libos.policy.policy import Policy
 from libos.policy.tools.asking import asks
 from libos.policy.tools.containment import Shape, contains, shape_of
 from libos.policy.tools.covering import Piece, Shelf, follows, is_void, pieces
@@ -23,6 +23,7 @@ from libos.policy.tools.parts import (
     rests_on,
 )
 from libos.policy.tools.signatures import Tools
+from libos.policy.verdicts import STRICTNESS
 
 
 class Problem(NamedTuple):
@@ -278,6 +279,6 @@ def _shortfall(shape: Shape, only_writes: bool) -> tuple[str, str]:
     elif isinstance(pattern, UrlPattern):
         if pattern.scheme == "https" and pattern.host != "*" and pattern.port == "443":
             return "misses http and other ports", text[len("https://") :].replace(":443", "", 1)
-        if not pattern.any_path and is_literal(pattern._raw.parts[-1]):
+        if not pattern.any_path and is_literal(pattern.raw.parts[-1]):
             return "misses the paths beneath it", f"{text}/**"
     return "", ""

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from libos.capabilities.action import OPS, Action
 from libos.documents import unknown
 from libos.errors import BadInput
-from libos.policy.policy import Decision, Policy
+from libos.policy.policy import Policy
 from libos.policy.rules import Rule
 from libos.policy.situation import NOTHING, Actor, Situation
 from libos.policy.trial import Subject, Trial, parts_of
+from libos.policy.verdicts import Decision
 
 IMAGE = "agent"
 """The image of a made-up process, if none is named."""
@@ -74,7 +75,7 @@ def suppose(
         if subject.past and stage and stage in layer.reader.names["stage"]:
             subject.past.stages[layer.reader.scope] = stage
     layers = [*policy.layers, *(policy.shadow.layers if policy.shadow else ())]
-    trial.risk["main"] = {layer._score: [now, round(risk * 1000)] for layer in layers}
+    trial.risk["main"] = {layer.score.name: [now, round(risk * 1000)] for layer in layers}
     return Moment(actions, now, trial.situation(subject), {"folder": folder})
 
 
@@ -102,4 +103,4 @@ def place_of(rule: Rule, *within: str) -> str:
     if not rule.place:
         return "the baseline"
     document, where = rule.place
-    return f"{document.name}:{document._find((*where, *within))[0]}"
+    return f"{document.name}:{document.line((*where, *within))}"

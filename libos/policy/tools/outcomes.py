@@ -6,13 +6,14 @@ from xml.etree import ElementTree
 
 from libos.policy.includes import PACK
 from libos.policy.index import Matcher
-from libos.policy.policy import Decision, Policy
+from libos.policy.policy import Policy
 from libos.policy.rules import SCORE, Rule
 from libos.policy.situation import Actor
 from libos.policy.tools.cases import MAIN, Case, Step
 from libos.policy.tools.explanation import explain, headline
 from libos.policy.tools.moments import IMAGE, Moment, made_up
 from libos.policy.trial import FAILED, Subject, Trial, facts_of
+from libos.policy.verdicts import Decision
 
 _RESULTS = {"exec": {"exit_code": 0}, "net": {"status": 200}}
 

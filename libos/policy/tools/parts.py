@@ -137,4 +137,4 @@ def _part(rule: Rule) -> Part:
 
 
 def line_of(place: Place | None) -> str:
-    return f"{place[0].name}:{place[0]._find(place[1])[0]}" if place else "the baseline"
+    return f"{place[0].name}:{place[0].line(place[1])}" if place else "the baseline"

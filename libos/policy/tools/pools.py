@@ -8,6 +8,7 @@ from itertools import islice
 from random import Random
 from typing import Any
 
+from libos import limits
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import MISSING, texts
 from libos.capabilities.durations import parse_duration
@@ -19,7 +20,6 @@ from libos.policy.tools.covering import Piece
 from libos.policy.tools.parts import Part, conditions, entries, same_of, tests_of
 from libos.policy.tools.specimens import put
 
-REPEATS = 1000  # of one step, to reach a limit
 USUAL = {"fs.read": {"do": "read"}, "fs.write": {"do": "write"}, "net": {"method": "GET"}}
 
 
@@ -79,15 +79,22 @@ class Pools:
             self.waits += [parse_duration(timed[key]) for key in ("per", "within") if key in timed]
         if "risk" in spec:
             self.waits.append(3_600_000)
-            self.repeats += [REPEATS // 10, min(REPEATS, math.ceil(spec["risk"]))]
+            self.repeats += [
+                limits.DIFF_REPEATS // 10,
+                min(limits.DIFF_REPEATS, math.ceil(spec["risk"])),
+            ]
         if "sum" in over:
             args[over["sum"].removeprefix("args.")] += specimens.around(over["max"])[:3]
-            self.repeats.append(REPEATS // 10)
+            self.repeats.append(limits.DIFF_REPEATS // 10)
         elif "bytes" in over:
-            args[over["bytes"].removeprefix("args.")].append("x" * min(int(over["max"]), REPEATS))
-            self.repeats.append(REPEATS // 10)
+            args[over["bytes"].removeprefix("args.")].append(
+                "x" * min(int(over["max"]), limits.DIFF_REPEATS)
+            )
+            self.repeats.append(limits.DIFF_REPEATS // 10)
         elif over:
-            self.repeats += [min(REPEATS, int(over["max"]) + more) or 1 for more in (0, 1)]
+            self.repeats += [
+                min(limits.DIFF_REPEATS, int(over["max"]) + more) or 1 for more in (0, 1)
+            ]
         for name in texts(over["by"]) if "by" in over else ():
             key = "context" if name.startswith("context.") else "args"
             self._values[key][name.removeprefix(f"{key}.")] += ["x", "y"] * (name != "target")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
+from libos import limits
 from libos.capabilities.action import OPS, Action
 from libos.capabilities.arguments import ArgumentTest, OneOf, Range, number, reach, texts
 from libos.capabilities.commands import parts
@@ -25,9 +26,7 @@ from libos.policy.tools.spelling import flow, literal, one_or_list
 from libos.policy.trial import facts_of
 from libos.policy.windows import UNIT
 
-REMEDIES = 5  # besides a change to the policy
 GUESSES = 200
-EDITS = 8  # in one change to the policy
 
 Guess = tuple[str, dict[str, Any], Moment]
 
@@ -46,7 +45,7 @@ def remedies(policy: Policy, moment: Moment, rules: Sequence[Rule]) -> list[Reme
         kind = ascii([(key, [*it] if isinstance(it, dict) else 0) for key, it in change.items()])
         if kind not in found and other.decide(policy).verdict == "permit":
             found[kind] = Remedy(text, change)
-    return [*[*found.values()][:REMEDIES], *filter(None, [_edit(policy, moment)])]
+    return [*[*found.values()][: limits.REMEDIES], *filter(None, [_edit(policy, moment)])]
 
 
 def _guesses(policy: Policy, moment: Moment, rule: Rule) -> Iterator[Guess]:
@@ -175,7 +174,7 @@ def _edit(policy: Policy, moment: Moment) -> Remedy | None:
             stopped = (it for it, its in alone if its.verdict == decision.verdict)
             action = next(stopped, moment.actions[-1])
             pattern, reader = _pattern(action), copy(layer.reader)
-            if len(edits) == EDITS or not (rule or pattern):
+            if len(edits) == limits.REMEDY_EDITS or not (rule or pattern):
                 return None
             if rule and pattern and (narrower := _excepting(rule, pattern)):
                 reader.rules = [narrower if it is rule else it for it in reader.rules]
@@ -191,7 +190,10 @@ def _edit(policy: Policy, moment: Moment) -> Remedy | None:
                     f"in {name} drop all of {id} ({place_of(rule)}) with `disable: [{flow(id)}]`"
                 )
             else:
-                taken = {id.removeprefix(SYSTEM) for id in (*reader._owners, *layer._ids)}
+                taken = {
+                    id.removeprefix(SYSTEM)
+                    for id in (*reader.owners, *(it.id for it in reader.rules))
+                }
                 id = next(it for n in count(1) if (it := f"permit-{n}") not in taken)
                 spec: Spec = {"id": id, "effect": "permit", "op": action.op, "target": pattern}
                 if action.op == "tool" and (tests := tests_for([action.args], tight=False)):
@@ -204,7 +206,7 @@ def _edit(policy: Policy, moment: Moment) -> Remedy | None:
             weighed = "denied" in reader.risk or any(it.weight for it in reader.rules)
             if "risk" in reader.used and not weighed:
                 return None  # it would no longer load
-            layer = Policy(layer.sources, reader, shadow=layer._score.endswith("shadow"))
+            layer = Policy(layer.sources, reader, shadow=layer.with_shadow)
         layers.append(layer)
     if moment.decide(layers[0].under(layers[1]) if layers[1:] else layers[0])[0] != "permit":
         return None

@@ -45,7 +45,7 @@ def targets(kind: str, shape: Shape, filler: str = "x") -> Iterator[str]:
         yield from (_path(pattern, deep, it) for it in (name, "", "y") for deep in deeps)
     elif isinstance(pattern, UrlPattern):
         host = "example.com" if pattern.host == "*" else pattern.host.replace("*", "x")
-        for path in targets("path", Shape("**", pattern._raw, False), filler):
+        for path in targets("path", Shape("**", pattern.raw, False), filler):
             for scheme in ("https", "http") if pattern.scheme == "*" else [pattern.scheme]:
                 for port in ("", ":8443") if pattern.port == "*" else [f":{pattern.port}"]:
                     url = f"{scheme}://{host}{port}/{path}"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import texts
 from libos.capabilities.globs import ToolGlob, fold, is_literal
-from libos.policy.policy import STRICTNESS, Policy
+from libos.policy.policy import Policy
 from libos.policy.provenance import BUILT_IN
 from libos.policy.rules import ANYONE
 from libos.policy.tools.asking import asks, laxer
@@ -21,6 +21,7 @@ from libos.policy.tools.containment import Shape
 from libos.policy.tools.covering import Carries, Piece, Shelf, is_void, may_be_incidental, pieces
 from libos.policy.tools.parts import Outline, Part, line_of, normal, rests_on
 from libos.policy.tools.witnesses import Search, Witness
+from libos.policy.verdicts import STRICTNESS
 
 _DEFINITIONS = {
     "labels": "the sources of the label {}",
@@ -203,7 +204,7 @@ def _outweighs(
 ) -> bool:
     """Whether one policy's risk score is never below the other's."""
     ours, theirs = light.policy, heavy.policy
-    if ours._half_life > theirs._half_life:
+    if ours.score.half_life > theirs.score.half_life:
         return False
     if denied := ours.reader.risk.get("denied", 0):
         # The new one refuses all that the old one did, or there is a finding. But it may add some.

@@ -6,9 +6,9 @@ from itertools import cycle, islice
 from random import Random
 from typing import Any, NamedTuple
 
+from libos import limits
 from libos.capabilities.action import Action
 from libos.capabilities.arguments import MISSING, reach, texts
-from libos.policy.policy import STRICTNESS
 from libos.policy.rules import ANYONE
 from libos.policy.situation import Actor
 from libos.policy.terms import steps_of
@@ -19,9 +19,8 @@ from libos.policy.tools.parts import Outline, Part, rests_on, same_of, tests_of
 from libos.policy.tools.pools import USUAL, Pools, targets_of
 from libos.policy.tools.specimens import put
 from libos.policy.trial import Trial, parts_of
+from libos.policy.verdicts import STRICTNESS
 
-GUESSES = 400  # for one finding
-SEARCH_STEPS = 60_000  # decided in all, after which findings stay unknown
 NEIGHBOURS = 24  # rules that a guess takes its values from
 
 
@@ -50,7 +49,7 @@ class Witness(NamedTuple):
 
 class Search:
     def __init__(self, old: Outline, new: Outline) -> None:
-        self._sides, self._effort = (old, new), SEARCH_STEPS
+        self._sides, self._effort = (old, new), limits.DIFF_STEPS
         self._random, self._start = Random(0), int(time.time() * 1000)
         self._shelf: Shelf | None = None
 
@@ -60,13 +59,13 @@ class Search:
             return None
         self._shelf = self._shelf or Shelf(part for side in self._sides for part in side.rules)
         streams = [self._guesses(piece, self._shelf) for piece in gaps[:NEIGHBOURS]]
-        found, left = None, GUESSES
+        found, left = None, limits.DIFF_GUESSES
         for gap, guesses in cycle(zip(gaps, streams, strict=False)):
             if (guess := next(guesses, None)) and (run := self._run(guess, label)):
                 if gap.part.name in run.rules or not gap.part.rule:
                     return self._trimmed(run, label, gap)
                 # It is owed to another rule. Look a little longer for one that this rule decides.
-                found, left = found or (run, label, gap), min(left, GUESSES // 5)
+                found, left = found or (run, label, gap), min(left, limits.DIFF_GUESSES // 5)
             if (left := left - 1) <= 0:
                 break
         return self._trimmed(*found) if found else None
@@ -156,14 +155,14 @@ class Search:
         parts = [*dict.fromkeys(it.part for it in near)]
         targets, pools = targets_of(piece, near), Pools(parts)
         causes = self._causes(parts)
-        for turn in range(GUESSES if targets else 0):
+        for turn in range(limits.DIFF_GUESSES if targets else 0):
             plain = chance() > turn / 40 or chance() < 0.3
             step = Step(
                 piece.op,
                 targets[0] if plain else pick(targets),
                 pools.draw("args", piece, self._random),
             )
-            if piece.op == "exec" and turn > GUESSES / 4 and chance() < 0.2:
+            if piece.op == "exec" and turn > limits.DIFF_GUESSES / 4 and chance() < 0.2:
                 allowed = [it.shape.text for it in shelf.by_op["exec"][:NEIGHBOURS]]
                 step = step._replace(
                     target=f"{pick([*allowed, 'x']).strip('*') or 'x'}; {step.target}"

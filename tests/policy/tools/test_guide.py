@@ -1,5 +1,6 @@
 """The guide and the page on testing, as they are written."""
 
+import re
 import shutil
 
 import pytest
@@ -22,7 +23,8 @@ def test_the_guide_ends_with_the_injection_denied(tmp_path):
     assert "le: 80" in learned and "No verdict would change." in learned
     assert "Call it with {amount: 100}." in tested and "No verdict would change." in tested
     assert "Wrote to eve@evil.test." in shadowed and "[shadow: deny]" in shadowed
-    assert shadowed.count("permit  deny") == 1
+    assert re.search(r"\n\(default\) +permit +deny +1 +1 +\w+@4\n", shadowed)
+    assert shadowed.count("permit  deny") == 2  # there, and in the replay
     assert "policy.yaml:8: permit replies" in explained
     assert enforced.startswith("Stopped.") and enforced.endswith("Wrote to ann@example.com.\n")
     assert "3 passed, 0 failed. They cover 100% of the rules." in checked
