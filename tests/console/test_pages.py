@@ -160,13 +160,14 @@ def test_an_approval_is_of_what_was_shown(staged, operator, tmp_path):
     assert "no longer waits" in operator("/inbox", 409, form)
 
 
-def test_a_merge_shows_the_childs_changes(staged, operator, tmp_path):
+def test_a_merge_shows_the_childs_changes(staged, operator, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     program = "async def main(proc, goal):\n    await proc.fs.write('draft.txt', 'theirs')"
-    (tmp_path / "work/child.py").write_text(program)
-    rule = "{id: merges, effect: defer, op: fs.write, image: lead}"
+    (tmp_path / "child.py").write_text(program)
+    rule = "{id: merges, effect: defer, op: fs.write, unless: {args: {data: {eq: theirs}}}}"
     (tmp_path / "policy.yaml").write_text(f"default: permit\nrules: [{rule}]")
     image = "{program: 'child.py:main', grants: [{op: fs.write, target: '*'}]}"
-    (tmp_path / "work/child.yaml").write_text(image)
+    (tmp_path / "child.yaml").write_text(image)
 
     async def main(proc):
         await proc.wait(child := await proc.spawn("child.yaml"))

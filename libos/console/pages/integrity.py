@@ -28,7 +28,8 @@ def _state(visit: Visit) -> list[Any]:
     if "done" in status:
         part = status["done"]
         bar = h("progress", value=part, max=100, aria_label="Records checked")
-        return [h("h2", f"Verifying: {part}%"), bar, h("p.note", "Agents go on meanwhile.")]
+        title = f"Verifying: {part}%" if part < 100 else "Verifying the indexes"
+        return [h("h2", title), bar, h("p.note", "Agents go on meanwhile.")]
     known: dict[str, Any] = {"Checked": when(status["time"])}
     if not (verified := status.get("verified")):
         title = "The log does not verify" if "tampered" in status else "It could not be checked"

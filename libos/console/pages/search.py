@@ -62,7 +62,7 @@ def search(visit: Visit, query: Wanted) -> Html:
         steps.step(it.pid, it.step, limits.CONSOLE_CHARS // 2, _source(it)) for it in hits[:most]
     ]
     none = "No step matches." if given else "Fill in any of these to find steps, latest first."
-    older = len(hits) > most and given | {"before": hits[most - 1].position}
+    older: Any = len(hits) > most and given | {"before": hits[most - 1].position}
     return join(
         [
             h("h1", "Search"),
