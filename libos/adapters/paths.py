@@ -101,7 +101,7 @@ def authority_of(run: Run) -> Authority:
 
     def job(_: None) -> Authority:
         state = journal.state(run.pid)
-        return run.authority(state, journal.account(state), None).frozen()
+        return run.authority(state, journal.account(state), None, history=False).frozen()
 
     return journal.read(job)
 

@@ -133,16 +133,10 @@ def _apart(exception: Pattern, pattern: Pattern) -> bool:
             return not exception.matches("/".join(pattern.parts) or ".")
         stems = (takewhile(is_literal, each.parts) for each in (exception, pattern))
         return any(fold(ours) != fold(theirs) for ours, theirs in zip(*stems, strict=False))
-    if (
-        isinstance(pattern, ToolGlob)
-        and isinstance(exception, ToolGlob)
-        and "/" not in pattern.text
-    ):
-        name = exception.text.rpartition("/")[2]  # a bare name is that tool on every server
-        if "/" in exception.text:
-            return (
-                is_literal(name) and is_literal(pattern.text) and fold(name) != fold(pattern.text)
-            )
+    if isinstance(pattern, ToolGlob) and isinstance(exception, ToolGlob):
+        _, slash, name = exception.text.rpartition("/")
+        if slash and "/" not in pattern.text:  # a bare name is that tool on every server
+            return is_literal(name + pattern.text) and fold(name) != fold(pattern.text)
     if isinstance(pattern, NameGlob):
         return is_literal(pattern.text) and not exception.matches(pattern.text)
     return False

@@ -216,6 +216,8 @@ class Run:
         self.paused = state.paused is not None
         if state.ended:
             self.stop(Stopped(f"Process {self.pid} was {state.ended}."))
+        elif state.epoch > self.epoch or not state.owner:  # as its lease had run out
+            self.stop(Stopped(f"Process {self.pid} has another owner."))
         if self.parked:
             free = [c for c in [*self.parked] if not gate.blocked(c, state) or _asks_anew(c, state)]
             for call in sorted(free, key=lambda call: call.number):
@@ -226,8 +228,11 @@ class Run:
         if (parked := call.parked) and not parked.done():
             parked.set_result(None)
 
-    def authority(self, state: State, account: Account, paid: tuple[str, ...] | None) -> Authority:
-        """`paid` are the uses that the step being judged has itself taken."""
+    def authority(
+        self, state: State, account: Account, paid: tuple[str, ...] | None, history: bool = True
+    ) -> Authority:
+        """`paid` are the uses that the step being judged has itself taken. `history` can take long
+        to read, and is not needed for what is `live` or `frozen`."""
         used, grants = account.ledger.used, state.grants
         if paid:
             used = used | {id: used[id] - 1 for id in paid}
@@ -238,7 +243,9 @@ class Run:
             models = ((id, it) for id, it in grants.items() if "model" in it.ops)
             grants = grants | {f"{id}'": narrowing.stand_in(it, self.model) for id, it in models}
         policy, context, now = self.policy, self.spec["context"], self.journal.now
-        situation = situation_of(self, state, account) if policy.historic else self._no_history
+        situation = self._no_history
+        if policy.historic and history:
+            situation = situation_of(self, state, account)
         return Authority(grants, used, account, self.protected, policy, context, now, situation)
 
     def reload_policy(self, state: State, at_once: bool) -> None:

@@ -38,7 +38,7 @@ class Tally:
         self._origin = lru_cache(4096)(partial(tracking.find_origin, journal))
         self.windows = counters.windows()
         self.asked = journal.log.tree.size
-        self._unsaved: dict[int, list[Any]] = {}
+        self.unsaved: dict[int, list[Any]] = {}
         # Times are in order unless the clock has stepped back. What was kept before that knows.
         sql = "SELECT stretch FROM tallies WHERE id = ? AND until > ? ORDER BY stretch LIMIT 1"
         kept = journal.store.query(sql, (counters.id, journal.now))
@@ -67,10 +67,8 @@ class Tally:
             self._count(position, leaf, payload)
 
     def _count(self, position: int, leaf: Leaf, payload: bytes | None) -> None:
-        record, unsaved = (
-            (position, leaf, payload),
-            self._unsaved.setdefault(position // STRETCH, []),
-        )
+        record, stretch = (position, leaf, payload), position // STRETCH
+        unsaved = self.unsaved.setdefault(stretch, [])
         for entry in tracking.counted(self._journal, self._counters, self._origin, *record):
             time, id, key, amount = entry
             self.windows[id].add(time, key, amount)
@@ -82,9 +80,9 @@ class Tally:
     def save(self) -> None:
         """Keep the stretches that are complete, if this transaction writes."""
         journal, id, rows = self._journal, self._counters.id, []
-        for stretch in [*self._unsaved] if journal.store.writing else ():
+        for stretch in [*self.unsaved] if journal.store.writing else ():
             if (end := (stretch + 1) * STRETCH) <= journal.log.tree.size:
-                data = cbor2.dumps(entries := self._unsaved.pop(stretch))
+                data = cbor2.dumps(entries := self.unsaved.pop(stretch))
                 latest = max([journal.log.time_at(end - 1), *(entry[0] for entry in entries)])
                 until = latest + self._counters.longest
                 rows.append((id, stretch, until, self._seal(stretch, data), data))
@@ -127,13 +125,15 @@ def is_far_behind(journal: "Journal", counters: Counters) -> bool:
 def prepare(journal: "Journal", counters: Counters) -> Iterator[None]:
     """Outside a job. It yields after each page, and keeps out other writers only to save one."""
 
-    def read(_: None) -> bool:
-        if behind := is_far_behind(journal, counters):
-            _tally(journal, counters).read(PAGE)
-        return behind
+    def read(_: None) -> Tally | None:
+        if not is_far_behind(journal, counters):
+            return None
+        (tally := _tally(journal, counters)).read(PAGE)
+        return tally
 
-    while journal.read(read):
-        journal.write(lambda _: _tally(journal, counters).save())
+    while tally := journal.read(read):
+        if tally.unsaved:
+            journal.write(lambda _: _tally(journal, counters).save())
         yield
 
 

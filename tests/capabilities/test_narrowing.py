@@ -6,6 +6,7 @@ import random
 import pytest
 
 from libos.capabilities.action import Action
+from libos.capabilities.globs import ToolGlob
 from libos.capabilities.grants import Grant
 from libos.capabilities.narrowing import delegate
 from libos.errors import Denied
@@ -33,6 +34,14 @@ KINDS = {
     ),
 }
 TESTS = [1, [1, 2], {"le": 1}, {"lt": 3}, {"gt": 0, "le": 2}, "a", {"glob": "a*"}, {"glob": "*"}]
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "within"),
+    [("x*", "srv/x*", False), ("x*", "srv/xy", True), ("*_file", "srv/*_file", True)],
+)
+def test_a_star_after_a_server_spans_slashes(outer, inner, within):
+    assert ToolGlob(outer, False).contains(ToolGlob(inner, False)) == within
 
 
 def grant(rng, op, id):

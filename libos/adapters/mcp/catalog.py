@@ -88,7 +88,7 @@ def permissible(run: Run, targets: list[str]) -> set[str]:
 
     def live(_: None) -> list[Grant]:
         state = journal.state(run.pid)
-        return run.authority(state, journal.account(state), None).live()
+        return run.authority(state, journal.account(state), None, history=False).live()
 
     def could(layer: Policy, target: str) -> bool:
         rules = [
