@@ -15,6 +15,11 @@ def on_postgres():
     return bool(os.environ.get("LIBOS_DATABASE_URL"))
 
 
+def another(name):
+    """The `database` of a second store of the same kind."""
+    return os.environ["LIBOS_DATABASE_URL"] + name if on_postgres() else ""
+
+
 def alter(home, script):
     """Run SQL as the owner of the tables. One statement with no `;` gives its rows."""
     if not on_postgres():

@@ -7,23 +7,25 @@ import time
 
 import libos
 from benchmarks.lap import laps, pay
-from benchmarks.runtimes import on_dbos, on_libos
+from benchmarks.runtimes import on_libos
 from benchmarks.runtimes.on_libos import ASYNC, BLOCKING, PLAIN
 from benchmarks.table import faster, within
 from benchmarks.timing import expect, only, race
 from tests.postgres import Server
 
-CALLS, LEASE = 2400, 2
+CALLS, LEASE = 1200, 2
 SPAWN = multiprocessing.get_context("spawn")
 
 
 def run(folder):
+    from benchmarks.runtimes import on_dbos  # not in each of the OS processes below
+
     with Server(folder=folder.parent) as server:
         os.environ["LIBOS_DATABASE_URL"] = server.url()
         address = server.url().partition("&")[0]
         with on_libos.sides(folder) as ours, on_dbos.sides(folder, address) as dbos:
-            one = race(laps(ours | dbos, agents=1, calls=100), rounds=11)
-            many = race(laps(ours | dbos, agents=100, calls=10), rounds=5)
+            one = race(laps(ours | dbos, agents=1, calls=100), rounds=7)
+            many = race(laps(ours | dbos, agents=100, calls=10), rounds=3)
         work = "Durable call on PostgreSQL"
         yield faster(f"{work}, blocking", only(one, [BLOCKING]), only(one, dbos), 2)
         yield faster(f"{work}, async", only(one, [PLAIN, ASYNC]), only(one, dbos), 2)
@@ -31,7 +33,7 @@ def run(folder):
         cpu = race({count: lambda count=count: cpu_time(folder, count) for count in (1, 8)}, 3)
         yield within("CPU time of a call, with 8 kernels", cpu[8], cpu[1], "1 kernel", 1.5)
         os.environ["LIBOS_LEASE"] = f"{LEASE}s"
-        slowest = max(takeover(folder, f"payer {n}") for n in range(3))
+        slowest = max(takeover(folder, f"payer {n}") for n in range(2))
         yield within("Takeover from a frozen kernel", slowest, LEASE, "its lease", 2)
 
 

@@ -177,7 +177,7 @@ class Log(Records):
     def flush(self, sign: bool = False) -> None:
         """Hand the appended records to the store, with a head over them if asked."""
         if self._rows:
-            self.store.write("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", self._rows)
+            self.store.put_records(self._rows)
             self._rows = []
         if sign and self.signed < self.tree.size:
             if self._unsettled:

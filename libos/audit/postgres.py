@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import count
+from itertools import chain, count
 from typing import Any
 from unicodedata import combining, normalize
 
@@ -24,6 +24,8 @@ from libos.errors import StoreError
 _FAILED = psycopg.pq.ExecStatus.FATAL_ERROR
 _PREPARED = 500  # statements of one connection
 _MESSAGE_BYTES = 8 * limits.MIB
+_ROWS = 16
+_RECORDS = "INSERT INTO records VALUES " + ",".join(["(?, ?, ?, ?, ?, ?)"] * _ROWS)
 _TERMS = """ARRAY(SELECT DISTINCT coalesce((ts_lexize('stems', word))[1], word)
     FROM unnest(string_to_array(?1, ' ')) word ORDER BY 1)"""
 _FOLLOW = b"PREPARE follow AS SELECT follow($1, $2, $3)"
@@ -204,6 +206,20 @@ class PostgresStore(Store):
                 self.write(sql, sorted(blobs.items()))
             elif blobs:
                 self._run(sql, sorted(blobs.items()))
+
+    def put_records(self, rows: Sequence[Sequence[Any]]) -> None:
+        """One statement for many rows costs the server half as much."""
+        whole = len(rows) - len(rows) % _ROWS
+        for at in range(0, whole, _ROWS):
+            self.write(_RECORDS, [[*chain(*rows[at : at + _ROWS])]])
+        super().put_records(rows[whole:])
+
+    def put_progress(self, rows: Sequence[Sequence[int]]) -> None:
+        sql = """UPDATE processes SET last = a, steps = b
+            FROM unnest(?1::BIGINT[], ?2::BIGINT[], ?3::BIGINT[]) it (a, b, c)
+            WHERE first = ANY(?3) AND first = c"""
+        if rows:
+            self.write(sql, [[f"{{{','.join(map(str, it))}}}" for it in zip(*rows, strict=True)]])
 
     def begin(self, write: bool) -> None:
         self._connected()

@@ -215,6 +215,12 @@ class Store(ABC):
         with self.transaction(write=True):
             self.write("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", blobs.items())
 
+    def put_records(self, rows: Sequence[Sequence[Any]]) -> None:
+        self.write("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+    def put_progress(self, rows: Sequence[Sequence[int]]) -> None:
+        self.write("UPDATE processes SET last = ?, steps = ? WHERE first = ?", rows)
+
     def missing_blobs(self, digests: Iterable[str]) -> set[str]:
         sql = """SELECT value FROM json_each(?)
             WHERE NOT EXISTS (SELECT 1 FROM blobs WHERE digest = value)"""

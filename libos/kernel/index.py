@@ -86,8 +86,7 @@ def advance(store: Store, since: int, written: Iterable[State] | None) -> None:
     if written is None:  # not known, as another writer has had a part in it
         store.write(_CATCH_UP, [(*latest, pid) for pid, latest in tail(store, since).items()])
     else:
-        rows = [(state.last, len(state.steps), state.first) for state in written]
-        store.write("UPDATE processes SET last = ?, steps = ? WHERE first = ?", rows)
+        store.put_progress([(state.last, len(state.steps), state.first) for state in written])
 
 
 def tail(store: Store, size: int) -> dict[str, tuple[int, int]]:

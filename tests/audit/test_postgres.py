@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 import libos
+from libos.audit.log import Log
 from tests.postgres import Server
 
 pytestmark = pytest.mark.slow
@@ -41,6 +42,7 @@ class Cutter:
 
     def __init__(self, server, folder, every, delivered):
         self.cuts, self._commits, self._every, self._delivered = 0, 0, every, delivered
+        self.held = []  # if `delivered` is None, for the test to pass on
         self._server, self._listener = (
             server.folder / ".s.PGSQL.5432",
             socket.socket(socket.AF_UNIX),
@@ -66,6 +68,7 @@ class Cutter:
                     (server if source is client else client).sendall(data)
                 if cuts:
                     self.cuts += 1
+                    self.held += [(server.dup(), data)] if self._delivered is None else []
                     return
 
     def close(self):
@@ -108,6 +111,34 @@ async def test_a_connection_dropped_in_mid_commit(postgres, url, tmp_path_factor
     assert cutter.cuts > 10
     with libos.Kernel() as kernel:
         check_crowd(kernel, paid)
+
+
+@pytest.mark.parametrize("delivered", [True, False, None])
+def test_a_lone_writers_one_message_is_lost_or_late(
+    postgres, url, tmp_path_factory, monkeypatch, delivered
+):
+    def pay(n: int):
+        paid.append(n)
+
+    def and_then_it_arrives(log, has_landed=Log.has_landed):
+        landed = has_landed(log)
+        for server, data in cutter.held:
+            with server, suppress(OSError):
+                server.sendall(data)
+                server.recv(1)
+        return landed
+
+    monkeypatch.setattr(libos.limits, "TICK_SECONDS", 5)
+    monkeypatch.setattr(Log, "has_landed", and_then_it_arrives)
+    cutter, paid = Cutter(postgres, folder := tmp_path_factory.mktemp("s"), 41, delivered), []
+    with libos.Kernel(database=url.replace(str(postgres.folder), str(folder))) as kernel:
+        with kernel.attach("payer", [pay]) as proc:
+            for n in range(45):
+                proc.call_sync("pay", n=n)
+        assert [step.outcome for step in kernel.log("payer")] == ["ok"] * 45
+        kernel.verify()
+    cutter.close()
+    assert paid == [*range(45)] and cutter.cuts == 2
 
 
 async def test_nothing_runs_while_the_server_is_down_and_then_all_carries_on(monkeypatch):

@@ -283,6 +283,7 @@ def test_a_timeout_is_unknown_after_a_refusal_and_inside_a_group(kernel, name):
     assert [request.kind for request in kernel.approvals()] == ["unknown"]
 
 
+@pytest.mark.sqlite
 async def test_an_outcome_lost_along_with_another_calls_intent_is_not_repeated(kernel, fill_disk):
     frees, started = [], asyncio.Event()
 

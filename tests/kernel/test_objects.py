@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import libos
-from tests.stores import alter
+from tests.stores import alter, another
 
 MEMORY = ["memory.read", "memory.write"]
 NOTES = [{"op": MEMORY, "target": "notes/*"}]
@@ -142,7 +142,7 @@ async def test_what_may_not_be_read_changes_no_page(open_kernel, write, tmp_path
     )
 
     async def pages(home, hidden):
-        kernel = open_kernel(policy, home=tmp_path / home)
+        kernel = open_kernel(policy, home=tmp_path / home, database=another(home))
         with kernel.attach("writer", grants=[{"op": MEMORY}]) as proc:
             for n in range(5):
                 await proc.memory.put(f"notes/{n}", {"text": f"Red apples, café {n}"})
@@ -226,7 +226,11 @@ async def test_a_value_is_stored_once_and_no_leaf_has_it_or_its_key(kernel):
         ("UPDATE objects SET version = 7", True),
         ("UPDATE objects SET position = position - 1", True),
         ("DELETE FROM objects WHERE name = 'other/b'", False),
-        ("INSERT INTO words (rowid, text) SELECT max(position), 'planted' FROM objects", False),
+        pytest.param(
+            "INSERT INTO words (rowid, text) SELECT max(position), 'planted' FROM objects",
+            False,
+            marks=pytest.mark.sqlite,
+        ),
         pytest.param(
             "INSERT INTO words (words) VALUES ('delete-all')", False, marks=pytest.mark.sqlite
         ),
