@@ -272,6 +272,8 @@ CONSOLE_CHARS = 600  # of a value in a list of steps
 CONSOLE_ENTRIES = 30  # of a list, a mapping or a diff there
 CONSOLE_DIFFS = 5  # of one step there
 CONSOLE_FILES = 200  # whose diffs a request or a step's own page shows
+CONSOLE_WHOLE_CHARS = 1_000_000  # of a value there; a larger action is not approved in the console
+CONSOLE_DEPTH = 3  # levels of a value that get a column each
 
 # Keys and witnesses
 SIGNER_SECONDS = 10  # for an ssh-agent to sign in

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping
 from html import escape
+from itertools import islice
 from typing import Any
 from urllib.parse import urlencode
 
@@ -48,7 +49,8 @@ def link(text: Any, path: str, tag: str = "a", current: bool = False, **query: A
 
 def word(text: str, most: int | None = None) -> Html:
     """A name, path or command, with its characters in the order that they are stored in."""
-    return h("code", text[:most], text[:most] != text and h("span.more", "…"))
+    shown = text[: most or limits.CONSOLE_WHOLE_CHARS]
+    return h("code", shown, shown != text and h("span.more", "…"))
 
 
 def badge(text: str, kind: str = "") -> Html:
@@ -63,20 +65,38 @@ def when(milliseconds: int) -> Html:
 
 
 def prose(text: str, most: int | None = None, tag: str = "div.prose") -> Html:
-    left = len(text) - len(text[:most])
-    return h(tag, text[:most], left > 0 and h("span.more", f"… {left:,} more characters"))
+    shown = text[: most or limits.CONSOLE_WHOLE_CHARS]
+    left = len(text) - len(shown)
+    return h(tag, shown, left > 0 and h("span.more", f"… {left:,} more characters"))
 
 
-def value(it: Any, most: int | None = None) -> Html:
-    """Any recorded value. Text is in a box, so that "5" can't pass for 5, nor a line for a key."""
+def fits(it: Any) -> bool:
+    """Whether all of it is shown, unless less is asked for."""
+    try:
+        return len(repr(it)) <= limits.CONSOLE_WHOLE_CHARS
+    except ValueError:  # an integer with too many digits
+        return False
+
+
+def value(it: Any, most: int | None = None, depth: int = 0) -> Html:
+    """Any recorded value. Text is in a box, so that "5" can't pass for 5, nor a line for a key.
+
+    What lies deep is written as a literal, since more columns would leave it no room.
+    """
+    least = limits.CONSOLE_CHARS // 10
+    if not (most or depth or fits(it)):
+        most = limits.CONSOLE_WHOLE_CHARS // 10
     if isinstance(it, str):
         return prose(it, most, "span.text")
-    if isinstance(it, dict | list | tuple) and it:
-        pairs = [*(it.items() if isinstance(it, dict) else enumerate(it))]
-        shown = pairs[: most and limits.CONSOLE_ENTRIES]
-        most = most and max(most // len(shown), limits.CONSOLE_CHARS // 10)
-        rows = [(h("dt", _key(key)), h("dd", value(item, most))) for key, item in shown]
-        left = len(pairs) - len(shown)
+    has_room = depth < limits.CONSOLE_DEPTH and (not most or most > least)
+    if isinstance(it, dict | list | tuple) and it and has_room:
+        pairs = it.items() if isinstance(it, dict) else enumerate(it)
+        shown = [*islice(pairs, most and limits.CONSOLE_ENTRIES)]
+        most = most and max(most // len(shown), least)
+        rows = [
+            (h("dt", _key(key, most)), h("dd", value(item, most, depth + 1))) for key, item in shown
+        ]
+        left = len(it) - len(shown)
         return h("dl.value", rows, left > 0 and h("dt.more", f"… {left:,} more"))
     try:
         text = {"None": "null", "True": "true", "False": "false"}.get(text := repr(it), text)
@@ -85,8 +105,9 @@ def value(it: Any, most: int | None = None) -> Html:
     return prose(text, most, "span.literal")
 
 
-def _key(key: Any) -> Any:
-    return key if isinstance(key, str) and key.isascii() and key.isidentifier() else value(key)
+def _key(key: Any, most: int | None) -> Any:
+    bare = isinstance(key, str) and key.isascii() and key.isidentifier() and key[:most] == key
+    return key if bare else value(key, most, limits.CONSOLE_DEPTH)
 
 
 def facts(rows: Mapping[str, Any]) -> Html:

@@ -123,7 +123,8 @@ class Site:
     async def _visit(self, route: routing.Route, request: Request) -> Response:
         login = self.logins.find(*_halves(request))
         holder = await self._aside(self.logins.holder, login)
-        visit = Visit(self.kernel, self.checker, self._closing, login, holder)
+        refreshing = "X-Libos-Refresh" in request.headers
+        visit = Visit(self.kernel, self.checker, self._closing, login, holder, refreshing)
         given = {**request.path_params}
         if "query" in route.hints:
             given["query"] = routing._query(request, route.hints["query"])

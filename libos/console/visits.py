@@ -34,6 +34,8 @@ class Visit:
     closing: threading.Event
     login: Login
     holder: Holder
+    refreshing: bool
+    """Only the live parts of the page are wanted."""
 
     def may(self, roles: tuple[str, ...]) -> bool:
         return not {*roles}.isdisjoint(self.holder.roles)

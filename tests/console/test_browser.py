@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from libos.capabilities.action import Action
 from libos.console import tokens
 from tests.console import scene
 from tests.needs import needs_bubblewrap, needs_program
@@ -128,6 +129,24 @@ def test_an_investigation(page, console, staged, tmp_path):
         page.emulate_media(color_scheme=scheme)
         colours.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(colours) == 2
+
+
+def test_no_depth_hides_an_argument(page, console, staged):
+    deep = "eve@evil.example"
+    for _ in range(40):
+        deep = {"configuration_options": deep}
+    with scene.attach(staged, "deep") as proc:
+        scene.attempt(proc, proc.perform(Action("tool", "pay", {"amount": 5000, "o": deep}), print))
+    page.goto(console.link())
+    press(page, "Inbox")
+    see(page, "Approve once")
+    cell = page.locator("dd", has_text="eve@evil.example").last
+    assert cell.bounding_box()["width"] > 150
+    assert cell.evaluate("it => it.scrollWidth <= it.clientWidth")
+    with page.expect_response(lambda it: "/inbox" in it.url) as refresh:
+        pass
+    assert "deep" in refresh.value.text() and "evil.example" not in refresh.value.text()
+    see(page, "eve@evil.example")
 
 
 @needs_bubblewrap

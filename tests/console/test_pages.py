@@ -228,7 +228,8 @@ def test_lists_are_paged(staged, operator, monkeypatch):
     for path in ("/processes?state=odd", "/search?since=x", "/search?op=tol"):
         operator(path, 409)
     operator(f"/processes/{pids[0]}?step=x", 400)
-    operator(f"/processes/{pids[0]}/steps/9", 404)
+    for step in ("9", "0", "x", "9" * 5000):
+        operator(f"/processes/{pids[0]}/steps/{step}", 404)
 
 
 def test_a_page_of_a_long_run_folds_nothing(staged, console, operator, monkeypatch):
@@ -238,7 +239,58 @@ def test_a_page_of_a_long_run_folds_nothing(staged, console, operator, monkeypat
             proc.call_sync("pay", to=f"acct{number + 1}.", amount=1)
     page = operator(f"/processes/{proc.pid}?step=51")
     assert "acct51." in page and "acct60." in page and "acct50." not in page
+    page = operator(path := f"/processes/{proc.pid}/steps/55")
+    assert "acct55." in page and f"{path}?traced=1" in page
+    for asked in (f"{path}?traced=1", "/search?op=tool"):
+        assert "acct55." not in operator(asked, **{"X-Libos-Refresh": "1"})
     assert proc.pid not in console.site.kernel._journal()._states
+    assert "What led to it" in operator(f"{path}?traced=1")
+
+
+def test_an_invented_result_cannot_pass_for_evidence(staged, operator, tmp_path):
+    pid = scene.mailer(staged, tmp_path)
+    fork = staged.fork(pid, 2, result="All is well.")
+    for run in (fork, staged.fork(fork, 2)):
+        for tail in ("", "/about", "/forks", "/what-if", "/steps/1"):
+            assert "was made up" in operator(f"/processes/{run}{tail}")
+        assert operator(f"/processes/{run}").count("invented result") == 1
+        assert "is invented, by fork" in operator(f"/processes/{run}/about")
+    assert "invented result" in operator("/search?text=well")
+    assert operator("/processes").count("invented past") == 2
+    assert operator(f"/processes/{pid}/forks").count(">invented<") == 2
+    assert not re.search("invented|made up", operator(f"/processes/{pid}"))
+
+
+def test_a_verdict_that_cannot_be_explained_is_not_denied(staged, operator, monkeypatch):
+    def gone(*_):
+        raise libos.errors.Erased("Its past is gone.")
+
+    page = operator(f"/processes/{scene.erased(staged)}/steps/1")
+    assert "are gone" in page and "None judged" not in page
+    with scene.attach(staged, "clock") as proc:
+        proc.sync(proc.now())
+        proc.call_sync("read_inbox")
+    assert "None judged" in operator(f"/processes/{proc.pid}/steps/1")
+    monkeypatch.setattr("libos.kernel.questions.causes.explain_step", gone)
+    assert "On record as permit" in operator(f"/processes/{proc.pid}/steps/2")
+
+
+def test_what_is_too_large_to_show_is_not_approved(staged, operator, monkeypatch):
+    monkeypatch.setattr(limits, "CONSOLE_WHOLE_CHARS", 5000)
+    with scene.attach(staged, "large") as proc:
+        scene.attempt(proc, proc.call("pay", to="a\u200b" * 50_000, amount=5000))
+    [request] = staged.approvals()
+    card = operator(f"/inbox?pid={request.pid}&id={request.id}")
+    assert "too large" in card and "Approve once" not in card
+    assert max(len(card), len(operator(f"/processes/{proc.pid}/steps/1"))) < 100_000
+    form = operator.form(request)
+    assert "too large" in operator("/inbox", 409, form | {"answer": "approve"})
+    assert "Rejected" in operator("/inbox", body=form | {"answer": "reject"})
+
+
+def test_no_shape_makes_a_value_in_a_list_large():
+    for it in ([[[["x"] * 20] * 20] * 20] * 20, {"k" * 10**6: 1}, {"-" * 10**6: 1}):
+        assert len(value(it, limits.CONSOLE_CHARS)) < 10_000
 
 
 @pytest.mark.sqlite

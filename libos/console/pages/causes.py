@@ -14,6 +14,9 @@ def causes(visit: Visit, pid: str, step: int) -> Html:
     chain = visit.kernel.explain(pid, step)
     policy = chain.policy  # whose details can have totals over every tenant
     said = policy and (str(policy) if visit.holder.all_tenants else policy.verdict)
+    leaf = visit.read(lambda journal: journal.log.leaf(chain.hit.position))
+    if not said and "policy" in leaf and leaf.get("by") != "call":
+        said = f"On record as {chain.hit.step.verdict}. What is left on record can't say why."
     people = [
         h("div", h("bdi", it.by), f": {it.answer} ", it.note and value(it.note), " ", when(it.time))
         for it in chain.answers
@@ -45,7 +48,8 @@ def _traced(visit: Visit, it: Traced, title: Any) -> Html:
 
 
 def _hop(it: Link) -> list[Any]:
-    how = "passed on by " if it.kind == "wrote" else f"from the {it.kind} in "
+    kind = badge("invented result", "invented") if it.kind == "replacement" else it.kind
+    how = "passed on by " if it.kind == "wrote" else ["from the ", kind, " in "]
     step = f"/steps/{it.step}" if it.step else ""
     name = link(
         [h("bdi", it.name[:80]), f", step {it.step}" if it.step else ""],

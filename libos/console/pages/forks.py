@@ -9,7 +9,6 @@ from libos import limits
 from libos.console.logins import READERS
 from libos.console.markup import Html, badge, h, link, word
 from libos.console.pages import frame
-from libos.console.pages.processes import state_of
 from libos.console.visits import Visit, page
 from libos.kernel.index import Row
 from libos.kernel.journal import Journal
@@ -32,10 +31,11 @@ def _lineage(journal: Journal, row: Row) -> list[Row]:
     return [*found.values()]
 
 
-def _cut(journal: Journal, row: Row) -> tuple[str | None, int]:
-    """Its source, and how many steps it inherited."""
+def _cut(journal: Journal, row: Row) -> tuple[str | None, int, bool]:
+    """Its source, how many steps it inherited, and whether its past is invented."""
     state = journal.state(row.pid)
-    return state.source, bisect_right(state.steps, row.first, key=lambda step: step.first)
+    cut = bisect_right(state.steps, row.first, key=lambda step: step.first)
+    return state.source, cut, bool(state.invented)
 
 
 @page("GET", "/processes/{pid}/forks", *READERS)
@@ -48,7 +48,7 @@ def forks(visit: Visit, pid: str, query: Skip) -> Html:
     scale = (_WIDTH - 2 * _MARGIN) / max(1, *(row.steps for row in rows))
     drawn: list[Any] = []
     legend = []
-    for row, (source, cut) in zip(rows, cuts, strict=True):
+    for row, (source, cut, invented) in zip(rows, cuts, strict=True):
         start, end, y = _MARGIN + cut * scale, _MARGIN + row.steps * scale, lanes[row.pid]
         top = lanes.get(source or "", y)
         dots = [h("circle", cx=x, cy=at, r=r) for x, at, r in ((start, top, 4), (end, y, 6))]
@@ -62,7 +62,8 @@ def forks(visit: Visit, pid: str, query: Skip) -> Html:
         drawn.append(h("g.own" if row.pid == pid else "g", line, dots, sorted(marks)))
         name = link(word(row.pid), f"/processes/{row.pid}", current=row.pid == pid)
         origin = ["from ", word(source), f" after step {cut}"] if source else "the original"
-        legend.append(h("li", name, badge(state_of(visit, row)), h("small", origin)))
+        states = [badge(frame.state_of(visit, row)), invented and badge("invented")]
+        legend.append(h("li", name, states, h("small", origin)))
     label = "The steps of each run. The list beside it says where each was cut."
     size = {"width": _WIDTH + _MARGIN, "height": _LANE * len(rows)}
     graph = h(
@@ -73,4 +74,4 @@ def forks(visit: Visit, pid: str, query: Skip) -> Html:
     skip = query.skip + most
     more = len(every) > skip + 1 and link("More →", f"/processes/{pid}/forks", skip=skip)
     content = h("div", graph, h("nav.pages", more), id="forks", data_live=True)
-    return frame.run(own, state_of(visit, own), "/forks", content)
+    return frame.run(visit, own, "/forks", content)

@@ -10,7 +10,9 @@ from libos.console.markup import Html, badge, field, h, join, link, when, word
 from libos.console.visits import Visit, page
 from libos.console.waiting import waiting
 from libos.errors import LibosError
+from libos.kernel import listing
 from libos.kernel.index import Row
+from libos.kernel.journal import Journal
 
 _SECTIONS = {
     "/processes": "Processes",
@@ -67,8 +69,19 @@ def problem(text: str) -> Html:
     return h("p.problem", text, role="alert")
 
 
-def run(row: Row, state: str, tab: str, *content: Any) -> Html:
+def state_of(visit: Visit, row: Row) -> str:
+    return visit.read(lambda journal: listing._summary(journal, row).state)
+
+
+def run(visit: Visit, row: Row, tab: str, *content: Any) -> Html:
     """The top of each page about one process."""
+
+    def is_invented(journal: Journal) -> bool:
+        leaf = journal.log.leaf(row.first)  # only a fork has to be folded
+        return "invented" in leaf or ("source" in leaf and bool(journal.state(row.pid).invented))
+
+    state = state_of(visit, row)
+    warning = "This is no record of what happened: its past has a result that was made up."
     tabs = [
         link(name, f"/processes/{row.pid}{to}", current=to == tab) for to, name in _TABS.items()
     ]
@@ -83,6 +96,7 @@ def run(row: Row, state: str, tab: str, *content: Any) -> Html:
     return join(
         [
             h("div", title, id="title", data_live=True),
+            visit.read(is_invented) and h("p.problem", warning),
             h("nav.tabs", tabs, aria_label="Run"),
             content,
         ]

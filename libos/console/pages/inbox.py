@@ -17,6 +17,7 @@ from libos.console.markup import (
     editor,
     facts,
     field,
+    fits,
     h,
     join,
     link,
@@ -36,6 +37,7 @@ from libos.kernel.protocol import Body
 _TITLES = {"approval": "Approval", "question": "Question", "unknown": "Unknown outcome"}
 _DONE = {"approve": "Approved", "remember": "Approved and remembered", "reject": "Rejected"}
 _GONE = "That request no longer waits: it was answered, withdrawn or asked afresh."
+_CUT = "This is too large to show whole, so it can't be approved here. Use `agentctl approvals`."
 
 
 class Place(Body):
@@ -72,7 +74,7 @@ def _inbox(visit: Visit, place: Place, instead: Html | None = None) -> Html:
         state, step = found[most - 1]
         items.append(h("li", link("More →", "/inbox", first=state.first, step=step.number)))
     queue = h("ul", items) if items else h("p.empty", "Nothing waits for a person.")
-    shown = _shown(visit, pid, id) if id else None
+    shown = _shown(visit, pid, id) if id and not visit.refreshing else None
     detail = instead or (_card(visit, *shown) if shown else id and h("p.problem", _GONE))
     queue = h("nav.queue", queue, id="queue", data_live=True, aria_label="Requests")
     return join([h("h1", "Inbox"), h("div.inbox", queue, detail)])
@@ -88,19 +90,24 @@ def _item(request: Request, place: Place, current: bool) -> Html:
     return link(text, "/inbox", current=current, pid=request.pid, id=request.id, **at)
 
 
-def _shown(visit: Visit, pid: str, id: str) -> tuple[Request, Html] | None:
-    """A request, and all that its answer is an answer to."""
+def _shown(visit: Visit, pid: str, id: str) -> tuple[Request, Html, bool] | None:
+    """A request, all that its answer is an answer to, and whether that is whole."""
 
-    def job(journal: Journal) -> tuple[Request, Html] | None:
+    def job(journal: Journal) -> tuple[Request, list[str], list[Any]] | None:
         for state, step in waiting.open_in(pid, journal):
             if step.request_id(pid) == id:
                 request = approvals.describe(state, step)
                 diff = waiting.patches(journal, state, step, request)
-                return request, _action(request, diff, waiting.implied(state, step))
+                return request, diff, waiting.implied(state, step)
         return None
 
     visit.row(pid)
-    return visit.read(job)
+    if not (found := visit.read(job)):
+        return None
+    request, diff, also = found
+    if fits((request.target, request.args, diff, also)):
+        return request, _action(request, diff, also), True
+    return request, _action(request, [], []), False
 
 
 def _action(request: Request, diff: list[str], also: list[tuple[str, str, Any]]) -> Html:
@@ -119,7 +126,7 @@ def _seal(action: Html) -> str:
     return sha256(action.encode(errors="backslashreplace")).hexdigest()
 
 
-def _card(visit: Visit, request: Request, action: Html) -> Html:
+def _card(visit: Visit, request: Request, action: Html, whole: bool) -> Html:
     name: Any = [h("bdi", request.name), f", step {request.step}"]
     if visit.may(READERS):
         name = link(name, f"/processes/{request.pid}/steps/{request.step}")
@@ -133,7 +140,7 @@ def _card(visit: Visit, request: Request, action: Html) -> Html:
     }
     known = {"pid": request.pid, "id": request.id, "shown": _seal(action)}
     hidden = [h("input", type="hidden", name=key, value=it) for key, it in known.items()]
-    form = h("form.answer", hidden, _controls(request), method="post", action="/inbox")
+    form = h("form.answer", hidden, _controls(request, whole), method="post", action="/inbox")
     if not visit.may(ANSWERERS):
         form = h("p.note", "You can read this, but only an approver can answer it.")
     title = h("h2", _TITLES[request.kind], " ", h("small", word(request.id)))
@@ -144,7 +151,7 @@ def _needs(request: Request) -> str:
     return " and ".join(f"{each['quorum']} of {each['role']}" for each in request.needs)
 
 
-def _controls(request: Request) -> list[Any]:
+def _controls(request: Request, whole: bool) -> list[Any]:
     def buttons(*pairs: tuple[str, str, str]) -> Html:
         return h("div.buttons", [h(tag, text, name="answer", value=it) for tag, text, it in pairs])
 
@@ -163,6 +170,8 @@ def _controls(request: Request) -> list[Any]:
             ("button", "It didn't: fail it", "failed"),
         )
         return [result, note, outcomes]
+    if not whole:
+        return [h("p.problem", _CUT), note, buttons(reject)]
     controls = [note, buttons(("button.primary", "Approve once", "approve"), reject)]
     if rule := request.remember:
         others = "any" if rule["others"] == "any" else "no"
@@ -191,6 +200,8 @@ def answer(visit: Visit, body: Reply) -> Html:
         raise BadInput("What this would do has changed since it was shown. Reload, and look again.")
     request = replace(shown[0], needs=[])
     if body.answer == "approve" or body.answer == "remember":
+        if not shown[2]:
+            raise BadInput(_CUT)
         request = kernel.approve(id, by, body.note, remember=body.answer == "remember")
     elif body.answer == "reject":
         kernel.reject(id, by, body.note)

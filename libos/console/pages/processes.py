@@ -59,10 +59,6 @@ def newest(visit: Visit, before: int, most: int, where: str, *values: str) -> li
     return [*islice(every(before or _LAST, most), most)]
 
 
-def state_of(visit: Visit, row: Row) -> str:
-    return visit.read(lambda journal: listing._summary(journal, row).state)
-
-
 @page("GET", "/processes", *READERS)
 def processes(visit: Visit, query: Filter) -> Html:
     where, values, most = [], [], limits.CONSOLE_PROCESSES
@@ -115,6 +111,7 @@ def _branch(visit: Visit, row: Row, depth: int, room: list[int]) -> list[list[An
         account = journal.account(state)
         name = link(h("bdi", row.name[:80]), f"/processes/{row.pid}")
         marks = [badge("fork", "other")] * bool(state.source)
+        marks += [badge("invented past", "invented")] * bool(state.invented)
         marks += [badge(label, "label") for label in sorted(state.labels)]
         spent = _spent(*map(reports._unscaled, (account.spent, account.budget)))
         now = badge(listing._summary(journal, row).state)
@@ -147,6 +144,15 @@ def _amount(number: float) -> str:
     return f"{number:,.4f}".rstrip("0").rstrip(".")
 
 
+def _replaced(it: dict[str, Any]) -> Html:
+    path = f"/processes/{it['fork']}"
+    if "step" in it:
+        new = ["of ", link(f"step {it['step']}", f"{path}/steps/{it['step']}"), " is invented"]
+    else:
+        new = ["is ", shown(it["value"], limits.CONSOLE_CHARS)]
+    return h("div", f"The {it['what']} ", new, ", by fork ", link(word(it["fork"]), path))
+
+
 @page("GET", "/processes/{pid}/about", *READERS)
 def about(visit: Visit, pid: str) -> Html:
     row = visit.row(pid)
@@ -156,6 +162,7 @@ def about(visit: Visit, pid: str) -> Html:
         "Goal": it.goal and prose(it.goal, most),
         "Result": it.result is not None and shown(it.result, most),
         "Error": it.error and prose(it.error, most),
+        "Replaced": [*map(_replaced, it.replaced)],
         "Erased": it.erased and when(it.erased),
         "Paused by": it.paused,
         "Waits for": ", ".join(reports.awaited(it.waits_for)),
@@ -183,4 +190,4 @@ def about(visit: Visit, pid: str) -> Html:
     ]
     listed = [h("h2", "Grants"), table(("Id", "Allows", "Ends"), grants)] if grants else None
     content = h("div", h("div.card", facts(known)), listed, id="about", data_live=True)
-    return frame.run(row, it.state, "/about", content)
+    return frame.run(visit, row, "/about", content)

@@ -57,7 +57,7 @@ def search(visit: Visit, query: Wanted) -> Html:
         ],
         h("button.primary", "Search"),
     ]
-    hits = [*islice(_hits(visit, given), most + 1)] if given else []
+    hits = [*islice(_hits(visit, given), most + 1)] if given and not visit.refreshing else []
     shown = [
         steps.step(it.pid, it.step, limits.CONSOLE_CHARS // 2, _source(it)) for it in hits[:most]
     ]

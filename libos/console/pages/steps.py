@@ -11,6 +11,7 @@ def step(pid: str, it: StepReport, most: int | None, *more: Any) -> Html:
     outcome = "waiting" if it.outcome == "deferred" else it.outcome
     path = f"/processes/{pid}/steps/{it.step}"
     marks = [badge(it.verdict), outcome not in ("ok", "denied") and badge(outcome)]
+    marks += [badge("invented result", "invented")] * it.replaced
     marks += [h("small", "rule ", word(rule)) for rule in it.rules]
     marks += [badge(label, "label") for label in it.labels]
     if it.shadow:
@@ -25,9 +26,8 @@ def step(pid: str, it: StepReport, most: int | None, *more: Any) -> Html:
     )
     error = it.error and not it.erased and prose(it.error, most, "div.prose.why")
     number = h("span", it.step)
-    return h(
-        "li.step.nested" if it.parent else "li.step", number, h("div", line, body, error, more)
-    )
+    tag = "li.step" + ".nested" * bool(it.parent) + ".invented" * it.replaced
+    return h(tag, number, h("div", line, body, error, more))
 
 
 def _body(it: StepReport, most: int | None) -> list[Any]:

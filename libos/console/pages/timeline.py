@@ -1,5 +1,6 @@
 """A run's steps a page at a time, and one step in full."""
 
+import re
 from bisect import bisect_left
 from typing import Any
 
@@ -11,7 +12,6 @@ from libos.console.logins import READERS
 from libos.console.markup import Html, field, h, link, patch, prose
 from libos.console.pages import frame, steps
 from libos.console.pages.causes import causes
-from libos.console.pages.processes import state_of
 from libos.console.visits import Visit, page
 from libos.kernel.journal import Journal
 from libos.kernel.protocol import Body, missing
@@ -20,6 +20,10 @@ from libos.kernel.state import NO_SPEC, OVER
 
 class Start(Body):
     step: int = Field(1, ge=1)
+
+
+class Detail(Body):
+    traced: bool = False
 
 
 @page("GET", "/processes/{pid}", *READERS)
@@ -45,8 +49,8 @@ def timeline(visit: Visit, pid: str, query: Start) -> Html:
     goal = first == 1 and isinstance(spec, dict) and spec["goal"]
     jump = [field("Go to step", "step", type="number", min=1, required=True), h("button", "Go")]
     return frame.run(
+        visit,
         row,
-        state_of(visit, row),
         "",
         (goal and h("div.said.goal", h("small", "goal"), prose(goal, most))) or None,
         h("div", content, id="steps", data_live=row.state not in OVER),
@@ -75,22 +79,22 @@ def _changes(visit: Visit, pid: str, number: int, most: int | None) -> list[Any]
     return visit.read(job)
 
 
-@page("GET", "/processes/{pid}/steps/{number:int}", *READERS)
-def step(visit: Visit, pid: str, number: int) -> Html:
-    row = visit.row(pid)
-    if not 0 < number <= row.steps:
+@page("GET", "/processes/{pid}/steps/{which}", *READERS)
+def step(visit: Visit, pid: str, which: str, query: Detail) -> Html:
+    """Its changes and causes take a reading of the whole run, so a long one's wait to be asked."""
+    row, path = visit.row(pid), f"/processes/{pid}"
+    if not (re.fullmatch("[0-9]{1,12}", which) and 0 < (number := int(which)) <= row.steps):
         raise missing()
+    if visit.refreshing:
+        return frame.run(visit, row, "")
     [report] = visit.kernel.timeline(pid, number - 1, 1).steps
-    whole = steps.step(pid, report, None, _changes(visit, pid, number, None))
-    path = f"/processes/{pid}"
+    traced = query.traced or row.steps <= limits.TIMELINE_FOLD_STEPS
+    whole = steps.step(pid, report, None, traced and _changes(visit, pid, number, None))
     pages = [
         number > 1 and link(f"← Step {number - 1}", f"{path}/steps/{number - 1}"),
         link("In the timeline", path, step=number),
         number < row.steps and link(f"Step {number + 1} →", f"{path}/steps/{number + 1}"),
     ]
-    content = [
-        h("ol.steps", whole),
-        h("nav.pages", pages),
-        not report.erased and causes(visit, pid, number),
-    ]
-    return frame.run(row, state_of(visit, row), "", content)
+    more = link("Show what led to it, and its changes to files", f"{path}/steps/{number}", traced=1)
+    why = not report.erased and (causes(visit, pid, number) if traced else h("p.empty", more))
+    return frame.run(visit, row, "", h("ol.steps", whole), h("nav.pages", pages), why)

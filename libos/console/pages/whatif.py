@@ -10,7 +10,6 @@ from libos import limits
 from libos.console.logins import READERS
 from libos.console.markup import Html, badge, editor, h, join, link, table, word
 from libos.console.pages import frame
-from libos.console.pages.processes import state_of
 from libos.console.visits import Visit, page
 from libos.errors import BadInput
 from libos.kernel import policies, review
@@ -47,7 +46,7 @@ def _form(visit: Visit, pid: str, text: str, result: Html | None = None) -> Html
     content = h("div.halves", h("form", form, method="post", action=path), result)
     if not pid:
         return join([h("h1", "What if"), content])
-    return frame.run(row := visit.row(pid), state_of(visit, row), "/what-if", content)
+    return frame.run(visit, visit.row(pid), "/what-if", content)
 
 
 @page("GET", "/what-if", *READERS)

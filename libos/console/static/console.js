@@ -8,8 +8,8 @@ let turn = 0; // what was asked for on an earlier turn is dropped
 
 const here = () => (location.hash.startsWith("#/") ? location.hash.slice(1) : "/");
 
-async function ask(path, fields) {
-  const headers = { [KEY]: localStorage.getItem(KEY) ?? "" };
+async function ask(path, fields, more) {
+  const headers = { [KEY]: localStorage.getItem(KEY) ?? "", ...more };
   const sent = fields && { method: "POST", body: JSON.stringify(fields) };
   const reply = await fetch(`/console${path}`, { headers, ...sent }).catch(() => null);
   document.documentElement.classList.toggle("offline", !reply);
@@ -66,7 +66,7 @@ async function send(path, fields, form) {
 async function refresh() {
   const mine = turn;
   if (document.hidden || !document.querySelector("[data-live]")) return;
-  const { reply, page } = await ask(here());
+  const { reply, page } = await ask(here(), undefined, { "X-Libos-Refresh": "1" });
   if (!page || mine !== turn) return;
   if (reply.status === 401) return show(page);
   for (const old of document.querySelectorAll("[data-live]")) {
