@@ -46,7 +46,7 @@ class PostgresStore(Store):
 
     def __init__(self, place: Place) -> None:
         self._db: Connection | None = None
-        self._open = self._begun = self._broken = self._announces = False
+        self._open = self._begun = self._broken = self._announces = self._copied = False
         super().__init__(place)
         self.server = Server(place.url)
         self._names: dict[str, bytes] = {}  # of prepared statements
@@ -238,7 +238,8 @@ class PostgresStore(Store):
 
     def begin_after(self, position: int, seal: bytes) -> None:
         self.begin(write=True)
-        self._after, self._waiting = b"%d,%s" % (position, self._literal(seal)), []
+        self._waiting.pop()  # `follow` takes the lock
+        self._after = b"%d,%s" % (position, self._literal(seal))
 
     @contextmanager
     def taking_over(self) -> Iterator[None]:
@@ -271,6 +272,7 @@ class PostgresStore(Store):
                 self._pins -= 1
                 self._outrun &= self._pins > 0
                 if self._db and not self._pins:
+                    self._confirm()
                     self._add("SELECT pg_advisory_unlock_all()", [()])
                     self._send()
 

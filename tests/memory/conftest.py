@@ -92,7 +92,7 @@ class Workspace:
 @pytest.fixture
 def store(home):
     mask = os.umask(0o022)
-    store = Place(home).open()
+    store = Place(home, os.environ.get("LIBOS_DATABASE_URL", "")).open()
     yield store
     store.close()
     os.umask(mask)

@@ -176,7 +176,7 @@ def test_undo_puts_back_hidden_live_and_large_files_and_the_branch_applies_again
     branch, before = edited(work).delete("deps"), work.state()
     written, time = work.apply(branch), (work / "a").stat().st_mtime_ns
     after = work.state()
-    assert not work.store.query("SELECT 1 FROM blobs WHERE instr(CAST(data AS TEXT), 'MARKER')")
+    assert not any(b"MARKER" in data for (data,) in work.store.query("SELECT data FROM blobs"))
     assert set(written) <= set(work.undo())
     assert work.state() == before and (work / "a").stat().st_mtime_ns < time
     assert b"MARKER" not in work.stored()

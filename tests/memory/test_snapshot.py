@@ -164,7 +164,7 @@ def test_nothing_is_assumed_stored_after_a_rollback(work, reads):
         work.start({"sub/a": "1"}).write("b", b"2")
         raise KeyError
     tree = work.start().write("b", b"2").tree
-    other = Place(work.store.home).open()
+    other = work.store.place.open()
     branch = Branch(other, work.folder, tree)
     assert [branch.read(path) for path in branch.walk(".")] == [b"2", b"1"]
     other.close()

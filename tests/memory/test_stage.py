@@ -244,14 +244,15 @@ from libos.audit.store import Place
 from libos.memory.stage import Stage
 
 home, folder, tree, overlay = sys.argv[1:]
-with Stage(Place(Path(home)).open(), Path(folder), tree, lambda *_: False, "", overlay == "True"):
+store = Place(Path(home), os.environ.get("LIBOS_DATABASE_URL", "")).open()
+with Stage(store, Path(folder), tree, lambda *_: False, "", overlay == "True"):
     os.kill(os.getpid(), 9)
 """
 
 
 def test_a_killed_stage_leaves_the_folder_alone_and_is_removed_by_the_next(box):
     branch, before = box.start(FILES), box.state()
-    arguments = [box.store.home, box.folder, branch.tree, str(box.overlay)]
+    arguments = [box.store.root, box.folder, branch.tree, str(box.overlay)]
     assert subprocess.run([sys.executable, "-c", DYING, *arguments]).returncode == -9
     assert len(os.listdir(box.store.home / "stages")) == 1
     box.show(branch, "true")
