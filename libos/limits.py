@@ -249,6 +249,8 @@ MODEL_CHARS = 200  # of the name of a fork's model
 SEARCH_PAGE = 1000  # steps
 SEARCH_WAIT_SECONDS = 60  # for someone else who is writing the search index
 EXPLAIN_VALUES = 32  # of one step's arguments, that are traced to where they came from
+EXPLAIN_SHORTEST_CHARS = 3  # of such a value, as a shorter one turns up anywhere
+SHOWN_ERASED = 20  # processes that `audit erase` lists as going, or as staying
 EXPLAIN_HOPS = 32  # from one process to another
 EXPORT_BATCH = 512  # records between two saves of a cursor
 EXPORT_POLL_SECONDS = 0.25
@@ -273,6 +275,7 @@ CONSOLE_ENTRIES = 30  # of a list, a mapping or a diff there
 CONSOLE_DIFFS = 5  # of one step there
 CONSOLE_FILES = 200  # whose diffs a request or a step's own page shows
 CONSOLE_WHOLE_CHARS = 1_000_000  # of a value there; a larger action is not approved in the console
+CONSOLE_DIFF_WORK = 20_000_000  # comparisons of lines, at a guess, for one file's diff
 CONSOLE_DEPTH = 3  # levels of a value that get a column each
 
 # Keys and witnesses

@@ -58,6 +58,8 @@ class Checker:
 
 def _check() -> None:
     def say(**said: Any) -> None:
+        if "done" not in said:  # only the removal of a copy is left, which must not be cut short
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         print(json.dumps(said), flush=True)
 
     tell = lru_cache(1)(lambda part: say(done=part))  # only when it has changed

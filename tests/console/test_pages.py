@@ -282,10 +282,26 @@ def test_what_is_too_large_to_show_is_not_approved(staged, operator, monkeypatch
     [request] = staged.approvals()
     card = operator(f"/inbox?pid={request.pid}&id={request.id}")
     assert "too large" in card and "Approve once" not in card
-    assert max(len(card), len(operator(f"/processes/{proc.pid}/steps/1"))) < 100_000
+    assert max(len(card), len(operator(f"/processes/{proc.pid}/steps/1"))) < 150_000
     form = operator.form(request)
     assert "too large" in operator("/inbox", 409, form | {"answer": "approve"})
     assert "Rejected" in operator("/inbox", body=form | {"answer": "reject"})
+
+
+def test_a_costly_diff_is_not_worked_out(staged, operator, tmp_path, monkeypatch):
+    old = "".join(f"{n}\n" for n in range(8000))
+    (tmp_path / "work/long.yaml").write_text(old)
+    (tmp_path / "work/long.txt").write_text(old)
+    with scene.attach(staged, "edits", workspace=tmp_path / "work") as proc:
+        proc.sync(proc.fs.write("long.txt", old.replace("\n7000\n", "\nsmall\n")))
+        for name in ("long.txt", "long.yaml"):
+            scene.attempt(proc, proc.fs.write(name, re.sub("([02468])\n", "\\1x\n", old)))
+    page = operator(f"/processes/{proc.pid}")
+    assert "+small" in page and page.count("too costly") == 1
+    monkeypatch.delattr("difflib.unified_diff")
+    [request] = staged.approvals()
+    page = operator(f"/inbox?pid={request.pid}&id={request.id}")
+    assert ">-7998<" in page and ">+7998x<" in page and "Approve once" in page
 
 
 def test_no_shape_makes_a_value_in_a_list_large():
@@ -338,6 +354,18 @@ def test_evidence_is_served_read_only(form, staged, home, tmp_path):
             server.send_signal(signal.SIGTERM)
     assert server.returncode == 0 and files() == before
     assert not (tmp_path / "unused").exists() and not [*scratch.iterdir()]
+
+
+def test_a_check_that_is_stopped_as_it_ends_leaves_no_copy(staged, tmp_path):
+    staged.export(scene.payment(staged), bundle := tmp_path / "run.libos")
+    (scratch := tmp_path / "tmp").mkdir()
+    variables = environment(LIBOS_CHECK=json.dumps({"evidence": str(bundle)}), TMPDIR=str(scratch))
+    command = [sys.executable, "-m", "libos.console.checker"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=variables) as child:
+        assert any(b"verified" in line for line in child.stdout)
+        while child.poll() is None:
+            child.terminate()
+    assert child.returncode == 0 and not [*scratch.iterdir()]
 
 
 def test_the_page_of_the_manual_and_serve(staged, tmp_path):

@@ -14,7 +14,7 @@ from libos.kernel.index import Row
 from libos.kernel.journal import Journal
 from libos.kernel.protocol import Body
 
-_LANE, _WIDTH, _MARGIN = 48, 560, 30  # pixels
+_LANE, _WIDTH, _MARGIN = 48, 480, 30  # pixels
 
 
 class Skip(Body):

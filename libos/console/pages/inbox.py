@@ -107,15 +107,15 @@ def _shown(visit: Visit, pid: str, id: str) -> tuple[Request, Html, bool] | None
     request, diff, also = found
     if fits((request.target, request.args, diff, also)):
         return request, _action(request, diff, also), True
-    return request, _action(request, [], []), False
+    return request, _action(request, [], [], limits.CONSOLE_CHARS * 10), False
 
 
-def _action(request: Request, diff: list[str], also: list[tuple[str, str, Any]]) -> Html:
+def _action(request: Request, diff: list[str], also: list[Any], most: int | None = None) -> Html:
     others = table(("Op", "Target", "Arguments"), [(a, word(b), value(c)) for a, b, c in also])
     return join(
         [
-            h("p.action", h("b", request.op), " ", word(request.target)),
-            bool(request.args) and value(request.args),
+            h("p.action", h("b", request.op), " ", word(request.target, most)),
+            bool(request.args) and value(request.args, most),
             bool(diff) and [h("h3", "What it changes"), map(patch, diff)],
             bool(also) and [h("h3", "Judged with it"), others],
         ]
