@@ -21,6 +21,7 @@ _MODULES = (
     "files",
     "memory",
     "database",
+    "cluster",
     "doctor",
     "tokens",
     "audit",

@@ -36,6 +36,7 @@ def show(pid: Pid) -> None:
     rows += [("replaced", replaced_text(it)) for it in report.replaced]
     rows += [("warning", "its past has a result that never happened" * report.invented)]
     rows += [("paused", why_paused(report)), ("waits for", awaited(report, below))]
+    rows += [("no node", f"{node} lacks {what}") for node, what in report.unplaced.items()]
     rows += [("mail", f"{report.mail:,} not yet received" if report.mail else None)]
     more = len(report.children) - SHOWN_CHILDREN
     rows += [("child", child) for child in report.children[-SHOWN_CHILDREN:]]

@@ -41,6 +41,8 @@ _NOT_PASSED = f"NOT {among('pid')}"
 class Dispatcher:
     """`tops` are the trees that it looks after, with the tools that each lends. None is for all."""
 
+    keeps_children = True  # else they are left due, for whichever server can run them
+
     def __init__(
         self,
         journal: Journal,
@@ -193,13 +195,16 @@ class Dispatcher:
         except StoreError:
             raise
         except Exception as error:  # one process that is broken must not stop the others
-            why = f"It can't be taken up. {error}"
-            log.warning("%s (%s) is paused. %s", state.pid, state.spec["name"], why)
-            with suppress(LibosError):
-                journal.write(
-                    lambda _: trees.pause(journal, journal.state(state.pid), "libos", "fault", why)
-                )
+            self._refuse(state, error)
         return None
+
+    def _refuse(self, state: State, error: Exception) -> None:
+        journal, why = self.journal, f"It can't be taken up. {error}"
+        log.warning("%s (%s) is paused. %s", state.pid, state.spec["name"], why)
+        with suppress(LibosError):
+            journal.write(
+                lambda _: trees.pause(journal, journal.state(state.pid), "libos", "fault", why)
+            )
 
     def _sweep(self) -> None:
         """The more a process would have to replay, the longer it may sit idle."""

@@ -103,9 +103,9 @@ def hand_over(journal: Journal, state: State, policy: Policy, by: str) -> None:
     lifecycle.release(run)
 
 
-async def serve(journal: Journal, stop: asyncio.Event) -> None:
+async def serve(journal: Journal, stop: asyncio.Event, placed: Dispatcher | None = None) -> None:
     watch, checked = Watch(request=events.asked), 0.0
-    dispatcher = Dispatcher(journal, asyncio.get_running_loop(), None, watch)
+    dispatcher = placed or Dispatcher(journal, asyncio.get_running_loop(), None, watch)
     try:
         while not stop.is_set():
             try:

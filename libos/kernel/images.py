@@ -56,6 +56,7 @@ class Image(BaseModel):
     secrets: Any = {}
     priority: Any = None
     weight: Any = None
+    resources: Any = None
     prices: Any = None
     schemas: Any = None
     window: Any = None

@@ -94,9 +94,14 @@ class Inspector:
 
     def show(self, pid: str) -> Report:
         """Wherever a pid is taken, a unique start of it will do, or a name that only one has."""
-        return self._read(
-            pid, lambda j, state: reports.report(state, j.account(state), is_orphaned(j, state))
-        )
+
+        def job(journal: Journal, state: State) -> Report:
+            report = reports.report(state, journal.account(state), is_orphaned(journal, state))
+            if state.wake is not None and state.wake <= journal.now:
+                report.unplaced.update(journal.owners.unplaced(state.pid))
+            return report
+
+        return self._read(pid, job)
 
     def log(self, pid: str, steps: Container[int] | None = None) -> list[StepReport]:
         def job(journal: Journal, state: State) -> list[StepReport]:

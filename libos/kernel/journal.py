@@ -152,6 +152,8 @@ class Journal:
         failure = error if isinstance(error, StoreError) else StoreError(f"Stopped by {error!r}")
         for job in jobs:
             job.error = failure
+            if hasattr(job.argument, "unpin") and not isinstance(failure, Disconnected):
+                job.argument.unpin()
         return failure
 
     def _try(self, jobs: Sequence[Job], write: bool, alone: bool = False) -> None:

@@ -21,7 +21,7 @@ from libos.kernel.owners import Owners
 _RENEW = """INSERT INTO leases VALUES (%(owner)s, now() + %(length)s, %(length)s, %(serving)s)
     ON CONFLICT (owner) DO UPDATE SET until = excluded.until, serving = excluded.serving"""
 # Nobody could renew while the server was down.
-_LIVE = """SELECT owner FROM leases
+LIVE = """SELECT owner FROM leases
     WHERE clock_timestamp() < greatest(until, pg_postmaster_start_time() + length)"""
 
 
@@ -60,7 +60,7 @@ class Leases(Owners):
         if not token or self._died_here(token):
             return False
         if time.monotonic() - self._known.get(token, float("-inf")) > limits.TICK_SECONDS:
-            live = self._store.query(_LIVE)
+            live = self._store.query(LIVE)
             self._known = dict.fromkeys((owner for (owner,) in live), time.monotonic())
         return token in self._known
 
@@ -80,8 +80,14 @@ class Leases(Owners):
                 self._renew()
 
     def is_served(self) -> bool:
-        servers = self._store.query(f"{_LIVE} AND serving")
+        servers = self._store.query(f"{LIVE} AND serving")
         return not all(self._died_here(owner) for (owner,) in servers)
+
+    def unplaced(self, pid: str) -> dict[str, str]:
+        sql = f"""SELECT name, lacks ->> ?::TEXT FROM ({LIVE} AND serving) live
+            LEFT JOIN nodes USING (owner) ORDER BY name"""
+        rows = self._store.query(sql, (pid,))
+        return dict(rows) if all(what for _, what in rows) else {}
 
     def news(self) -> object:
         """Once a second too, in case a notification was lost with a connection."""

@@ -53,6 +53,10 @@ class Owners:
     def is_served(self) -> bool:
         return _is_locked(self._folder.parent / SERVING, fcntl.LOCK_EX)
 
+    def unplaced(self, pid: str) -> dict[str, str]:
+        """What each node of a cluster lacks for a process, if no server can run it."""
+        return {}
+
     def bury(self, token: str) -> None:
         (self._folder / token).unlink(missing_ok=True)
 

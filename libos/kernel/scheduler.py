@@ -34,7 +34,13 @@ def share_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def setting_problems(key: str, value: Any) -> Iterator[Problem]:
-    if key == "priority":
+    if key == "resources":
+        if not isinstance(value, Mapping):
+            yield (), "expected amounts by name, such as {GPU: 1}"
+        for name, amount in value.items() if isinstance(value, Mapping) else ():
+            if type(name) is not str or type(amount) not in (int, float) or not 0 < amount < 2**53:
+                yield (name,), "expected a name, and a number above 0"
+    elif key == "priority":
         if type(value) is not int or abs(value) > limits.PRIORITY_RANGE:
             yield (
                 (),

@@ -22,6 +22,7 @@ class Settings(Enclosure, total=False):
 _CHECKED_BY = {
     "priority": "scheduler",
     "weight": "scheduler",
+    "resources": "scheduler",
     "prices": "pricing",
     "schemas": "objects",
     "window": "objects",

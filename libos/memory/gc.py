@@ -13,6 +13,11 @@ from libos.errors import LibosError
 from libos.memory import layers, private, statcache, swaps
 from libos.memory.trees import Trees
 
+_PINNED = (
+    "Nothing was freed, because a snapshot or a command's changes are still being "
+    "written to the store. Try again in a moment."
+)
+
 
 class Freed(NamedTuple):
     blobs: int
@@ -33,7 +38,7 @@ def collect(
     with ExitStack() as held:
         bin = private.claim(held, home)
         with ExitStack() as alone:
-            wait_for_pins(alone, home)
+            wait_for_pins(alone, store)
             tables = [
                 layer.table
                 for family in home.glob("layers/*")
@@ -41,14 +46,16 @@ def collect(
                 if layer.table
             ]
             with store.transaction(write=True):
+                keep_unpinned(store)
                 trees, blobs, undos = roots()
                 reached = Trees(store).reach(map(bytes.fromhex, trees))
-                in_use = Trees(store).reach(tables) - reached
+                lost = store.missing_blobs(table.hex() for table in tables)  # to another machine
+                in_use = Trees(store).reach(it for it in tables if it.hex() not in lost) - reached
                 reached |= in_use
                 kept = blobs | {digest.hex() for digest in reached}
                 sizes = store.query("SELECT digest, length(data) FROM blobs")
                 unused = {digest: size for digest, size in sizes if digest not in kept}
-                store.write("DELETE FROM blobs WHERE digest = ?", zip(unused))
+                store.drop_blobs(unused)
             caches = home.glob("stat-cache/*")
             stale = [file for file in caches if erasing or _table(file) not in reached]
             undos = undos | swaps.pending(home).keys()
@@ -61,18 +68,22 @@ def collect(
     return Freed(len(unused), sum(unused.values()) + files)
 
 
-def wait_for_pins(held: ExitStack, home: Path) -> None:
+def keep_unpinned(store: Store) -> None:
+    """For this transaction. `wait_for_pins` holds off this machine's pins alone."""
+    if store.is_pinned_elsewhere():
+        raise LibosError(_PINNED)
+
+
+def wait_for_pins(held: ExitStack, store: Store) -> None:
     deadline = time.monotonic() + limits.GC_WAIT_SECONDS
     while True:
         with ExitStack() as attempt:
-            if private.lock(attempt, home, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            here = private.lock(attempt, store.home, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if here and not store.is_pinned_elsewhere():
                 held.push(attempt.pop_all())
                 return
         if time.monotonic() > deadline:
-            raise LibosError(
-                "Nothing was freed, because a snapshot or a command's changes are still being "
-                "written to the store. Try again in a moment."
-            )
+            raise LibosError(_PINNED)
         time.sleep(0.02)
 
 

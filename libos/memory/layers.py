@@ -56,7 +56,7 @@ class Layers:
         with self._building():
             if layer := self._take(name):
                 return layer, None
-            known = _listed(self.home)
+            known = self._whole(_listed(self.home))
             nearest = self._nearest([layer for layer in known.values() if layer.table], table)
             if nearest:
                 self._take(nearest.name)
@@ -80,6 +80,16 @@ class Layers:
             with self._building():
                 layer = self._take(name) or self._build(Layer(name, None, (), 0), steps)
         return self.stack(layer)
+
+    def _whole(self, known: dict[str, Layer]) -> dict[str, Layer]:
+        """Without those that rest on a table which another machine's `gc` has freed."""
+        tables = {name: layer.table.hex() for name, layer in known.items() if layer.table}
+        lost = self._store.missing_blobs(tables.values())
+        return {
+            name: layer
+            for name, layer in known.items()
+            if lost.isdisjoint(map(tables.get, (name, *layer.below)))
+        }
 
     def _take(self, name: str) -> Layer | None:
         folder = self.home / name

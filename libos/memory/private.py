@@ -29,6 +29,7 @@ def pinned(store: Store) -> Iterator[None]:
     """Keeps `gc` away from blobs that are not on record yet. Take it outside any transaction."""
     with ExitStack() as held:
         lock(held, store.home, fcntl.LOCK_SH)
+        held.enter_context(store.pinned())
         yield
 
 

@@ -233,6 +233,11 @@ class ExecCall(Call):
         with self._command.paused() if self._command else ExitStack(), super().waiting():
             yield
 
+    def unpin(self) -> None:
+        """Its changes will never be on record, as their transaction has failed."""
+        self._held.close()
+        self.run.performing.discard(self)  # or its process would wait for them without end
+
     def conclude(self, state: State, recorded: bool) -> None:
         """Commit the changes with the outcome, or put them on record as set aside."""
         if self.run.journal.store.remote:  # where this job may have to run again

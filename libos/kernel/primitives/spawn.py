@@ -134,7 +134,9 @@ class Spawn(Call):
         if prices := run.spec["settings"].get("prices"):  # those of a budget's owner stand
             spec["settings"] |= {"prices": {**spec["settings"]["prices"], **prices}}
         spec["within"] = {grant.id: narrowing.pack(grant.within) for grant in self._grants}
-        secrets, payload = check_present(spec["enclosure"]), freeze(spec, "The child")
+        here = run.dispatcher is None or run.dispatcher.keeps_children
+        secrets = check_present(spec["enclosure"] if here else {})
+        payload = freeze(spec, "The child")
         leaf: Leaf = {"kind": "start", "parent": state.pid, "root": state.root, "top": state.top}
         leaf |= {"grants": [*spec["within"]], "policy": run.policy.digest, "rest": "ready"}
         leaf |= {"budget": _inherit(self._budget, journal.account(state).budget)}
@@ -147,11 +149,13 @@ class Spawn(Call):
         }
         child = journal.create(leaf, payload)
         hand_down(state, child, leaf)
+        self.extras["child"] = child.pid
+        if not here:
+            return child.pid
         process = process_for(journal, child, run.policy, secrets, loaded, tools)
         process.run.images, process.run.references = run.images, run.references | loaded.references
         lifecycle.claim(journal, child, process.run, top=False)
         journal.then(partial(dispatcher_of(run, self.loop).launch, process, loaded.program))
-        self.extras["child"] = child.pid
         return child.pid
 
 
