@@ -15,6 +15,11 @@ def on_postgres():
     return bool(os.environ.get("LIBOS_DATABASE_URL"))
 
 
+def variable():
+    """For a child that inherits nothing."""
+    return {"LIBOS_DATABASE_URL": os.environ.get("LIBOS_DATABASE_URL", "")}
+
+
 def another(name):
     """The `database` of a second store of the same kind."""
     return os.environ["LIBOS_DATABASE_URL"] + name if on_postgres() else ""

@@ -47,6 +47,7 @@ class Agent:
         job = {"conversation": "c1", "prompt": prompt, "folder": str(self.folder / state)}
         job |= {"policy": str(self.folder / "policy.yaml"), "effects": str(self.folder / "effects")}
         job |= {"env": {"LIBOS_HOME": str(self.kernel.home), **self.model.env}}
+        job["env"]["LIBOS_DATABASE_URL"] = self.kernel.place.url
         job |= {"resume": False, "broken": False, "replay": None, "context": None, **more}
         print(json.dumps([job] * copies), file=self.warm.stdin, flush=True)
         return json.loads(self.warm.stdout.readline())

@@ -49,6 +49,14 @@ def test_no_mcp_server_has_it(tmp_path):
     assert PASSWORD not in str(caught.value)
 
 
+def test_claudes_shell_does_not_inherit_it():
+    from claude_agent_sdk import ClaudeAgentOptions
+
+    from libos.adapters.claude import govern
+
+    assert govern(ClaudeAgentOptions()).env == {"LIBOS_DATABASE_URL": ""}
+
+
 @pytest.mark.parametrize("served", [False, True])
 def test_an_installed_hook_finds_it_though_claude_has_none(
     url, home, tmp_path, monkeypatch, served

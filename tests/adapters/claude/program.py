@@ -31,6 +31,7 @@ def environment(folder):
         "XDG_RUNTIME_DIR": f"{folder}/tmp",
         "CLAUDE_CONFIG_DIR": f"{folder}/home/.claude",
         "LIBOS_HOME": os.environ["LIBOS_HOME"],
+        "LIBOS_DATABASE_URL": os.environ.get("LIBOS_DATABASE_URL", ""),
         "ANTHROPIC_API_KEY": "sk-test",
         "ANTHROPIC_BASE_URL": url,
         "HTTPS_PROXY": url,  # which refuses, so that nothing else can leave the machine

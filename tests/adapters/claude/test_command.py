@@ -16,6 +16,7 @@ import pytest
 from libos.adapters.claude import settings
 from libos.cli import hook, hooking
 from libos.errors import BadInput
+from tests import stores
 
 pytestmark = pytest.mark.slow
 AGENTCTL = [sys.executable, "-m", "libos.cli"]
@@ -28,7 +29,7 @@ def ls(session, id="t"):
 
 def run(session, data, *words, program=AGENTCTL, **more):
     command = [*program, "hook", "claude", *(words or ("--policy", "policy.yaml"))]
-    env = {"LIBOS_HOME": os.environ["LIBOS_HOME"], **session.env}
+    env = {"LIBOS_HOME": os.environ["LIBOS_HOME"], **stores.variable(), **session.env}
     return subprocess.run(
         command, input=data, capture_output=True, cwd=session.project, env=env, **more
     )
@@ -88,6 +89,7 @@ def test_every_failure_blocks(session, home):
     assert json.loads(done.stdout)["hookSpecificOutput"]["updatedToolOutput"]["filenames"] == []
 
 
+@pytest.mark.sqlite
 def test_a_full_disk_blocks(session):
     def no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
