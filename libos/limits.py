@@ -90,6 +90,7 @@ LINK_HOPS = 40
 SEARCH_MATCHES = 1000
 SEARCH_LINE_BYTES = 500
 PATCH_BYTES = 1 * MIB  # of a file that `diff` shows
+DIFF_WORK = 20_000_000  # comparisons of lines, at a guess, for one file's diff
 MOVABLE_FILES = 5000  # copied at most into an overlay, so that a command can rename their folders
 MOVABLE_BYTES = 128 * MIB
 KEPT_LAYERS = 32  # per folder, besides those in use and those below a kept one
@@ -275,7 +276,6 @@ CONSOLE_ENTRIES = 30  # of a list, a mapping or a diff there
 CONSOLE_DIFFS = 5  # of one step there
 CONSOLE_FILES = 200  # whose diffs a request or a step's own page shows
 CONSOLE_WHOLE_CHARS = 1_000_000  # of a value there; a larger action is not approved in the console
-CONSOLE_DIFF_WORK = 20_000_000  # comparisons of lines, at a guess, for one file's diff
 CONSOLE_DEPTH = 3  # levels of a value that get a column each
 
 # Keys and witnesses

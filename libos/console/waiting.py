@@ -1,11 +1,8 @@
 """What waits for a person, and what each request would do to files. No live file is read."""
 
-import difflib
 import os
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +17,7 @@ from libos.kernel.listing import among, json_list
 from libos.kernel.recorded import Recorded
 from libos.kernel.state import State
 from libos.memory import changes, compare
+from libos.memory.hunks import hunks
 from libos.memory.trees import Trees
 
 Found = tuple[State, Step]
@@ -65,30 +63,7 @@ def between(journal: Journal, folder: str, before: str, after: str, most: int | 
     found = changes.diff(journal.store, Path(folder), before, after)
     shown = sorted(found, key=lambda it: it.git or it.ignored)[: most or limits.CONSOLE_FILES]
     more = f"{len(found) - len(shown):,} more files change.\n`agentctl diff --all` shows them."
-    return [_patch(journal, it) for it in shown] + [more] * (len(found) > len(shown))
-
-
-def _patch(journal: Journal, change: changes.Change) -> str:
-    sides = [it for it in (change.old, change.new) if it and it.kind == "file" and not it.live]
-    if len(sides) == 2 and max(it.size for it in sides) <= limits.PATCH_BYTES:
-        old, new = (_text(journal.store.blob(it.digest.hex())) for it in sides)
-        if "\0" not in old + new and (whole := _if_costly(_lines(old), _lines(new))):
-            modes = [f"[file {it.mode:03o}]" for it in sides]
-            name = change.path if change.path.isprintable() else ascii(change.path)
-            return "\n".join([f"--- a/{name} {modes[0]}", f"+++ b/{name} {modes[1]}", *whole])
-    return changes.patch(journal.store, change)
-
-
-def _if_costly(old: list[str], new: list[str]) -> list[str]:
-    """Each line replaced, if difflib could take minutes: it looks again after every change."""
-    counts, popular = Counter(new), len(new) // 100 + 1
-    look = sum(1 + counts[line] * (counts[line] <= popular) for line in old)
-    breaks = (Counter(pairwise(new)) - Counter(pairwise(old))).total()
-    breaks = max(breaks, (Counter(pairwise(old)) - Counter(pairwise(new))).total())
-    if look * (min(breaks, len(old), len(new)) + 1) <= limits.CONSOLE_DIFF_WORK:
-        return []
-    title = f"@@ -1,{len(old)} +1,{len(new)} @@ too costly to compare, so both are shown whole"
-    return [title, *(f"-{line}" for line in old), *(f"+{line}" for line in new)]
+    return [changes.patch(journal.store, it) for it in shown] + [more] * (len(found) > len(shown))
 
 
 def _one_file(journal: Journal, tree: str, path: str, args: dict[str, Any]) -> list[str]:
@@ -108,16 +83,9 @@ def _one_file(journal: Journal, tree: str, path: str, args: dict[str, Any]) -> l
     name = path if path.isprintable() else ascii(path)
     gone = args.get("do") == "delete"
     names = f"a/{name}" if entry else "/dev/null", "/dev/null" if gone else f"b/{name}"
-    if whole := _if_costly(_lines(old), _lines(new)):
-        return ["\n".join([f"--- {names[0]}", f"+++ {names[1]}", *whole])]
-    lines = difflib.unified_diff(_lines(old), _lines(new), *names, lineterm="")
-    return [*filter(None, ["\n".join(lines)])]
+    lines = hunks(old, new)
+    return ["\n".join([f"--- {names[0]}", f"+++ {names[1]}", *lines])] if lines else []
 
 
 def _text(data: str | bytes) -> str:
     return data if isinstance(data, str) else data.decode(errors="surrogateescape")
-
-
-def _lines(text: str) -> list[str]:
-    *lines, last = text.split("\n")
-    return [*lines, f"{last}\n\\ No newline at end of file"] if last else lines

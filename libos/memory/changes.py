@@ -1,6 +1,5 @@
 """What a branch has changed. No live file is read but ignore rules and git's config."""
 
-import difflib
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -12,6 +11,7 @@ from libos import limits
 from libos.audit.store import Store
 from libos.memory import gitdata, paths
 from libos.memory.compare import Pair, compare, own
+from libos.memory.hunks import hunks
 from libos.memory.ignores import Ignores
 from libos.memory.nodes import LIVE, Entry, Root, alike, held, is_folder, table_of
 from libos.memory.repositories import inert, only_tracks
@@ -137,9 +137,8 @@ def _hunks(store: Store, old: Entry | None, new: Entry | None) -> list[str]:
         data = store.blob(entry.digest.hex()) if entry else b""
         if b"\0" in data:
             return ["[binary files differ]"]
-        *lines, last = data.decode(errors="backslashreplace").split("\n")
-        sides.append([*lines, f"{last}\n\\ No newline at end of file"] if last else lines)
-    return list(difflib.unified_diff(sides[0], sides[1], lineterm=""))[2:]
+        sides.append(data.decode(errors="backslashreplace"))
+    return hunks(*sides)
 
 
 def _sides(old: Entry | None, new: Entry | None) -> list[tuple[Entry | None, Entry | None]]:
