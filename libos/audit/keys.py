@@ -5,17 +5,20 @@ The new file waits as `key.next` until the record that names it is durable.
 """
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 
 from libos.audit.notes import Signer, Verifier
 from libos.audit.store import Store
 from libos.audit.succession import key_records
-from libos.errors import StoreError
+from libos.errors import StoreError, Tampered
 
+T = TypeVar("T")
 KEY_FILE, NEXT_FILE = "key", "key.next"
 NO_RECORD = 2**64 - 1
 """A position for sealing what is not a record, which is always under the latest key."""
@@ -47,7 +50,8 @@ class Key:
 
     @classmethod
     def load(cls, store: Store) -> "Key":
-        return _announced(store) or _read(store.home / KEY_FILE)
+        advice = "Copy it from another machine of this store. If it is lost: " * store.remote
+        return _announced(store) or _read(store.home / KEY_FILE, advice)
 
     def has(self, public: str) -> bool:
         return any(era["key"] == public for era in self.data["eras"])
@@ -76,12 +80,12 @@ def _signer(data: dict[str, Any], name: str) -> Signer:
     return Signer(bytes.fromhex(data["seed"]), name)
 
 
-def _read(path: Path) -> Key:
+def _read(path: Path, advice: str = "") -> Key:
     try:
         return Key(orjson.loads(path.read_bytes()))
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise StoreError(
-            f"The store's key {path} can't be read: {error}. Check the log without it "
+            f"The store's key {path} can't be read: {error}. {advice}Check the log without it "
             "(`agentctl audit verify --key FILE`), or go on under a new one "
             "(`agentctl audit restore --in-place`)."
         ) from error
@@ -95,6 +99,23 @@ def _announced(store: Store) -> Key | None:
         return None
     named = (leaf.get("key") for _, leaf in key_records(store))
     return key if str(key.signer.verifier) in named else None
+
+
+def despite_rotation(store: Store, read: Callable[[], T]) -> T:
+    """`read` has a transaction of its own, whose view of the log may be older than the key file."""
+
+    def key() -> bytes | None:
+        with suppress(OSError):
+            return (store.home / KEY_FILE).read_bytes()
+        return None
+
+    while True:
+        before = key()
+        try:
+            return read()
+        except Tampered:
+            if key() == before:
+                raise
 
 
 def settle(store: Store) -> None:

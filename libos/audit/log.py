@@ -11,13 +11,13 @@ from typing import Any
 
 import orjson
 
-from libos.audit.keys import KEY_FILE, NEXT_FILE, Key, settle
+from libos.audit.keys import KEY_FILE, NEXT_FILE, Key, despite_rotation, settle
 from libos.audit.merkle import Frontier, peaks
 from libos.audit.notes import Head, Verifier
 from libos.audit.records import NO_SEAL, SALT, Leaf, Records
 from libos.audit.store import FORMAT, Disconnected, Store
 from libos.audit.succession import statement
-from libos.errors import BadInput, StoreError, Tampered
+from libos.errors import BadInput, StoreError
 
 PAGE = 1000  # records read at a time
 _LAST = "SELECT position, mac FROM records ORDER BY position DESC LIMIT 1"
@@ -56,10 +56,7 @@ class Log(Records):
         self.tree, self._seal, self.signed = Frontier(), NO_SEAL, 0
         if not store.query("SELECT 1 FROM records UNION ALL SELECT 1 FROM head LIMIT 1"):
             self._create()
-        try:
-            self._open()
-        except Tampered:  # or the key was rotated between reading the log and its file
-            self._open()
+        despite_rotation(store, self._open)
 
     def _create(self) -> None:
         with self.store.transaction(write=True):

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from libos.audit.evidence import named_key
-from libos.audit.keys import KEY_FILE, NEXT_FILE, Key, settle, sync_path
+from libos.audit.keys import KEY_FILE, NEXT_FILE, Key, despite_rotation, settle, sync_path
 from libos.audit.log import Log
 from libos.audit.merkle import Frontier
 from libos.audit.records import NO_SEAL, Leaf, Records
@@ -55,24 +55,26 @@ def back_up(place: Place, folder: Path, progress: Progress = lambda *_: None) ->
         raise BadInput(f"A backup can't be made at {folder}. Name a new folder in one that exists.")
     with TemporaryDirectory(prefix=f"{folder.name}.partial-", dir=folder.parent) as scratch:
         draft = Place(Path(scratch, "store"))
-        with (
-            closing(place.open()) as source,
-            closing(draft.open()) as copy,
-            source.transaction(write=False),
-            copy.transaction(write=True),
-        ):
-            log = Log(source)
-            source.sync()  # no head may leave before its records are durable
-            note = log.key.signer.sign_head(log.tree.size, log.tree.root())
-            copy_tables(source, copy)
-            copy.write("UPDATE head SET note = ?", [[note.encode()]])
-        verified = verify(draft, str(log.key.signer.verifier), note, None, progress)
+        with closing(place.open()) as source, closing(draft.open()) as copy:
+            key, note = despite_rotation(source, lambda: _copy_signed(source, copy))
+        verified = verify(draft, key, note, None, progress)
         (draft.home / "lock").unlink()
         sync_path(draft.home / DATABASE)
         sync_path(draft.home)
         draft.home.rename(folder)
     sync_path(folder.parent)
     return verified
+
+
+def _copy_signed(source: Store, copy: Store) -> tuple[str, str]:
+    """Returns the public key and the head."""
+    with source.transaction(write=False), copy.transaction(write=True):
+        log = Log(source)
+        source.sync()  # no head may leave before its records are durable
+        note = log.key.signer.sign_head(log.tree.size, log.tree.root())
+        copy_tables(source, copy)
+        copy.write("UPDATE head SET note = ?", [[note.encode()]])
+    return str(log.key.signer.verifier), note
 
 
 def restore(place: Place, backup: Path, now: int, **how: Any) -> tuple[Verified, list[str]]:

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+from libos.audit.keys import despite_rotation
 from libos.audit.notes import Verifier
 from libos.audit.proofs import tidy
 from libos.audit.records import Records
@@ -37,16 +38,21 @@ def verify(
         raise BadInput("--proof joins a bundle's head to the one given with --head.")
     if isinstance(place, Evidence):
         return Evidence.at(place.source).check(verifier, head, proof, progress, whole=True)
+
+    def check() -> Verified:
+        with store.transaction(write=False):
+            indexes = _Indexes(store)
+            fold = Refolding(Records(store, None), indexes.compare)
+            verified = verify_log(store, verifier, head, fold.visit, progress, restoring)
+            fold.finish()
+            fold.check_blobs()
+            indexes.finish(fold)
+            store.check_structure()
+        return verified
+
     # A connection of its own, as a log that fails its checks can't be opened for use.
-    with closing(place.open()) as store, store.transaction(write=False):
-        indexes = _Indexes(store)
-        fold = Refolding(Records(store, None), indexes.compare)
-        verified = verify_log(store, verifier, head, fold.visit, progress, restoring)
-        fold.finish()
-        fold.check_blobs()
-        indexes.finish(fold)
-        store.check_structure()
     with closing(place.open()) as store:
+        verified = despite_rotation(store, check)
         catalog.check(store)
     verified.caveats.extend(unfinished(store.home))
     return verified

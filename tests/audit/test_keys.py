@@ -14,7 +14,7 @@ from libos.audit import ssh_agent, succession
 from libos.audit.keys import Key
 from libos.audit.notes import Verifier
 from libos.errors import StoreError
-from libos.kernel import custody, permits
+from libos.kernel import backups, custody, permits
 from tests.cli.shell import agentctl
 from tests.needs import needs_bubblewrap, needs_program
 
@@ -208,3 +208,24 @@ def test_a_command_does_not_reach_the_signer(agent, tmp_path, monkeypatch):
     script = f"test -f {folder}/id.pub && ! SSH_AUTH_SOCK={agent.socket} ssh-add -l 2>&1"
     for option in ("--expose", "--workspace"):
         assert "Error connecting" in agentctl("exec", option, folder, "sh", "-c", script).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reader", ["verify", "backup"])
+def test_a_rotation_as_a_reader_starts_is_no_alarm(kernel, proc, tmp_path, monkeypatch, reader):
+    key, load, left = kernel.key(), Key.load, [3]
+
+    def late(store):
+        """Between the reader's first look at the log and its look at the key."""
+        if store is not kernel._journal().store and store.root == root and left[0]:
+            left[0] -= 1
+            custody.rotate(kernel._journal())
+        return load(store)
+
+    root = kernel._journal().store.root
+    monkeypatch.setattr(Key, "load", late)
+    if reader == "verify":
+        verified = kernel.verify(key)
+    else:
+        verified = backups.back_up(kernel.place, tmp_path / "backup")
+    assert (left, verified.key) == ([0], kernel.key())
