@@ -134,6 +134,11 @@ class Records:
     def is_erased(self, position: int) -> bool:
         return self.stored(position)[1] is None
 
+    def erasure_of(self, position: int) -> tuple[int, Leaf] | None:
+        """The `erase` record that took its payload."""
+        leaf, data = self.stored(position)
+        return self._order if data is None and erases(self._order[1], leaf) else None
+
     def stored(self, position: int) -> tuple[Leaf, bytes | None]:
         rows = self._query(_PAYLOAD, position)
         if not rows:

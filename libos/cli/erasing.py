@@ -10,8 +10,7 @@ from libos.cli.audit import audit
 from libos.cli.commands import FAILED, FINE, command
 from libos.cli.output import emit, table
 from libos.cli.rendering import fields
-
-SHOWN_ERASED = 20
+from libos.limits import SHOWN_ERASED
 
 
 @command(audit)

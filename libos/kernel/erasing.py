@@ -1,6 +1,6 @@
 """Taking a process's text out of the log and its indexes. It commits with the `erase` record."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import sha256
 from pathlib import Path
 
@@ -34,7 +34,13 @@ def taken(chain: Chain) -> Chain:
     return [(at, leaf) for at, leaf in chain if at > since and "payload" in leaf]
 
 
-def erase(journal: Journal, chosen: Mapping[str, Chain], why: str, by: str) -> None:
+def erase(
+    journal: Journal,
+    chosen: Mapping[str, Chain],
+    why: str,
+    by: str,
+    windows: Callable[[Chain], list[str]],
+) -> None:
     """`chosen` has what is `taken` of each process. needs.py says whether that is safe."""
     store, gone = journal.store, []
     for pid, records in chosen.items():
@@ -45,7 +51,9 @@ def erase(journal: Journal, chosen: Mapping[str, Chain], why: str, by: str) -> N
             if leaf["kind"] == "object" and "deleted" not in leaf:
                 found = found_at(journal.log, at)
                 store.drop_words(objects.words_of(found, objects.value_of(journal.log, found)))
-        stub = _record(journal, state, records, why, by).to_bytes(STUB)
+        order: Leaf = {"kind": "erase", "for": why}
+        order |= {"windows": asked} if (asked := windows(records)) else {}
+        stub = _record(journal, state, records, order, by).to_bytes(STUB)
         gone += [(stub, at) for at, _ in records]
     journal.log.flush()
     store.write("UPDATE records SET payload = ? WHERE position = ?", gone)
@@ -57,7 +65,7 @@ def erase(journal: Journal, chosen: Mapping[str, Chain], why: str, by: str) -> N
     journal.make_durable()
 
 
-def _record(journal: Journal, state: State, records: Chain, why: str, by: str) -> int:
+def _record(journal: Journal, state: State, records: Chain, leaf: Leaf, by: str) -> int:
     """Its payload has what others stay bound by: types, labelled files and a session's name."""
     store, pid, spec = journal.store, state.pid, dict[str, object]()
     first = "SELECT 1 FROM types WHERE position = ?"
@@ -69,7 +77,7 @@ def _record(journal: Journal, state: State, records: Chain, why: str, by: str) -
     applied = any(leaf["kind"] == "apply" for _, leaf in records)
     rows = store.query(f"SELECT path, label {named}", [pid]) if applied else []
     stains = sorted([labels.nameless(path), label] for path, label in rows)
-    leaf: Leaf = {"kind": "erase", "for": why} | ({"stains": len(stains)} if stains else {})
+    leaf |= {"stains": len(stains)} if stains else {}
     position = journal.append(state, leaf, freeze({"by": by, "spec": spec, "stains": stains}))
     store.write("UPDATE processes SET name = ? WHERE pid = ?", [(state.spec["name"], pid)])
     if stains:

@@ -18,6 +18,7 @@ from libos.kernel.needs import Needs, is_standing
 from libos.kernel.people import who
 from libos.kernel.questions import catalog
 from libos.kernel.state import State
+from libos.limits import SHOWN_ERASED
 from libos.memory import gc, swaps
 
 
@@ -71,16 +72,17 @@ def erase(
         return Erasure(order, len(records), shared, blocked), going
 
     def job(_: None) -> Erasure:
+        gc.keep_unpinned(journal.store)
         found, going = plan(None)
         if found.blocked and "age" not in given:
             reasons = [f"{pid} {why}" for pid, why in found.blocked.items()]
-            more = [f"and {len(reasons) - 10:,} more"] * (len(reasons) > 10)
-            raise BadInput("\n  ".join(["Nothing was erased:", *reasons[:10], *more]))
+            more = [f"and {len(reasons) - SHOWN_ERASED:,} more"] * (len(reasons) > SHOWN_ERASED)
+            raise BadInput("\n  ".join(["Nothing was erased:", *reasons[:SHOWN_ERASED], *more]))
         if going:
             marker.write(b"1")
             os.fsync(marker.fileno())
             swaps.sync(home, {"."})
-            erasing.erase(journal, going, given[0], person)
+            erasing.erase(journal, going, given[0], person, needs.windows)
         return found
 
     if not yes:
@@ -91,7 +93,7 @@ def erase(
         fcntl.flock(marker, fcntl.LOCK_EX)
         kernel.recover()
         with ExitStack() as alone:  # an `apply` that has begun would go on record too late
-            gc.wait_for_pins(alone, home)
+            gc.wait_for_pins(alone, journal.store)
             if swaps.pending(home):
                 raise BadInput("Nothing was erased, as an `apply` has just been cut short. Retry.")
             found = journal.write(job)

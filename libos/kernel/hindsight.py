@@ -39,6 +39,12 @@ def explain_step(
     if own:
         explanation.notes.append(f"{' '.join(own)} No policy changes that. The policy alone says:")
         explanation.remedies.clear()
+    elif policy is None and used.counters and explanation.verdict != leaf["verdict"]:
+        explanation.notes.append(
+            "That verdict stands. Calls that an `over` rule counted then have been erased or are "
+            "not in this bundle, so without them the policy says:"
+        )
+        explanation.remedies.clear()
     return explanation
 
 
@@ -89,7 +95,7 @@ def _as_it_was(journal: Journal, policy: Policy, state: State, stop: int, leaf: 
     for record in journal.log.stream(start, stop) if policy.historic else ():
         if "risk" in (earlier := record[1]) and earlier.get("root", earlier["pid"]) == root:
             trial.risk[root] = {**trial.risk.get(root, {}), **earlier["risk"]}
-        added = tracking.counted(journal, counters, origin, *record) if counters else ()
+        added = tracking.counted(journal, counters, origin, *record, stop) if counters else ()
         for time, id, key, amount in added:
             trial.windows[id].add(time, key, amount)
     return trial.situation(subject)

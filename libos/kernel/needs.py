@@ -97,6 +97,14 @@ class Needs:
             return f"has step {waiting[0].number} waiting for a person. See `agentctl approvals`."
         return None
 
+    def windows(self, chain: Chain) -> list[str]:
+        """Those that reach back to these records, and so were asked whether they count any."""
+        judged = [leaf for _, leaf in chain if "verdict" in leaf]
+        ops = {op for leaf in judged for op in tracking.ops_of(leaf)}
+        age = self._journal.now - max((leaf["time"] for leaf in judged), default=0)
+        every = (over for counters in self._counters.values() for over in counters.about(ops))
+        return sorted({over.id for over in every if over.per > age})
+
     def _by_window(self, chain: Chain) -> str | None:
         journal, until = self._journal, 0
         for counters in self._counters.values():

@@ -69,7 +69,7 @@ class Tally:
     def _count(self, position: int, leaf: Leaf, payload: bytes | None) -> None:
         record, stretch = (position, leaf, payload), position // STRETCH
         unsaved = self.unsaved.setdefault(stretch, [])
-        for entry in tracking.counted(self._journal, self._counters, self._origin, *record):
+        for entry in tracking.counted(self._journal, self._counters, self._origin, *record, NEVER):
             time, id, key, amount = entry
             self.windows[id].add(time, key, amount)
             unsaved.append(entry)

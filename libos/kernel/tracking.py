@@ -14,7 +14,7 @@ from libos.kernel.state import NO_SPEC, inherited
 from libos.policy.policy import Policy
 from libos.policy.situation import Actor, Situation
 from libos.policy.trial import FAILED, Subject, Trial, facts_of
-from libos.policy.windows import Counters
+from libos.policy.windows import UNIT, UNKNOWN, Counters
 
 if TYPE_CHECKING:
     from libos.kernel.journal import Journal
@@ -62,6 +62,11 @@ def touches(leaf: Leaf, ops: frozenset[str]) -> bool:
     return leaf["op"] in ops or ("ops" in leaf and not ops.isdisjoint(leaf["ops"]))
 
 
+def ops_of(leaf: Leaf) -> list[str]:
+    """Of the actions of a call, or of a command's outcome."""
+    return [leaf["op"], *leaf.get("ops", ())] if leaf["kind"] == "call" else ["fs.write"]
+
+
 def judged(op: str, written: Leaf, notes: Leaf) -> list[Action]:
     """The actions of a call's record. A model's has no conversation."""
     args, target = notes.get("args", written), notes.get("resolved") or notes["target"]
@@ -90,13 +95,27 @@ def counted(
     position: int,
     leaf: Leaf,
     payload: bytes | None,
+    erased_before: int = 0,
 ) -> list[tuple[int, str, Hashable, int]]:
-    """What a record adds to the windows, each with its time."""
+    """What a record adds to the windows, each with its time.
+
+    If it was `erased_before` that position, windows that were not asked then assume the worst.
+    """
     kind = leaf["kind"]
     calls = kind == "call" and is_admitted(leaf) and touches(leaf, counters.ops)
     commits = kind == "outcome" and leaf.get("verdict") == "permit" and "fs.write" in counters.ops
-    if not (calls or commits) or not (payload := payload or journal.log.stored(position)[1]):
-        return []  # an erasure waits until no window on record counts what it takes
+    if not (calls or commits):
+        return []
+    if not (payload := payload or journal.log.stored(position)[1]):
+        erasure = journal.log.erasure_of(position) if erased_before else None
+        if not erasure or erasure[0] >= erased_before:
+            return []
+        actor, ops = origin(leaf["pid"]).actor, ops_of(leaf)
+        unasked = (it for it in counters.about(ops) if it.id not in erasure[1].get("windows", ()))
+        return [
+            (leaf["time"], it.id, it.erased_key(actor), UNKNOWN if it.measure else UNIT)
+            for it in unasked
+        ]
     if calls:
         actions = judged(leaf["op"], *thaw(payload))
     else:

@@ -11,10 +11,11 @@ from libos.capabilities.globs import fold
 from libos.policy.clauses import Clause
 from libos.policy.index import Matcher
 from libos.policy.provenance import EXACT, as_text
-from libos.policy.situation import Facts
+from libos.policy.situation import Actor, Facts
 
 UNIT = 10**9  # sums are kept in whole billionths, so that 0.1 + 0.2 is not over 0.3
 LARGEST = 10**24
+UNKNOWN = 10 * LARGEST * UNIT  # an amount that is over any limit
 SCOPES = ("store", "tree", "process")
 Entry = tuple[str, Hashable, int]
 """What one action adds: to which window, under which key, and how much."""
@@ -37,15 +38,17 @@ def _size(value: Any) -> int | None:
 
 
 class Window:
-    __slots__ = ("_entries", "_per", "_totals")
+    __slots__ = ("_entries", "_per", "_totals", "has_erased")
 
     def __init__(self, per: int) -> None:
-        self._per = per
+        self._per, self.has_erased = per, False
         self._entries: deque[tuple[int, Hashable, int]] = deque()  # each with the time that it ends
         self._totals: dict[Hashable, int] = {}
 
     def add(self, time: int, key: Hashable, amount: int) -> None:
         self._totals[key] = self.total(key, time) + amount
+        if type(key) is tuple and None in key:
+            self.has_erased = True
         self._entries.append((time + self._per, key, amount))
 
     def total(self, key: Hashable, now: int) -> int:
@@ -63,7 +66,7 @@ class Over:
     ) -> None:
         """`counted` says which actions count. Rules that differ only in `most` share a window."""
         self.id = sha256(ascii([counted, measure, field, per, scope, by]).encode()).hexdigest()[:16]
-        self.most, self.per = most, per
+        self.most, self.per, self.scope, self.measure = most, per, scope, measure
         self.amount = _amount({"sum": units, "bytes": _size}.get(measure), field)
         self.key = _key([*map(_key_part, by), *([_SCOPES[scope]] if scope != "store" else [])])
 
@@ -76,7 +79,18 @@ class Over:
         elif situation.pending:
             amount += situation.pending.get((self.id, key), 0)
         window = situation.windows.get(self.id)
-        return amount + (window.total(key, now) if window else 0) > self.most
+        if window:
+            amount += window.total(key, now) + (self.erased(facts) if window.has_erased else 0)
+        return amount > self.most
+
+    def erased_key(self, actor: Actor) -> Hashable:
+        """What an erased call went `by` is gone, so it counts for all in its scope."""
+        return None, "" if self.scope == "store" else getattr(actor, self.scope)
+
+    def erased(self, facts: Facts) -> int:
+        """What erased calls may have added."""
+        window = facts[5].windows.get(self.id)
+        return window.total(self.erased_key(facts[5].actor), facts[4]) if window else 0
 
 
 def _amount(
@@ -152,6 +166,11 @@ class Counters:
             if amount and key is not None and not (again and now - again < over.per):
                 found.append((over.id, key, amount))
         return found
+
+    def about(self, ops: Iterable[str]) -> list[Over]:
+        return [
+            over for it, over in self._matcher.items if any(op in it.selector.ops for op in ops)
+        ]
 
     def hold(self, facts: Facts) -> None:
         """Count an action against those that follow it in the same call."""

@@ -205,7 +205,7 @@ def test_an_open_window_holds_it_back_and_no_count_falls(under, open_kernel, clo
         assert [attempt(proc, "pay", to="ann", amount=n) for n in (11, 10)] == ["deny", "permit"]
 
 
-def test_a_policy_file_counts_as_it_is_now_and_a_later_window_misses_the_erased(
+def test_a_policy_file_counts_as_it_is_now_and_a_later_sum_is_in_doubt(
     under, open_kernel, write, clock, pay, attempt
 ):
     kernel, plain = under(""), open_kernel(clock=clock)
@@ -216,8 +216,42 @@ def test_a_policy_file_counts_as_it_is_now_and_a_later_window_misses_the_erased(
     assert pid in plain.erase(pid).blocked
     write("policy.yaml", "default: permit\n")
     plain.erase(pid, yes=True)
-    with under(DAILY).attach("payer", [pay]) as proc:
+    with (strict := under(DAILY)).attach("payer", [pay]) as proc:
+        assert attempt(proc, "pay", to=MARK, amount=1000) == "deny"
+        assert "erased before this rule was written" in str(strict.explain(proc.pid, 1).policy)
+        clock.now += DAY
         assert [attempt(proc, "pay", to=MARK, amount=n) for n in (1000, 1)] == ["permit", "deny"]
+
+
+@pytest.mark.parametrize(("over", "left"), [("by: args.to", 2), ("scope: tree", 3)])
+def test_a_later_count_takes_in_the_erased(under, open_kernel, clock, pay, attempt, over, left):
+    plain = open_kernel(clock=clock)
+    plain.erase(visit(plain, pay), yes=True)
+    rules = f"rules: [{{id: few, effect: deny, op: tool, over: {{max: 3, per: 1h, {over}}}}}]"
+    for name, most in (("reads the log", left), ("reads its tallies", left * (left == 3))):
+        with under(rules).attach(name, [pay], grants=GRANTS) as proc:
+            assert [attempt(proc, "pay", to=MARK, amount=1) for _ in range(140)].count(
+                "permit"
+            ) == most
+
+
+def test_a_window_that_was_asked_is_in_no_doubt(under, pay, attempt):
+    kernel = under(DAILY.replace("op: tool,", "op: tool, args: {amount: {gt: 5}},"))
+    kernel.erase(visit(kernel, pay), yes=True)
+    kernel.close()
+    more = "  - {id: other, effect: deny, op: net, over: {max: 1, per: 1h}}"
+    later = under(DAILY.replace("op: tool,", "op: tool, args: {amount: {gt: 5}},") + more)
+    with later.attach("payer", [pay]) as proc:
+        assert attempt(proc, "pay", to=MARK, amount=1000) == "permit"
+
+
+def test_a_verdict_that_rested_on_erased_calls_is_not_explained_away(under, clock, pay, attempt):
+    pid = visit(kernel := under(DAILY), pay)
+    with kernel.attach("payer", [pay]) as proc:
+        assert attempt(proc, "pay", to=MARK, amount=1000) == "deny"
+    clock.now += 2 * DAY
+    kernel.erase(pid, yes=True)
+    assert "That verdict stands" in str(kernel.explain(proc.pid, 1).policy)
 
 
 def test_another_kernel_saves_no_erased_key_and_catches_up(under, open_kernel, clock, pay, holders):

@@ -19,7 +19,7 @@ from libos.policy.tools.moments import Moment, place_of
 from libos.policy.tools.remedies import Remedy, remedies
 from libos.policy.tools.spelling import flow
 from libos.policy.trial import facts_of
-from libos.policy.windows import UNIT
+from libos.policy.windows import UNIT, UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -183,5 +183,8 @@ def _term(rule: Rule, term: Term, facts: Facts, wide: bool | None = None) -> str
         before = window.total(rule.over.key(facts), facts[4]) if window else 0
         adds = "no valid amount" if amount is None else f"{amount / UNIT:.12g}"
         state["over"] = f"{before / UNIT:.12g} so far, and this adds {adds}"
+        if erased := rule.over.erased(facts):
+            more = "any amount" if erased >= UNKNOWN else erased // UNIT
+            state["over"] += f"; calls erased before this rule was written may add {more}"
     said = f"`{term.key}: {flow(term.written):.200}` {'holds' if holds else 'does not hold'}"
     return f"{said}: {state[term.key]}" if term.key in state else said
