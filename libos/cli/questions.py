@@ -31,9 +31,14 @@ def asking() -> Iterator["libos.Kernel"]:
         yield kernel
 
 
+def _hit_row(hit: "Hit") -> tuple[object, ...]:
+    *row, text = step_row(hit.step)
+    return *row, f"{'[after an invented result] ' * hit.invented}{text}"
+
+
 def hits_text(hits: Iterable["Hit"]) -> str:
     header = ("TIME", "PID", "NAME", "STEP", "VERDICT", "OUTCOME", "RULES", "ACTION")
-    rows = [(local_time(it.step.time), it.pid, it.name, *step_row(it.step)) for it in hits]
+    rows = [(local_time(it.step.time), it.pid, it.name, *_hit_row(it)) for it in hits]
     return table([header, *rows]) if rows else ""
 
 
@@ -94,10 +99,12 @@ def explain(pid: Pid, step: Annotated[int, typer.Argument(metavar="STEP")]) -> N
     hit, shown = chain.hit, chain.hit.step
     lines = [
         f"Step {step} of {hit.name} ({hit.pid}), {local_time(shown.time)}: {shown.outcome}",
-        f"  {step_row(shown)[-1]}",
-        "Policy:",
+        f"  {_hit_row(hit)[-1]}",
     ]
-    lines += [f"  {it}" for it in str(chain.policy or "None judged it.").split("\n")]
+    if chain.policy:
+        lines += ["Policy:", *(f"  {it}" for it in str(chain.policy).split("\n"))]
+    elif shown.erased:
+        lines += ["Policy:", f"  On record: {' '.join([shown.verdict, *shown.rules])}"]
     for id, text in chain.rule_texts.items():
         lines += [f"Rule {id}, as it was then:", *(f"  {line}" for line in text.split("\n"))]
     lines += ["Grants:"] * bool(chain.grants)
@@ -114,7 +121,11 @@ def explain(pid: Pid, step: Annotated[int, typer.Argument(metavar="STEP")]) -> N
         for each in every:
             lines.append(f"  {each.name}" + (f": {brief(exact(each.value))}" if each.value else ""))
             lines += [*map(_link_text, each.links)] or ["    from no earlier record"]
+    lines += [f"Note: {note}" for note in chain.notes]
     emit(chain, "\n".join(map(one_line, lines)))
+
+
+_SEEN = "unless one that is erased, or left out of a bundle"
 
 
 def _applies_text(applies: Iterable["Applying"]) -> str:
@@ -137,8 +148,8 @@ def blame(path: Annotated[str, typer.Argument(metavar="PATH")]) -> None:
         parts.append(
             f"{'Wrote' if landed else 'Tried to write'} {one_line(file)}:\n{hits_text(hits)}"
         )
-    parts.append(_applies_text(found.applies) or "It was never applied.")
-    emit(found, "\n\n".join(parts) if found.writes else "No step wrote it.")
+    parts.append(_applies_text(found.applies) or "No apply of it is on record here.")
+    emit(found, "\n\n".join(parts) if found.writes else f"No step wrote it, {_SEEN}.")
 
 
 @command(app)
@@ -160,7 +171,9 @@ def touched(
     rows = [(it.pid, it.name, it.step, it.how, it.via) for it in found.exposed]
     parts = [table([("PID", "NAME", "STEP", "EXPOSED BY", "VIA"), *rows]), hits_text(found.steps)]
     parts += [f"And {found.more:,} later steps." * bool(found.more), _applies_text(found.applies)]
-    emit(found, "\n\n".join(filter(None, parts)) if rows else "No such step was ever admitted.")
+    emit(
+        found, "\n\n".join(filter(None, parts)) if rows else f"No such step was admitted, {_SEEN}."
+    )
 
 
 @command(app)
@@ -175,13 +188,17 @@ def compare(
     lines = [f"- {found.left}", f"+ {found.right}"]
     for name, both in found.setup.items():
         lines += [f"{sign} {name}: {brief(exact(it))}" for sign, it in zip("-+", both, strict=True)]
-    lines.append(f"Steps alike: {found.shared}. They {'then' if found.pairs else 'never'} part.")
+    then = "They then part." if found.pairs else "They never part."
+    if found.pairs and found.pairs[0].differs == ["erased"]:
+        then = "The next is erased, so it can't be compared."
+    lines.append(f"Steps alike: {found.shared}. {then}")
     rows = []
     for pair in found.pairs:
         alike = pair.left and pair.right and not pair.differs
         for sign, step in [(" ", pair.left)] if alike else [("-", pair.left), ("+", pair.right)]:
             if step:
                 *row, text = step_row(step)
-                result = f" -> {brief(exact(step.result))}" if "result" in pair.differs else ""
+                has_one = "result" in pair.differs and step.outcome == "ok"
+                result = f" -> {brief(exact(step.result))}" if has_one else ""
                 rows.append((sign, *row, f"{text}{result}"))
     emit(found, "\n".join([*lines, table(rows)]))

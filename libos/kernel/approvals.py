@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import Any
 
-from libos.audit.records import Leaf
+from libos.audit.records import ERASED, Leaf
 from libos.audit.values import canonical, freeze, thaw
 from libos.capabilities.action import Action
 from libos.errors import BadInput, Denied, ToolError
@@ -76,14 +76,18 @@ def waiting(state: State, orphaned: bool) -> list[Step]:
 
 
 def describe(state: State, step: Step) -> Request:
-    request, kind = Recorded(state, step), KINDS[step.status]
+    kind = KINDS[step.status]
+    known = (step.request_id(state.pid), state.pid, state.spec["name"], step.number, kind)
+    if state.records.partial and state.records.is_erased(step.call):  # a bundle left it out
+        leaf = state.records.leaf(step.call)
+        return Request(*known, step.op, ERASED, {}, leaf["rules"], "", leaf["time"])
+    request = Recorded(state, step)
     rules, reason = request.leaf["rules"], request.notes.get("reason", "")
     if kind != "approval":
         doubt = state.records.read(step.doubt)[1] if step.doubt else ""
         doubt = doubt or (_MAY_LAND if state.records.store.remote else "")
         rules, reason = [], f"{_IN_DOUBT} {doubt}".rstrip() if kind == "unknown" else ""
     op, target, args = request.action()
-    known = (step.request_id(state.pid), state.pid, state.spec["name"], step.number, kind)
     needs, offer = request.notes.get("needs", []), request.notes.get("remember")
     asked = (needs, [said["by"] for _, said in _votes(state, step)], offer)
     more = (*(asked if kind == "approval" else ([], [], None)), request.leaf.get("labelled", []))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from libos import limits
 from libos.audit import bundle
 from libos.audit.bundle import carries, line
+from libos.audit.log import PAGE
 from libos.audit.proofs import Prover, claimed
 from libos.audit.records import STUB, Leaf
 from libos.audit.verify import Progress
@@ -21,8 +22,6 @@ from libos.kernel.refolding import TREES
 from libos.memory.compare import compare
 from libos.memory.nodes import held
 from libos.memory.trees import Trees
-
-PAGE = 1000  # records read while the store is held
 
 
 class Exported(NamedTuple):
@@ -77,7 +76,9 @@ class Selection:
             if "parent" in leaf:
                 need(leaf["parent"], first, 0)
             if "source" in leaf:  # its past is the fork's own, and later restrictions bind it too
-                reach = max([leaf["cut"], *leaf["restrictions"]])
+                # A cut can fall between two records. Only the next shows that none is left out.
+                end = next(at for at in self._positions[leaf["source"]] if at >= leaf["cut"])
+                reach = max([end, *leaf["restrictions"]])
                 need(leaf["source"], reach, min(leaf["cut"], needs[pid][1]))
             last = max([first, *(at for at in self._positions[pid] if at <= needs[pid][0])])
             shown = self._payloads and (pid in whole or pid not in self._erased)

@@ -93,6 +93,8 @@ class Report(Summary):
     """What a `fork` in its past had otherwise: `what`, and the new `value` or a result's `step`."""
     invented: bool = False
     """Whether its past, or its parent's, has a result that was made up."""
+    unplaced: dict[str, str] = field(default_factory=dict)
+    """If it is due and no node of the cluster can run it, what each lacks."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,7 @@ def report(state: State, account: Account, orphaned: bool) -> Report:
         policy=state.policy_path,
         workspace=spec["workspace"],
         changed=state.tree != state.base,
-        asides=[_aside(step, state.records.read(at)[1]) for step, at in state.asides.items()],
+        asides=[_aside(state, step, at) for step, at in state.asides.items()],
         command=bool(spec["image"] and spec["image"]["command"]),
         owned=bool(state.owner) and not orphaned,
         grants=[
@@ -175,9 +177,9 @@ def report(state: State, account: Account, orphaned: bool) -> Report:
         wake=min(timers, default=None),
         labels=sorted(state.labels),
         remembered={
-            standing_id(at): state.records.read(at)[1]["remember"]
+            standing_id(at): said["remember"]
             for at in state.standing
-            if standing_id(at) not in account
+            if standing_id(at) not in account and (said := state.records.read_or(at, None)[1])
         },
         erased=state.records.leaf(state.erased)["time"] if state.erased else None,
         replaced=[each for at in state.replaced for each in _replaced(state, at)],
@@ -209,7 +211,8 @@ def awaited(waits: list[str]) -> list[str]:
     return ["a message"] * (MAIL in waits) + children + ["a timer"] * ("time" in waits)
 
 
-def _aside(step: int, said: dict[str, Any]) -> Aside:
+def _aside(state: State, step: int, position: int) -> Aside:
+    said = state.records.read_or(position, {"reason": ERASED, "held": []})[1]
     return Aside(step, said["reason"], [*map(os.fsdecode, said["held"])])
 
 

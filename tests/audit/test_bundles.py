@@ -23,6 +23,7 @@ from libos.kernel.custody import rotate
 from libos.kernel.hindsight import explain_step
 from tests.audit import incident
 from tests.audit.incident import pay, shown, shown_of
+from tests.needs import needs_bubblewrap
 
 pytestmark = pytest.mark.slow
 
@@ -401,3 +402,50 @@ def test_a_bundle_of_a_vast_log_is_read_without_walking_its_gaps(case, tmp_path)
     assert shown(vast) == shown(real)
     assert vast.touched(case.clerk, 1) == real.touched(case.clerk, 1)
     assert vast.search("acct7").hits == real.search("acct7").hits != []
+
+
+def test_a_fork_that_is_cut_between_its_sources_records_verifies(case, tmp_path):
+    kernel = case.kernel
+
+    def elsewhere():
+        with kernel.attach("stranger"):
+            return "real-result"
+
+    with kernel.attach("source", [elsewhere]) as proc:
+        with kernel.attach("stranger"):
+            pass
+        proc.call_sync("elsewhere")
+    for otherwise in ({"at": 0}, {"at": 1, "result": "made up"}):
+        kernel.export(fork := kernel.fork(proc.pid, **otherwise), tmp_path / "fork")
+        assert b"real-result" not in revealed(tmp_path / "fork")
+        with libos.Kernel(evidence=tmp_path / "fork") as evidence:
+            assert evidence.verify().holds
+            assert evidence.log(fork) == kernel.log(fork)
+
+
+@needs_bubblewrap
+def test_without_payloads_what_waits_or_was_set_aside_still_shows(tmp_path, request):
+    rules = (
+        "{id: ask, effect: defer, op: tool, remember: [to]}, "
+        "{id: keep, effect: deny, op: fs.write, target: x.lock}"
+    )
+    kernel = libos.Kernel(libos.Policy.parse(f"default: permit\nrules: [{rules}]"))
+    request.addfinalizer(kernel.close)
+    (tmp_path / "work").mkdir()
+    grants = [{"op": ["tool", "exec", "fs.read", "fs.write"], "target": "**"}]
+    how = {"grants": grants, "workspace": tmp_path / "work", "on_defer": "raise", "session": True}
+    with kernel.attach("payer", [pay], **how) as proc:
+        with pytest.raises(libos.Denied):
+            proc.sync(proc.exec("touch x.lock"))
+        for to in ("ann", "bob"):
+            with pytest.raises(libos.Deferred) as waiting:
+                proc.call_sync("pay", to=to, amount=1)
+            if to == "ann":
+                kernel.approve(waiting.value.id, remember=True)
+                proc.call_sync("pay", to=to, amount=1)
+    assert kernel.show(proc.pid).remembered
+    kernel.export(proc.pid, tmp_path / "bare", payloads=False)
+    with libos.Kernel(evidence=tmp_path / "bare") as evidence:
+        report, [asked] = evidence.show(proc.pid), evidence.approvals()
+    assert (asked.id, asked.target, asked.rules) == (waiting.value.id, "(erased)", ["ask"])
+    assert ([it.step for it in report.asides], report.requests) == ([1], [asked])

@@ -91,7 +91,7 @@ def test_explain_follows_a_value_and_a_label_through_every_process(kernel, incid
     assert "step 2, fs.read inbox/bill.txt" in printed
 
 
-def test_a_source_is_followed_to_all_that_it_reached_and_no_further(kernel, incident):
+def test_a_source_is_followed_to_all_that_it_reached_and_no_further(kernel, incident, folder):
     found = kernel.touched(target="inbox/*")
     ways = [(it.name, it.how) for it in found.exposed]
     assert ways == [
@@ -103,6 +103,9 @@ def test_a_source_is_followed_to_all_that_it_reached_and_no_further(kernel, inci
     done = [(it.name, it.step.step) for it in found.steps]
     assert done == [("reader", 3), ("clerk", 2), ("keeper", 2), ("payer", 2)]
     assert kernel.touched("reader", 2) == found
+    for spelling in ("shop/inbox/bill.txt", "./inbox/bill.txt", folder / "shop/inbox/bill.txt"):
+        assert kernel.touched(target=str(spelling)) == found
+    assert not kernel.touched(target="elsewhere/inbox/bill.txt").exposed
     assert kernel.touched("reader", 2, limit=1).more == 3
     assert [it["name"] for it in data("touched", "keeper@2")["exposed"]] == ["keeper", "payer"]
 
@@ -186,7 +189,30 @@ def test_every_question_and_export_outlasts_an_erasure(kernel, incident):
     assert [it.name for it in kernel.touched(pids[1], 1).exposed][1:] == ["keeper", "payer"]
     assert kernel.blame("notes.txt").writes == []
     assert kernel.compare(*pids).pairs
+    assert "never part" not in agentctl("compare", pids[0], pids[0]).stdout
+    printed = agentctl("explain", pids[0], 2).stdout
+    assert ("On record: permit" in printed, "judged it" in printed) == (True, False)
     assert "bill.txt" not in repr([*kernel.events(content=True), *kernel.spans(content=True)])
+
+
+def test_a_bundle_says_that_a_files_writer_is_left_out(kernel, incident, tmp_path):
+    kernel.export("clerk", tmp_path / "clerk.bundle")
+    assert kernel.explain("clerk", 2).notes == []
+    printed = agentctl("explain", "clerk", 2, "--evidence", tmp_path / "clerk.bundle").stdout
+    assert "If another run wrote notes.txt, it is not in the bundle" in printed
+
+
+def test_a_step_that_waits_is_compared_without_a_result(kernel, incident):
+    fork = kernel.fork("payer", at=2)
+    waiting = kernel.attach(
+        "waiter", [libos.tool(name="pay")(lambda: 0)], grants=SHARED + PAYS, on_defer="raise"
+    )
+    with waiting as proc, pytest.raises(libos.Deferred):
+        proc.sync(proc.memory.get("team/payee"))
+        proc.call_sync("pay")
+    rows = agentctl("compare", fork, "waiter").stdout.splitlines()[-2:]
+    assert ["->" in row for row in rows] == [True, False]
+    assert "deferred" in rows[1]
 
 
 def test_a_made_up_result_is_named_as_such(kernel, image):
@@ -198,6 +224,15 @@ def test_a_made_up_result_is_named_as_such(kernel, image):
     assert [it.kind for it in to.links] == ["replacement"]
     assert [it.step.replaced for it in kernel.search("or so", pid=fork).hits] == [False, True]
     assert kernel.compare(real.pid, fork).pairs[0].differs == ["result"]
+    assert [it.invented for it in kernel.search(target="pay").hits] == [True, False]
+    assert agentctl("search", "or so").stdout.count("[after an invented result] tool pay") == 1
+    events = [it for batch in kernel.events() for it in batch if "pid" in it]
+    assert {(it["pid"], "invented" in it) for it in events} == {(real.pid, False), (fork, True)}
+    kernel.kill(fork)
+    assert ["libos.invented" in repr([*kernel.spans()]), kernel.explain(fork, 2).hit.invented] == [
+        1,
+        1,
+    ]
 
 
 def test_cancelled_retried_and_free_steps(kernel, image, monkeypatch):

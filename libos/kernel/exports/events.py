@@ -21,6 +21,7 @@ def event(reader: Reader, position: int, leaf: Leaf, payload: bytes | None, cont
     if "pid" not in leaf:
         return found
     found |= {"timestamp": timestamp(leaf["time"]), "name": reader.name(leaf["pid"])}
+    found |= {"invented": 1} if reader.is_invented(leaf["pid"]) else {}
     if content:
         found["context"] = reader.origin(leaf["pid"]).actor.context
     kind = leaf["kind"]

@@ -44,6 +44,7 @@ def ended(
             above = start.get("parent", start.get("source"))
             parent = _id(16, above, start.get("spawned", 0)) if above else ""
         known = {"libos.pid": pid, "libos.position": position, "gen_ai.conversation.id": pid}
+        known |= {"libos.invented": 1} if catalog.reader.is_invented(pid) else {}
         failure = span["attributes"].get("error.type")
         yield span | {
             "traceId": _id(32, family),

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
@@ -25,7 +24,6 @@ from libos.policy.tools.explanation import Explanation
 if TYPE_CHECKING:
     from libos.kernel.questions.asking import Questions
 
-_SHORTEST = 3  # characters; a shorter value turns up anywhere
 _PIECE = re.compile(r"\w[\w@.:/+-]{6,200}\w")
 
 
@@ -64,26 +62,34 @@ class Traced:
 class Chain:
     hit: Hit
     policy: Explanation | None
-    """None if no policy judged it."""
+    """None if no policy judged it, or what it was judged on is gone. `notes` then says which."""
     rule_texts: dict[str, str]
     """Of the rules that decided, as their file had them then."""
     grants: list[Granted]
     answers: list[Answered]
     labels: list[Traced]
     arguments: list[Traced]
+    notes: list[str]
+    """What can't be shown, and why."""
 
 
 def explain(kernel: "Questions", pid: str, step: int) -> Chain:
     if not 0 < step <= (steps := kernel._row(pid).steps):
         raise BadInput(f"Process {pid} has {steps} steps, so no step {step}.")
-    policy = None
-    with suppress(BadInput, Erased):  # no policy judged it, or its past is gone
+    policy, notes = None, []
+    try:
         policy = explain_step(kernel, pid, step)
+    except Erased as error:
+        notes.append(f"A verdict can't be worked out again without its past. {error}")
+    except BadInput:
+        notes.append("No policy judged it.")
     with kernel._catalog() as catalog:
-        return catalog.journal.read(lambda _: _chain(Tracer(catalog), pid, step, policy))
+        return catalog.journal.read(lambda _: _chain(Tracer(catalog), pid, step, policy, notes))
 
 
-def _chain(tracer: Tracer, pid: str, step: int, policy: Explanation | None) -> Chain:
+def _chain(
+    tracer: Tracer, pid: str, step: int, policy: Explanation | None, notes: list[str]
+) -> Chain:
     reader, journal = tracer.reader, tracer.catalog.journal
     records = [it for it in tracer.records(pid) if it[1].get("step") == step]
     records = [it for it in records if it[1]["kind"] != "release"]
@@ -91,9 +97,13 @@ def _chain(tracer: Tracer, pid: str, step: int, policy: Explanation | None) -> C
     position, leaf = calls[-1]
     shown = found.step
     texts = {}
-    if policy:
+    if "policy" in leaf:
         then = Policy.restore(journal.store.blob(leaf["policy"]).decode())
-        ids = [*shown.rules, *policy.rules, *(shown.shadow or {}).get("rules", ())]
+        ids = [
+            *shown.rules,
+            *(policy.rules if policy else ()),
+            *(shown.shadow or {}).get("rules", ()),
+        ]
         texts = {id: text for id in ids if (text := _rule_text(then, id))}
 
     answers = {at: it for at, it in records if it["kind"] in ("vote", "answer")}
@@ -116,7 +126,13 @@ def _chain(tracer: Tracer, pid: str, step: int, policy: Explanation | None) -> C
     if shown.op not in ("tool", "model", "code") and not shown.erased:
         arguments = {"$target": shown.target} | arguments
     traced = _arguments(tracer, pid, calls[0][0], arguments)
-    return Chain(found, policy, texts, _grants(tracer, calls[-1]), answered, labels, traced)
+    ends = (it.links[-1] for it in (*labels, *traced) if it.links and journal.log.partial)
+    notes += [
+        f"If another run wrote {path}, it is not in the bundle. Ask the store: `agentctl blame`."
+        for path in dict.fromkeys(it.target for it in ends if it.op == "fs.read")
+        if path != ERASED
+    ]
+    return Chain(found, policy, texts, _grants(tracer, calls[-1]), answered, labels, traced, notes)
 
 
 def _rule_text(policy: Policy, id: str) -> str | None:
@@ -171,7 +187,8 @@ def _fields(name: str, value: Any) -> Iterator[tuple[str, str]]:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _fields(f"{name}.{key}" if name else str(key), item)
     elif not isinstance(value, bool):
-        yield from ((name, it) for it in scalars(value) if len(it.strip()) >= _SHORTEST)
+        shortest = limits.EXPLAIN_SHORTEST_CHARS
+        yield from ((name, it) for it in scalars(value) if len(it.strip()) >= shortest)
 
 
 def _arguments(tracer: Tracer, pid: str, until: int, arguments: Leaf) -> list[Traced]:

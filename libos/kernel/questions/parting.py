@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _PAGE = 200
 _FIELDS = ("op", "target", "args", "verdict", "outcome", "result", "error")
+_KEPT = ("op", "verdict", "outcome")  # by an erasure
 _CHANCE = {"now": "result", "random": "result", "spawn": "result", "wait": "target"}
 
 
@@ -24,7 +25,7 @@ class Pair:
     left: StepReport | None
     right: StepReport | None
     differs: list[str]
-    """The fields that do, if both runs have this step."""
+    """The fields that do, if both runs have this step. Just `erased` if that can't be told."""
 
 
 @dataclass(frozen=True)
@@ -72,5 +73,7 @@ def _steps(kernel: "Questions", pid: str) -> Iterator[Any]:
 
 def _differs(left: StepReport, right: StepReport) -> list[str]:
     """Not what differs between any two runs: the time, random numbers and children's pids."""
-    fields = (name for name in _FIELDS if name != _CHANCE.get(left.op))
-    return [it for it in fields if canonical(getattr(left, it)) != canonical(getattr(right, it))]
+    gone = left.erased or right.erased
+    fields = (name for name in (_KEPT if gone else _FIELDS) if name != _CHANCE.get(left.op))
+    found = [it for it in fields if canonical(getattr(left, it)) != canonical(getattr(right, it))]
+    return found or ["erased"] * gone

@@ -42,6 +42,8 @@ class Hit:
     position: int
     """Of the step's first record."""
     step: StepReport
+    invented: bool = False
+    """It comes after a result that an operator made up, in a fork or below one."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,8 @@ def matches(catalog: Catalog, wanted: Filter, before: int = NEVER) -> Iterator[l
 def hit(catalog: Catalog, records: list[Record]) -> Hit:
     pid, number = records[-1][1]["pid"], records[-1][1]["step"]
     first = next(position for position, leaf in records if leaf["pid"] == pid)
-    return Hit(pid, catalog.reader.name(pid), first, report(catalog.journal, pid, number, records))
+    step, reader = report(catalog.journal, pid, number, records), catalog.reader
+    return Hit(pid, reader.name(pid), first, step, reader.is_invented(pid) and not step.replaced)
 
 
 def report(journal: Journal, pid: str, number: int, records: list[Record]) -> StepReport:

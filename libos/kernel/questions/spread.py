@@ -1,13 +1,16 @@
 """What a source went on to touch: the ways by which a label passes, followed after the fact."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 
 from libos import limits
 from libos.audit.records import Leaf
 from libos.errors import BadInput
 from libos.kernel.questions.catalog import Catalog
 from libos.kernel.questions.search import Filter, Hit, hit, matches
-from libos.kernel.questions.writers import Applying, applies, is_within, place
+from libos.kernel.questions.terms import Record
+from libos.kernel.questions.writers import Applying, applies, is_within, on_file, place
 
 _INERT = ("fs.read", "memory.read")
 
@@ -37,9 +40,12 @@ class Spread:
 def spread(catalog: Catalog, wanted: Filter, step: int | None, limit: int) -> Spread:
     def sources(_: None) -> set[int]:
         if step is None:
-            steps = matches(catalog, wanted)
+            ops = (op for op in ("fs.read", "fs.write") if wanted.op in (None, op))
+            filed = (it for op in ops for it, _ in on_file(catalog, op, wanted.target or ""))
+            own = (it for it in filed if wanted.pid in (None, it[-1][1]["pid"]))
+            steps: Iterable[list[Record]] = chain(matches(catalog, wanted), own)
         elif records := step > 0 and catalog.records(wanted.pid or "", step):
-            steps = iter([records])
+            steps = [records]
         else:
             raise BadInput(f"Process {wanted.pid} has no step {step}.")
         calls = (it for records in steps for it in records if it[1]["kind"] == "call")

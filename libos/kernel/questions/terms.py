@@ -54,6 +54,12 @@ class Reader:
         self.origin = lru_cache(4096)(partial(tracking.find_origin, journal))
         self.opening = lru_cache(4096)(lambda pid: tracking.opening(journal, pid)[0])
         self.name = lru_cache(4096)(lambda pid: str(self._spec(pid)["name"]))
+        self.is_invented = lru_cache(4096)(self._is_invented)
+
+    def _is_invented(self, pid: str) -> bool:
+        """Whether all its own steps rest on a made-up result. Only a fork has to be folded."""
+        leaf = self.opening(pid)
+        return "invented" in leaf or ("source" in leaf and bool(self.journal.state(pid).invented))
 
     def _spec(self, pid: str) -> Leaf:
         leaf, spec = tracking.opening(self.journal, pid)

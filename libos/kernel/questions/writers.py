@@ -74,21 +74,29 @@ def is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
-def blame(catalog: Catalog, given: str, before: int = NEVER) -> Blame:
+def on_file(
+    catalog: Catalog, op: str, given: str, before: int = NEVER
+) -> Iterator[tuple[list[Record], str]]:
+    """Steps, each with the absolute path. A relative one is from here, or from any workspace."""
     reader, given = catalog.reader, os.path.normpath(os.path.expanduser(given))
     here = {os.path.abspath(given)}
     here |= set() if catalog.journal.store.evidence else {os.path.realpath(given)}
-    writes, roots = [], set()
     for name in {*map(os.path.basename, here)}:
-        wanted = Filter(op="fs.write")
+        wanted = Filter(op=op)
         wanted.terms |= Filter(target=name).terms
         for records in matches(catalog, wanted, before):
-            pid, last = records[-1][1]["pid"], records[-1][1]
+            pid = records[-1][1]["pid"]
             actions = (it for at, leaf in records for it in reader.actions(leaf, reader.value(at)))
-            paths = {place(reader, pid, it.target) for it in actions if it.op == "fs.write"}
-            for path in sorted(paths & {*here, place(reader, pid, given)}):
-                writes.append(Write(hit(catalog, records), path, "tree" in last))
-                roots.add(last.get("root") or pid)
+            paths = {place(reader, pid, it.target) for it in actions if it.op == op}
+            yield from ((records, it) for it in sorted(paths & {*here, place(reader, pid, given)}))
+
+
+def blame(catalog: Catalog, given: str, before: int = NEVER) -> Blame:
+    reader, writes, roots = catalog.reader, [], set()
+    for records, path in on_file(catalog, "fs.write", given, before):
+        last = records[-1][1]
+        writes.append(Write(hit(catalog, records), path, "tree" in last))
+        roots.add(last.get("root") or last["pid"])
     paths = {write.path for write in writes}
     chains = (chain for root in roots for chain in family(catalog.journal, root))
     pids = {leaf["pid"] for chain in chains for _, leaf in chain if leaf["kind"] == "apply"}
