@@ -1,6 +1,8 @@
 """A small store with all that a bundle has to deal with, and all that commands show of it."""
 
 import contextlib
+import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -71,13 +73,14 @@ def write_project(folder):
     files |= {"work/ledger.txt": "opening\n", "work/untouched.txt": "never-read-content\n"}
     for name, text in files.items():
         (folder / name).write_text(text)
+        os.utime(folder / name, (1.7e9, 1.7e9))
 
 
-def build(folder, home, database=""):
+def build(folder, home, database="", clock=time.time):
     """Other runs come before and after, one is erased, and the key is rotated on the way."""
     write_project(folder)
     notes = [{"op": "tool", "target": "pay"}, {"op": "memory.write", "target": "notes/**"}]
-    with libos.Kernel(folder / "policy.yaml", home, database=database) as kernel:
+    with libos.Kernel(folder / "policy.yaml", home, clock, database) as kernel:
         with kernel.attach("stranger", [pay], grants=notes) as proc:
             proc.call_sync("pay", to="another-customer", amount=3)
             proc.sync(proc.memory.put("notes/shared", "common ground"))
@@ -93,7 +96,7 @@ def build(folder, home, database=""):
         with kernel.attach("waiter", [pay], on_defer="raise", session=True) as proc:
             with contextlib.suppress(libos.Deferred):
                 proc.call_sync("pay", to="acct9", amount=500)
-    (folder / "imported").unlink()
+    (folder / "imported").unlink(missing_ok=True)
     pids = {"boss": boss.pid, "clerk": clerk, "fork": fork}
     return SimpleNamespace(folder=folder, home=Path(home), key=key, early=early, **pids)
 

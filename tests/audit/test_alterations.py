@@ -1,23 +1,62 @@
 """Evident: of 1,000 different alterations, each is caught and located, or changes nothing shown."""
 
+import fcntl
+import os
 import random
 import re
 import shutil
 import sqlite3
+import tempfile
+import time
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import libos
+from libos import limits
+from tests.audit import incident
 from tests.audit.incident import shown
 
+SEED = os.environ.get("ALTERATIONS_SEED", "")  # another gives another store and other alterations
 TABLES = (*["records"] * 6, "blobs", "head", "processes", "requests", "objects", "words_data")
 LOCATED = (
     r"(record|line|byte|first|from|has|last) \d|(blob|process) \S+ (is|lacks)|"
     r"process [0-9a-f]{12}|its (signed )?head|"
     r"index(es)? (of|list)|its tables?|log\.db|a bundle: it|has format|record of its keys"
 )
+
+
+def build_alike(into):
+    """The same bytes each time. The folder's path is on record, so that is fixed too."""
+    folder, clock = Path(tempfile.gettempdir(), f"libos-alterations-{os.getuid()}"), lambda: 2e9
+    with open(f"{folder}.lock", "w") as lock, pytest.MonkeyPatch.context() as patch:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        shutil.rmtree(folder, ignore_errors=True)
+        patch.setattr(os, "urandom", random.Random(SEED).randbytes)
+        patch.setattr(time, "time_ns", lambda: int(clock()) * 10**9)
+        for name in ("SLOW_SYNC_SECONDS", "EVICT_SECONDS"):  # or the machine's load orders records
+            patch.setattr(limits, name, 1000)
+        case = incident.build(folder / "project", folder / "home", clock=clock)
+        with libos.Kernel(home=case.home, clock=clock, database="") as kernel:
+            kernel.export(case.boss, folder / "bundle")
+            head = kernel.head()
+        shutil.move(folder, into)
+    return SimpleNamespace(home=into / "home", bundle=into / "bundle", key=case.key, head=head)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    return build_alike(tmp_path_factory.mktemp("alterations") / "built")
+
+
+@pytest.mark.slow
+def test_what_is_altered_is_the_same_each_time(built, tmp_path):
+    again = build_alike(tmp_path / "again")
+    assert again.bundle.read_bytes() == built.bundle.read_bytes()
+    assert (again.home / "log.db").read_bytes() == (built.home / "log.db").read_bytes()
 
 
 def flip(rng, data):
@@ -97,7 +136,7 @@ def test_an_alteration_is_caught_and_located_or_changes_nothing(built, tmp_path,
             return shown(kernel)
 
     file.write_bytes(original)
-    expected, seen, outcomes, rng = look(), {hash(original)}, Counter(), random.Random(kind)
+    expected, seen, outcomes, rng = look(), {hash(original)}, Counter(), random.Random(kind + SEED)
     while outcomes.total() < count:
         for leftover in home.glob("log.db-*"):
             leftover.unlink()
