@@ -12,6 +12,7 @@ from libos.documents import Document
 from libos.kernel import images
 from libos.kernel.state import State
 from tests.needs import needs_bubblewrap
+from tests.stores import another
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,7 +48,8 @@ def test_the_quick_start(tmp_path):
 @needs_bubblewrap
 def test_the_commands_of_the_readme_and_of_workspaces(tmp_path):
     assert "+draft" in shell(blocks("README.md", "sh")[1], tmp_path)
-    script = "export LIBOS_HOME=$LIBOS_HOME.2\n" + blocks("docs/workspaces.md", "sh")[0]
+    script = f"export LIBOS_HOME=$LIBOS_HOME.2 LIBOS_DATABASE_URL='{another('2')}'\n"
+    script += blocks("docs/workspaces.md", "sh")[0]
     assert shell(script, tmp_path).count("+draft") == 2
     assert not [*tmp_path.rglob("notes.txt")]
 

@@ -79,6 +79,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="libos-demo-") as scratch:
         kept = os.environ.get("LIBOS_HOME")
         os.environ["LIBOS_HOME"] = kept or os.path.join(scratch, "store")
+        if not kept:  # a database would outlast its key
+            os.environ.pop("LIBOS_DATABASE_URL", None)
         tour(folder, Path(scratch))
     store = f"is in {kept}" if kept else "was temporary; set LIBOS_HOME to keep it"
     heading(f"The folder is unchanged. The store {store}. Start your own with `agentctl init`.")
