@@ -79,7 +79,9 @@ class PostgresStore(Store):
                     f"The store at {self.place} has format {version}. Stop its nodes, and run "
                     "`agentctl database migrate` as its owner."
                 )
-            id, self._copied, *session = db.execute(_ABOUT).fetchall()[0] if version else ("", 0)
+            id, self._copied, *session = (
+                db.execute(_ABOUT).fetchall()[0] if version else ("", False)
+            )
             if not re.fullmatch("[0-9a-f]{16}", id) or self.id not in ("", id):
                 raise self.tampered("it was dropped or replaced")
             if self.down and self._session:  # a message may still be on its way to it
