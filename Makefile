@@ -1,6 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# These run a second time on PostgreSQL. `pytest --postgres` runs all, which takes too long here.
+STORE_TESTS := $(patsubst %,tests/audit/test_%.py,evident keys backups) \
+	$(patsubst %,tests/memory/test_%.py,gc snapshot) \
+	$(patsubst %,tests/kernel/test_%.py,approvals at_most_once budgets embedding erasure faithful \
+		index killed labels lending mail objects search serving trees windows)
+
 .PHONY: setup lint test quick demo bench
 
 setup: .venv/installed
@@ -20,6 +26,7 @@ lint: setup
 test: lint
 	sh .ci/packages
 	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --postgres $(STORE_TESTS)
 
 quick: setup
 	$(BIN)/pytest -n 2 -m 'not slow'

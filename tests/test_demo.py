@@ -82,7 +82,7 @@ def test_a_large_folder_is_surveyed_up_to_a_limit_that_is_stated(tmp_path):
 
 def test_at_a_terminal_the_person_decides_even_on_an_empty_folder(tmp_path):
     with Terminal(sys.executable, DEMO, tmp_path) as terminal:
-        terminal.reply("[yes/no]", "no\n")
+        terminal.reply("[yes/no/remember]", "no\n")
         assert terminal.status() == 0
     assert "Read 0 files" in terminal.text
     assert "was not announced" in terminal.text

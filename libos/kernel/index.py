@@ -133,10 +133,13 @@ def descendants(store: Store, state: State) -> list[Row]:
 
 
 def find_pid(store: Store, text: str) -> str:
-    """A process by its id, by a unique start of it, or by a name that only one has."""
+    """A process by its id, by a unique start of it, or by a name that only one has.
+
+    Where both fit, neither is taken, as an agent can choose a name. A single letter is a name.
+    """
     text = printable(str(text)).strip()
     found = listed(store, "pid = ?", text) or listed(store, "name = ?", text)
-    if re.fullmatch("[0-9a-fA-F]{1,12}", text):
+    if re.fullmatch("[0-9a-fA-F]{1,12}", text) and not (found and len(text) == 1):
         found = list({*found, *listed(store, "pid BETWEEN ?1 AND ?1 || 'g'", text.lower())})
     return only([row.pid for row in found], text, "process", "agentctl ps --all")
 

@@ -23,7 +23,7 @@ from libos.mounts import Mount
 from libos.network.proxy import Client
 from libos.network.wire import Malformed
 
-SOCKET = Path("/run/libos/api.sock")
+SOCKET = Path("/run/libos-api/socket")
 
 
 class _Through(Process):

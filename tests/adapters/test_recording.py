@@ -528,14 +528,12 @@ def payments(kernel):
     return len(file.read_text()) if file.exists() else 0
 
 
-@pytest.mark.parametrize(
-    "python",
-    [sys.executable, pytest.param(ROOT / ".venv-crewai/bin/python", marks=pytest.mark.sqlite)],
-)
-def test_a_turn_that_is_repeated_after_a_kill_pays_once_and_a_new_one_again(server, kernel, python):
+@pytest.mark.parametrize("older", [False, pytest.param(True, marks=pytest.mark.sqlite)])
+def test_a_turn_that_is_repeated_after_a_kill_pays_once_and_a_new_one_again(server, kernel, older):
     """The second environment has the older SDK, on httpx. Both import it inside the block."""
-    if not os.path.exists(python) and os.environ.get("CI") != "true":
-        pytest.skip("CrewAI's environment is not installed")
+    from tests.adapters.drivers import crewai
+
+    python = crewai.python() if older else sys.executable
     server.script += [paying(), paying()]
     program = """if True:
         import json, os, libos

@@ -234,7 +234,7 @@ def test_help_loads_no_kernel_and_every_command_is_documented():
     names = re.findall(r"^  (\w+)  ", done.stdout.partition("Commands:")[2], re.M)
     reference = (Path(__file__).parents[2] / "docs/agentctl.md").read_text()
     assert "run" in names
-    assert [name for name in names if not re.search(rf"\| `{name}\b", reference)] == []
+    assert [name for name in names if not re.search(rf"[|,] `{name}\b", reference)] == []
 
 
 @slow

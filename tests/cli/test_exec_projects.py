@@ -58,7 +58,8 @@ def test_git_commits_in_a_folder_of_another_group_or_user(owner):
 
 
 def test_pytest_runs_from_the_venv_on_the_path():
-    assert "1 passed" in agentctl("exec", "--apply", "pytest", "-q").stdout
+    """libos is installed as a link to this checkout, which the sandbox doesn't see."""
+    assert "1 passed" in agentctl("exec", "--apply", "pytest", "-q", "-p", "no:libos").stdout
     assert outside("git status -s --ignored") == ""
 
 

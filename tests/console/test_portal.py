@@ -117,7 +117,7 @@ def test_the_page_and_that_other_commands_have_no_socket(kernel, tmp_path):
     (tmp_path / "agent.yaml").write_text(blocks("docs/api.md", "yaml")[0])
     report = kernel.run(tmp_path / "agent.yaml", workspace=tmp_path)
     assert replies(report) == [{"result": 1}, {"result": ["tea"]}]
-    look = 'test -z "$LIBOS_SOCKET" -a ! -e /run/libos'
+    look = 'test -z "$LIBOS_SOCKET" -a ! -e /run/libos-api'
     assert kernel.run({"command": look}, workspace=tmp_path).state == "done"
     with kernel.attach("host", grants=[{"op": "exec", "target": "*"}]) as proc:
         assert proc.sync(proc.exec(look)).exit_code == 0

@@ -31,6 +31,7 @@ def causes(visit: Visit, pid: str, step: int) -> Html:
             _traced(visit, it, [word(it.name, 80), " ", value(it.value, limits.CONSOLE_CHARS)])
             for it in chain.arguments
         ],
+        "Gaps": [h("div", prose(note)) for note in chain.notes if visit.holder.all_tenants],
     }
     return h("div.card", h("h2", "What led to it"), facts(rows))
 
