@@ -1,6 +1,6 @@
 """A support bot on several web workers, whose large refunds wait for a manager.
 
-    pip install 'libos[langchain,server]' langchain-openai langgraph-checkpoint-sqlite
+    pip install '.[langchain,server]' langchain-openai langgraph-checkpoint-sqlite
     export OPENAI_API_KEY=...
     uvicorn bot:app --app-dir examples/support --workers 3
 
