@@ -28,7 +28,7 @@ from pydantic import ValidationError
 
 from libos.adapters import core
 from libos.adapters.core import Sessions, Turn, active, explain, failure, ungateable
-from libos.adapters.defaults import with_defaults
+from libos.adapters.defaults import validated
 from libos.errors import BadInput, Deferred, InvalidCall
 from libos.kernel.call import UNWINDING
 
@@ -176,8 +176,10 @@ def _install() -> None:
             return await execute(tool_call, **how)
         named = {"name": tool_call.name, "call_id": tool_call.id}
         try:
-            task = asyncio.ensure_future(_call(turn, execute, tool_call, how))
-            text, failed = await how["cancellation_token"].link_future(task)
+            if how["cancellation_token"].is_cancelled():
+                raise asyncio.CancelledError
+            how["cancellation_token"].link_future(asyncio.current_task())  # each call has its own
+            text, failed = await _call(turn, execute, tool_call, how)
         except asyncio.CancelledError:  # every call needs a result, or the next request is refused
             text, failed = "Error: The call was cancelled, and may have had its effect.", True
         except (*UNWINDING, BadInput) as error:
@@ -260,8 +262,7 @@ async def _call(turn: Turn, execute: Any, call: Any, how: dict[str, Any]) -> Any
     try:
         args = json.loads(call.arguments)
         if tool:
-            model = tool.args_type()
-            args = with_defaults(model, dict(model.model_validate(args)), args)
+            args = validated(tool.args_type(), args)
     except (json.JSONDecodeError, ValidationError) as error:
         raise InvalidCall(explain(error).removeprefix("Invalid call: ")) from None
     if not isinstance(args, dict):

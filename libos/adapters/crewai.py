@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial, wraps
+from functools import cache, lru_cache, partial, wraps
 from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -32,7 +32,7 @@ from pydantic import create_model
 
 from libos.adapters import core
 from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, failure, ungateable
-from libos.adapters.defaults import with_defaults
+from libos.adapters.defaults import validated
 from libos.errors import BadInput, LibosError
 from libos.kernel.call import UNWINDING
 
@@ -46,6 +46,7 @@ _ENTRIES = {  # each with the name of the argument that holds the user's words
     Agent: {"kickoff": "messages", "kickoff_async": "messages", "handle_turn": "message"}
     | {"message": "content", "execute_task": "", "aexecute_task": ""},
 }
+_sanitized = lru_cache(maxsize=1024)(sanitize_tool_name)
 _id: ContextVar[str | None] = ContextVar("libos.crewai", default=None)
 _halts: WeakKeyDictionary[Turn, LibosError] = WeakKeyDictionary()
 """What ends a run before its next model call. CrewAI would make a tool's error into text."""
@@ -257,7 +258,7 @@ def _call(tool: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
         return run()
     args, model = given, tool.args_schema
     if model and model.model_fields:  # without any, a tool takes whatever it is given
-        args = with_defaults(model, dict(model.model_validate(given)), given)
+        args = validated(model, given)
 
     def function(_: Any) -> Any:
         _id.set(None)
@@ -266,7 +267,7 @@ def _call(tool: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
 
     try:
         return turn.call_sync(
-            sanitize_tool_name(tool.name),
+            _sanitized(tool.name),
             args,
             function,
             id=_id.get(),

@@ -8,8 +8,14 @@ def with_defaults(model: Any, args: Mapping[str, Any], given: Container[str]) ->
     """One that pydantic makes anew each time is left out, or no call would be the same twice."""
     judged = dict(args)
     for name, field in getattr(model, "model_fields", {}).items():
-        if field.default_factory is None and not field.is_required():
-            judged.setdefault(name, field.default)
-        elif field.default_factory and name not in given and not field.validation_alias:
+        if field.default_factory is None:
+            if name not in judged and not field.is_required():
+                judged[name] = field.default
+        elif name not in given and not field.validation_alias:
             judged.pop(name, None)
     return judged
+
+
+def validated(model: Any, given: Any) -> dict[str, Any]:
+    fields = iter(model.model_validate(given))  # `dict` would first ask it for `keys`, slowly
+    return with_defaults(model, dict(fields), given)

@@ -7,7 +7,7 @@ that are handed to and of agents that a tool starts. Outside a governed run, not
 import json
 from contextvars import ContextVar
 from functools import cache, lru_cache, wraps
-from inspect import Signature, getclosurevars
+from inspect import getclosurevars
 from typing import Any
 
 import agents
@@ -211,10 +211,12 @@ class _Gated:
         tool, declared = self._real, getattr(self._real, "__wrapped__", None)
         function: Any = getattr(self._invoker, "_invoke_tool_impl", self._invoker)
         if declared:
-            prepare, positional, model = _validation(function)
+            prepare, named, rest, model = _validation(function)
             context._function_tool_arguments = prepared = prepare(input, tool.name)
-            args = positional.bind(*prepared.args).arguments | prepared.kwargs
-            args = with_defaults(model, args, json.loads(input or "{}"))
+            args = dict(zip(named, prepared.args, strict=False))
+            if more := prepared.args[len(named) :]:
+                args[rest[0]] = tuple(more)
+            args = with_defaults(model, args | prepared.kwargs, json.loads(input or "{}"))
         else:
             args = _parse_function_tool_json_input(tool_name=tool.name, input_json=input)
         given = (
@@ -256,13 +258,14 @@ class _Gated:
 
 
 @lru_cache(maxsize=1024)
-def _validation(function: Any) -> tuple[Any, Signature, Any]:
-    """What prepares a `function_tool`'s arguments; the positional ones; their model."""
+def _validation(function: Any) -> tuple[Any, list[str], list[str], Any]:
+    """What prepares a `function_tool`'s arguments; the positional ones; any `*args`; a model."""
     prepare = function.__agents_prepare_arguments__("", "").owner
     schema = getclosurevars(prepare).nonlocals["schema"]
     parameters = [*schema.signature.parameters.values()][schema.takes_context :]
     return (
         prepare,
-        Signature([each for each in parameters if each.kind <= each.VAR_POSITIONAL]),
+        [each.name for each in parameters if each.kind < each.VAR_POSITIONAL],
+        [each.name for each in parameters if each.kind is each.VAR_POSITIONAL],
         schema.params_pydantic_model,
     )

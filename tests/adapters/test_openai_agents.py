@@ -194,3 +194,15 @@ async def test_an_mcp_servers_error_is_no_success(runner, model, results):
     await runner.run(agent(mcp_servers=[Server()]), "Go.")
     assert model.results() == ["Checked."] * 2
     assert ["isError" in result for result in results()] == [True, False]
+
+
+@pytest.mark.parametrize("more", [[], [2, 3]])
+async def test_every_kind_of_parameter_is_judged_by_its_name(runner, model, governing, more):
+    def add(first: int, *rest: int, last: int = 4):
+        return first + sum(rest) + last
+
+    model.script += [calls("add", first=1, rest=more), "Done."]
+    await runner.run(agent(add), "Go.")
+    [step] = [it for it in governing.log(governing.ps(all=True)[0].pid) if it.op == "tool"]
+    assert step.args == {"first": 1, "last": 4} | ({"rest": (2, 3)} if more else {})
+    assert step.result == 5 + sum(more)
