@@ -218,6 +218,9 @@ CLAUDE_SEARCHED_ENTRIES = 200_000
 CLAUDE_COMMAND_PATHS = 5_000  # that the words of one line may name, with wildcards expanded
 CLAUDE_HIDDEN_PATHS = 1_000  # that one Grep can be told to leave out
 CLAUDE_PAUSED_TURNS = 100
+CLAUDE_KNOWN_SESSIONS = 10_000  # the latest of Claude's, whose model calls the relay takes
+CLAUDE_IDLE_SECONDS = 0.25  # after which a run lets go of its session
+CLAUDE_SILENT_SECONDS = 600  # on either side of the relay
 
 # The decision API
 PERMIT_SECONDS = 60  # to redeem a permit in

@@ -10,7 +10,7 @@ A driver is `drivers/NAME.py`. Its top imports no framework, as pytest reads it 
                     is to run the same message again.
     PARALLEL = True False: a reply has one tool call.
     TYPED = True    False: its tools give only text.
-    RECORDS = True  False: its model calls don't pass through an SDK in this interpreter.
+    RECORDS = True  False: its runs can't be replayed.
     python()        Optional: the path of another interpreter. It may call `pytest.skip`.
     script(steps)   Optional: the scripted model's steps, as this framework needs them.
 

@@ -54,7 +54,7 @@ def test_claudes_shell_does_not_inherit_it():
 
     from libos.adapters.claude import govern
 
-    assert govern(ClaudeAgentOptions()).env == {"LIBOS_DATABASE_URL": ""}
+    assert govern(ClaudeAgentOptions()).env["LIBOS_DATABASE_URL"] == ""
 
 
 @pytest.mark.parametrize("served", [False, True])

@@ -4,13 +4,16 @@ import asyncio
 import dataclasses
 import logging
 import os
+import threading
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from libos import limits
 from libos.adapters import core
 from libos.adapters.claude.calls import EVENTS, GRANTS, Calls, Event, Reply, decision
 from libos.adapters.claude.files import Site, Use
+from libos.adapters.claude.holds import Held, Holds, Named
 from libos.adapters.turns import Ledger, Turn, digest
 from libos.audit.values import freeze
 from libos.documents import unknown
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions
 
 POLL_SECONDS = 0.1
+_NO_REPLAY = "A run of the Claude Agent SDK can't be replayed, nor run `within` a process."
 log = logging.getLogger("libos")
 
 
@@ -31,13 +35,17 @@ def govern(
     policy: Any = None,
     *,
     effects: Mapping[str, str] | None = None,
+    record: bool = True,
     **more: Any,
 ) -> "ClaudeAgentOptions":
     """A copy of the options, each of whose sessions is one of libos's. See `Sessions`.
 
     `effects` has those of MCP tools, by `server/tool`. Any other is external.
+    Without `record`, Claude Code's model calls don't pass the gate.
     """
     from claude_agent_sdk import ClaudeAgentOptions, HookMatcher
+
+    from libos.adapters.claude.models import Models
 
     if not isinstance(options, ClaudeAgentOptions):
         raise BadInput(f"govern() takes ClaudeAgentOptions, not {options!r:.80}.")
@@ -50,22 +58,55 @@ def govern(
     env = {**os.environ, **options.env, "CLAUDE_CODE_SESSION_ATTENDED": "0"}
     env["CLAUDE_PROJECT_DIR"] = root = os.path.abspath(options.cwd or ".")
     site = Site(env, tuple(os.path.join(root, folder) for folder in options.add_dirs))
-    sessions = core.Sessions(policy, **{"grants": GRANTS, **more})
+    sessions = core.Sessions(policy, **{"grants": [*GRANTS, {"op": "model"}], **more})
     gate: Any = _Gate(sessions, site, effects or {}, more.get("on_defer") == "wait")
+    gate.models = Models(env, gate.asking) if record else None
     ours = HookMatcher(hooks=[gate], timeout=limits.APPROVAL_SECONDS, on_failure="block")
     hooks: Any = {**(options.hooks or {})}
-    for name in {*EVENTS, "Stop"} - {"SessionEnd"}:
+    for name in {*EVENTS, "Stop", "PreCompact"} - {"SessionEnd"}:
         hooks[name] = [*hooks.get(name, ()), ours]
     hidden = {"LIBOS_DATABASE_URL": ""} if env.get("LIBOS_DATABASE_URL") else {}  # from its shell
-    return dataclasses.replace(options, hooks=hooks, env=options.env | hidden)
+    relayed = gate.models.variables if record else {}
+    return dataclasses.replace(options, hooks=hooks, env=options.env | hidden | relayed)
 
 
 class _Gate:
+    models: object = None  # the relay, which serves for as long as this refers to it
+
     def __init__(
         self, sessions: core.Sessions, site: Site, effects: Mapping[str, str], waits: bool
     ) -> None:
         self._sessions, self._site, self._effects, self._waits = sessions, site, effects, waits
         self._turns: dict[str, Turn] = {}  # by Claude's session
+        self._names: dict[str, Named] = {}  # likewise, with the latest last
+        self._unheard: set[str] = set()  # those that have had a prompt, but asked the relay nothing
+        self._holds, self._lock = Holds(sessions), threading.Lock()
+
+    def asking(self, session: str) -> AbstractContextManager[Held]:
+        """For a model call. Only a hook's event can tell which conversation that is of."""
+        with self._lock:
+            if not (named := self._names.get(session)):
+                raise BadInput("This request is of no run that these options have started.")
+            self._unheard.discard(session)
+        return self._holds.using(named)
+
+    def _name(self, event: Event) -> Named:
+        session, name = event["session_id"], event["hook_event_name"]
+        named = core._named.get() or (session, None)
+        with self._lock:
+            if name == "UserPromptSubmit" and self.models and session not in self._names:
+                self._unheard.add(session)
+            elif name in ("PreToolUse", "Stop") and session in self._unheard:
+                raise BadInput(
+                    "Claude Code's model calls go past libos. Take ANTHROPIC_BASE_URL and any "
+                    "cloud provider out of its settings, or give govern() record=False."
+                )
+            self._names.pop(session, None)
+            self._names[session] = named
+            if len(self._names) > limits.CLAUDE_KNOWN_SESSIONS:
+                del self._names[oldest := next(iter(self._names))]
+                self._unheard.discard(oldest)
+        return named
 
     async def __call__(self, event: Event, *_: object) -> Reply:
         while True:
@@ -91,9 +132,13 @@ class _Gate:
 
     def _answer(self, event: Event) -> tuple[Reply, Loan | None]:
         session, name = event["session_id"], event["hook_event_name"]
-        named = core._named.get() or (session, None)
-        with _Calls(self._sessions, named, self._site, event) as calls:
-            calls.effects = self._effects
+        if core._given.get():
+            raise BadInput(_NO_REPLAY)
+        with self._holds.using(named := self._name(event)) as held, held.lock:
+            if held.proc.run.replaying:
+                raise BadInput(_NO_REPLAY)
+            calls = _Calls(self._sessions, named, self._site, event)
+            calls.proc, calls.effects = held.proc, self._effects
             if name == "UserPromptSubmit" and (calls.goal or session not in self._turns):
                 self._turns[session] = Ledger(calls.proc).turn(digest(event["prompt"], None), False)
                 paused = [id for id, turn in [*self._turns.items()] if turn.paused]
@@ -109,6 +154,7 @@ class _Gate:
             if turn and calls.waiting:
                 turn._pause(calls.waiting.key or "/", None)
                 turn.paused = not self._waits
+            held.over |= name == "Stop" or bool(calls.waiting)
             return reply, calls.waiting
 
 

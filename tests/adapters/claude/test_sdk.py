@@ -1,0 +1,110 @@
+"""The SDK's adapter with the real Claude Code: model calls through the relay."""
+
+import json
+import os
+import threading
+from unittest import mock
+
+import pytest
+
+import libos
+from libos.adapters import core
+from libos.adapters.claude import govern
+from tests.adapters.claude import program
+from tests.scripted_model import Say, ScriptedModel
+
+pytestmark = pytest.mark.slow
+KEY = "sk-test-0123456789abcdef"
+TOUCH = Say(calls=[("Bash", {"command": "touch ran"})])
+
+
+@pytest.fixture
+def model(project, home):
+    with ScriptedModel(key=KEY) as model:
+        env = program.environment(project.parent) | {"ANTHROPIC_API_KEY": KEY}
+        with mock.patch.dict(os.environ, env, clear=True):
+            yield model
+
+
+def options(project, **more):
+    from claude_agent_sdk import ClaudeAgentOptions
+
+    given = {"tools": ["Bash"], "allowed_tools": ["Bash"], **more}
+    return ClaudeAgentOptions(model=program.MODEL, cwd=project, **given)
+
+
+async def run(governed, each=lambda _: None):
+    from claude_agent_sdk import ClaudeSDKClient
+
+    with core.conversation("talk"):
+        async with ClaudeSDKClient(governed) as client:
+            await client.query("Go.")
+            async for message in client.receive_response():
+                each(message)
+    return message
+
+
+async def test_model_calls_are_recorded_without_the_key_and_stream_live(model, project, kernel):
+    hold, early = threading.Event(), []
+
+    def each(message):
+        if getattr(message, "event", {}).get("delta", {}).get("text") == "Don":
+            early.append(kernel.log(kernel.ps()[0].pid)[-1].outcome)
+            hold.set()
+
+    model.script += [TOUCH, Say("Done.", hold=hold)]
+    end = await run(govern(options(project, include_partial_messages=True), kernel), each)
+    steps = [it for it in kernel.log(kernel.ps()[0].pid) if it.op != "checkpoint"]
+    assert end.result == "Done." and early and early != ["ok"]
+    assert [(it.op, it.outcome) for it in steps] == [
+        (op, "ok") for op in ("model", "exec", "model")
+    ]
+    assert steps[0].target == f"anthropic:{program.MODEL}" and "Done." in str(steps[2].result)
+    assert KEY not in str(steps)
+    assert not any(KEY.encode() in it.read_bytes() for it in kernel.home.rglob("*") if it.is_file())
+    kernel.verify()
+
+
+@pytest.mark.parametrize("budget", [{"tokens": 100_000}, {"usd": 0.6}])
+async def test_a_budget_ends_the_run(model, project, kernel, budget):
+    model.script += [Say(calls=TOUCH.calls, tokens=(99_990, 5)), "Done."]
+    end = await run(govern(options(project), kernel, budget=budget))
+    assert end.is_error and "budget" in end.result and len(model.requests) == 1
+
+
+async def test_a_run_that_goes_past_the_relay_gets_no_tool(model, project, kernel):
+    settings = json.dumps({"env": {"ANTHROPIC_BASE_URL": model.url}})
+    model.script += [TOUCH, "Done."]
+    await run(govern(options(project, settings=settings), kernel))
+    assert "go past libos" in model.results()[0] and not (project / "ran").exists()
+
+
+async def test_nothing_runs_within_a_replay(model, project, kernel, caplog):
+    model.script += [TOUCH, "Done."]
+    with kernel.attach("other") as proc, core.within(proc):
+        await run(govern(options(project), kernel))
+    assert "can't be replayed" in caplog.text and not model.requests
+
+
+def test_the_relay_serves_only_its_own_runs(model, project, kernel):
+    import httpx2
+
+    governed = govern(options(project), kernel)
+    url = governed.env["ANTHROPIC_BASE_URL"]
+    statuses = [httpx2.post(f"{base}/v1/messages").status_code for base in (url, url[:-1])]
+    assert statuses == [400, 404] and not model.requests
+
+
+def test_a_cloud_provider_is_refused_unless_it_may_go_unrecorded(project, kernel):
+    cloud = options(project, env={"CLAUDE_CODE_USE_BEDROCK": "1"})
+    with pytest.raises(libos.BadInput, match="record=False"):
+        govern(cloud, kernel)
+    assert "ANTHROPIC_BASE_URL" not in govern(cloud, kernel, record=False).env
+
+
+async def test_a_run_that_never_says_stop_lets_go_of_its_session(project, kernel):
+    [hook] = govern(options(project), kernel).hooks["PreToolUse"][0].hooks
+    event = {"session_id": "talk", "cwd": ".", "hook_event_name": "UserPromptSubmit"}
+    assert await hook(event | {"prompt": "Go."}) == {}
+    with core.Sessions(kernel).turn("talk") as turn:
+        assert [it.pid for it in kernel.ps()] == [turn.proc.pid]
