@@ -7,13 +7,16 @@ import os
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from libos import limits
 from libos.adapters import core
 from libos.adapters.claude.calls import EVENTS, GRANTS, Calls, Event, Reply, decision
 from libos.adapters.claude.files import Site, Use
 from libos.adapters.claude.holds import Held, Holds, Named
+from libos.adapters.claude.sandbox import Ticket, offered
 from libos.adapters.turns import Ledger, Turn, digest
 from libos.audit.values import freeze
 from libos.documents import unknown
@@ -51,16 +54,19 @@ def govern(
         raise BadInput(f"govern() takes ClaudeAgentOptions, not {options!r:.80}.")
     if "bare" in options.extra_args:
         raise core.ungateable("a run with --bare", "it skips hooks")
-    if "workspace" in more:
-        raise BadInput("Claude's tools act on the real folder. Name it with the options' cwd.")
+    if "workspace" in more and options.tools != []:
+        raise BadInput("Claude's own tools act on the real folder. A workspace needs tools=[].")
     for effect in {*(effects or {}).values()} - {READ, IDEMPOTENT, EXTERNAL}:
         raise BadInput(unknown("effect", effect, (READ, IDEMPOTENT, EXTERNAL)))
     env = {**os.environ, **options.env, "CLAUDE_CODE_SESSION_ATTENDED": "0"}
     env["CLAUDE_PROJECT_DIR"] = root = os.path.abspath(options.cwd or ".")
     site = Site(env, tuple(os.path.join(root, folder) for folder in options.add_dirs))
-    sessions = core.Sessions(policy, **{"grants": [*GRANTS, {"op": "model"}], **more})
+    sessions = core.Sessions(
+        policy, **{"grants": [*GRANTS, {"op": "model"}, {"op": "code"}], **more}
+    )
     gate: Any = _Gate(sessions, site, effects or {}, more.get("on_defer") == "wait")
     gate.models = Models(env, gate.asking) if record else None
+    gate.sandboxed = offered(options)
     ours = HookMatcher(hooks=[gate], timeout=limits.APPROVAL_SECONDS, on_failure="block")
     hooks: Any = {**(options.hooks or {})}
     for name in {*EVENTS, "Stop", "PreCompact"} - {"SessionEnd"}:
@@ -72,6 +78,7 @@ def govern(
 
 class _Gate:
     models: object = None  # the relay, which serves for as long as this refers to it
+    sandboxed: set[str]
 
     def __init__(
         self, sessions: core.Sessions, site: Site, effects: Mapping[str, str], waits: bool
@@ -80,6 +87,7 @@ class _Gate:
         self._turns: dict[str, Turn] = {}  # by Claude's session
         self._names: dict[str, Named] = {}  # likewise, with the latest last
         self._unheard: set[str] = set()  # those that have had a prompt, but asked the relay nothing
+        self._tickets: WeakKeyDictionary[Turn, dict[str, Ticket]] = WeakKeyDictionary()
         self._holds, self._lock = Holds(sessions), threading.Lock()
 
     def asking(self, session: str) -> AbstractContextManager[Held]:
@@ -150,12 +158,31 @@ class _Gate:
             if name == "Stop" and turn and not self._turns.pop(session).paused:
                 turn.proc = calls.proc
                 turn.finish()
+            if event.get("tool_name") in self.sandboxed:
+                return self._ticket(event, named, self._turns[session]), None
             reply = calls.answer()
             if turn and calls.waiting:
                 turn._pause(calls.waiting.key or "/", None)
                 turn.paused = not self._waits
             held.over |= name == "Stop" or bool(calls.waiting)
             return reply, calls.waiting
+
+    def _ticket(self, event: Event, named: Named, turn: Turn) -> Reply:
+        """A sandboxed tool passes the gate as it runs, as the op that it is."""
+        id, tickets = event["tool_use_id"], self._tickets.setdefault(turn, {})
+        if event["hook_event_name"] == "PreToolUse":
+            tickets[id] = Ticket(partial(self._perform, named, event["session_id"], id))
+            given = event["tool_input"] | tickets[id].fields
+            return {"hookSpecificOutput": {"hookEventName": "PreToolUse", "updatedInput": given}}
+        why = id in tickets and tickets.pop(id).stops
+        turn.paused |= bool(why)
+        return {"continue_": False, "stopReason": why} if why else {}
+
+    def _perform(self, named: Named, session: str, id: str, tool: Any, args: Any) -> Any:
+        with self._holds.using(named) as held:
+            turn = self._turns[session]
+            turn.proc = held.proc
+            return turn.call_sync(tool.__name__, args, tool, id=id, declared=tool)
 
 
 def _failed(event: Event, why: str) -> Reply:

@@ -1,4 +1,4 @@
-"""The SDK's adapter with the real Claude Code: model calls through the relay."""
+"""The SDK's adapter with the real Claude Code: relayed model calls, and sandboxed tools."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import pytest
 
 import libos
 from libos.adapters import core
-from libos.adapters.claude import govern
+from libos.adapters.claude import govern, sandbox_tools
 from tests.adapters.claude import program
 from tests.scripted_model import Say, ScriptedModel
 
@@ -108,3 +108,30 @@ async def test_a_run_that_never_says_stop_lets_go_of_its_session(project, kernel
     assert await hook(event | {"prompt": "Go."}) == {}
     with core.Sessions(kernel).turn("talk") as turn:
         assert [it.pid for it in kernel.ps()] == [turn.proc.pid]
+
+
+async def test_sandboxed_tools_are_judged_as_their_ops_and_can_wait(model, project, kernel):
+    def call(name, **args):
+        return Say(calls=[(f"mcp__box__{name}", args)])
+
+    rule = "  - {id: news, effect: defer, op: fs.write, target: news}\n"
+    (policy := project / "policy.yaml").write_text(policy.read_text() + rule)
+    given = {"mcp_servers": {"box": sandbox_tools()}, "allowed_tools": ["mcp__box"]}
+    with pytest.raises(libos.BadInput, match=r"tools=\[\]"):
+        govern(options(project, **given), policy, workspace=project)
+    governed = govern(options(project, tools=[], **given), policy, workspace=project)
+    write = call("write_file", path="news", content="fresh")
+    model.script += [call("read_file", path="private/notes"), write]
+    assert (await run(governed)).terminal_reason == "hook_stopped"
+    assert "Denied" in model.results()[0]
+    kernel.approve(kernel.approvals()[0].id)
+    model.script += [write, call("read_file", path="news"), "Done."]
+    assert (await run(governed)).result == "Done."
+    assert "fresh" in model.results()[1] and not (project / "news").exists()
+    steps = [it for it in kernel.log(kernel.ps()[0].pid) if it.op not in ("model", "checkpoint")]
+    assert [f"{it.op} {it.outcome}" for it in steps] == [
+        "fs.read denied",
+        "fs.write ok",
+        "fs.read ok",
+    ]
+    assert "libos_ticket" not in json.dumps([it.body for it in model.requests])
