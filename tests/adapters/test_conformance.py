@@ -185,8 +185,6 @@ def test_turns_share_a_session_and_each_has_its_own_calls(agent):
 
 def test_a_run_replays_with_no_server_and_no_effect(offline):
     agent = offline
-    if not agent.driver.RECORDS:
-        pytest.skip("this framework's runs can't be replayed")
     with agent.model:
         agent.script(pay(("old", 5)), pay(("ann", 5)), "Done.")
         assert agent.run() == "Done."

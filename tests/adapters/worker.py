@@ -10,7 +10,6 @@ A driver is `drivers/NAME.py`. Its top imports no framework, as pytest reads it 
                     is to run the same message again.
     PARALLEL = True False: a reply has one tool call.
     TYPED = True    False: its tools give only text.
-    RECORDS = True  False: its runs can't be replayed.
     python()        Optional: the path of another interpreter. It may call `pytest.skip`.
     script(steps)   Optional: the scripted model's steps, as this framework needs them.
 
@@ -45,7 +44,7 @@ JOB_SECONDS = 90
 def driver(name):
     spec = importlib.util.spec_from_file_location(f"driver_{name}", DRIVERS / f"{name}.py")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    vars(module).update(PAUSES=True, PARALLEL=True, RECORDS=True, TYPED=True)
+    vars(module).update(PAUSES=True, PARALLEL=True, TYPED=True)
     spec.loader.exec_module(module)
     return module
 

@@ -8,13 +8,16 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from libos import limits
 from libos.adapters.core import Context, Sessions
 from libos.errors import LibosError
 from libos.kernel.attached import Attached
+from libos.kernel.process import Process
 
-Named = tuple[str, Context | None]
+Named = tuple[str, Context | None] | Process
+"""A conversation, or the process of a replay."""
 log = logging.getLogger("libos")
 
 
@@ -30,11 +33,16 @@ class Held:
 class Holds:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions, self._lock = sessions, threading.Lock()
-        self._held: dict[str, Held] = {}
+        self._held: dict[object, Held] = {}
 
     @contextmanager
     def using(self, named: Named) -> Iterator[Held]:
-        name = repr(named)
+        if isinstance(named, Process):
+            held = Held()
+            held.proc = cast(Attached, named)
+            yield held
+            return
+        name = self._sessions.kernel._journal(), repr(named)  # a test may change the store
         with self._lock:
             held = self._held.get(name) or self._held.setdefault(name, Held())
             held.users += 1
@@ -53,15 +61,16 @@ class Holds:
             if held.over:
                 self._release(name, held, 0)
 
-    def _watch(self, name: str, held: Held) -> None:
+    def _watch(self, name: object, held: Held) -> None:
         try:
-            while self._held.get(name) is held:
+            # A replay must not attach more often than its record did.
+            while self._held.get(name) is held and not held.proc.run.replaying:
                 time.sleep(limits.CLAUDE_IDLE_SECONDS)
                 self._release(name, held, limits.CLAUDE_IDLE_SECONDS)
         except LibosError as error:  # such as a kernel that has been closed
             log.debug("%s", error)
 
-    def _release(self, name: str, held: Held, idle: float) -> None:
+    def _release(self, name: object, held: Held, idle: float) -> None:
         with self._lock:
             if self._held.get(name) is not held or held.users:
                 return

@@ -13,6 +13,7 @@ import httpx2
 import orjson
 
 from libos import limits
+from libos.adapters.claude import replays
 from libos.adapters.claude.holds import Held
 from libos.adapters.exchange import Exchange
 from libos.adapters.relay import Relay
@@ -101,6 +102,8 @@ class _Handler(BaseHTTPRequestHandler):
             run.check()
             asked = Asked("anthropic", httpx2.URL(models.base), request, run.secrets.scrub)
             asked.options.pop("metadata", None)  # the ids of the device, account and session
+            if run.replaying:
+                replays.align(run, asked)
             call = Exchange(run, asked, partial(models.client.send, stream=True), is_async=False)
             with closing(Relay(call, lambda _: None).send()) as response:
                 self._begin(response.status_code, response.headers)

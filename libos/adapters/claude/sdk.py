@@ -6,13 +6,14 @@ import logging
 import os
 import threading
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from libos import limits
 from libos.adapters import core
+from libos.adapters.claude import replays
 from libos.adapters.claude.calls import EVENTS, GRANTS, Calls, Event, Reply, decision
 from libos.adapters.claude.files import Site, Use
 from libos.adapters.claude.holds import Held, Holds, Named
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions
 
 POLL_SECONDS = 0.1
-_NO_REPLAY = "A run of the Claude Agent SDK can't be replayed, nor run `within` a process."
 log = logging.getLogger("libos")
 
 
@@ -56,10 +56,13 @@ def govern(
         raise core.ungateable("a run with --bare", "it skips hooks")
     if "workspace" in more and options.tools != []:
         raise BadInput("Claude's own tools act on the real folder. A workspace needs tools=[].")
+    if "workspace" not in more and not all(it.endswith("__run_python") for it in offered(options)):
+        raise BadInput("Every sandboxed tool but run_python needs a workspace. Give govern() one.")
     for effect in {*(effects or {}).values()} - {READ, IDEMPOTENT, EXTERNAL}:
         raise BadInput(unknown("effect", effect, (READ, IDEMPOTENT, EXTERNAL)))
     env = {**os.environ, **options.env, "CLAUDE_CODE_SESSION_ATTENDED": "0"}
-    env["CLAUDE_PROJECT_DIR"] = root = os.path.abspath(options.cwd or ".")
+    root = os.path.abspath(more.get("workspace") or options.cwd or ".")
+    env["CLAUDE_PROJECT_DIR"] = root  # which is what the process's protected paths are relative to
     site = Site(env, tuple(os.path.join(root, folder) for folder in options.add_dirs))
     sessions = core.Sessions(
         policy, **{"grants": [*GRANTS, {"op": "model"}, {"op": "code"}], **more}
@@ -100,7 +103,8 @@ class _Gate:
 
     def _name(self, event: Event) -> Named:
         session, name = event["session_id"], event["hook_event_name"]
-        named = core._named.get() or (session, None)
+        given = core._given.get()
+        named: Named = given.proc if given else core._named.get() or (session, None)
         with self._lock:
             if name == "UserPromptSubmit" and self.models and session not in self._names:
                 self._unheard.add(session)
@@ -140,12 +144,15 @@ class _Gate:
 
     def _answer(self, event: Event) -> tuple[Reply, Loan | None]:
         session, name = event["session_id"], event["hook_event_name"]
-        if core._given.get():
-            raise BadInput(_NO_REPLAY)
-        with self._holds.using(named := self._name(event)) as held, held.lock:
-            if held.proc.run.replaying:
-                raise BadInput(_NO_REPLAY)
-            calls = _Calls(self._sessions, named, self._site, event)
+        with self._holds.using(named := self._name(event)) as held, ExitStack() as stack:
+            replaying = held.proc.run.replaying
+            if replaying and not self.models:
+                raise BadInput("A run with record=False can't be replayed.")
+            if not replaying:  # where one call waits for another's turn
+                if not isinstance(named, tuple):
+                    raise BadInput("The Claude Agent SDK runs `within` only a replay's process.")
+                stack.enter_context(held.lock)
+            calls = _Calls(self._sessions, (session, None), self._site, event)
             calls.proc, calls.effects = held.proc, self._effects
             if name == "UserPromptSubmit" and (calls.goal or session not in self._turns):
                 self._turns[session] = Ledger(calls.proc).turn(digest(event["prompt"], None), False)
@@ -160,7 +167,9 @@ class _Gate:
                 turn.finish()
             if event.get("tool_name") in self.sandboxed:
                 return self._ticket(event, named, self._turns[session]), None
-            reply = calls.answer()
+            if replaying and name == "PreToolUse":
+                return replays.refuse(held.proc, calls.id_of(event)), None
+            reply = {} if replaying else calls.answer()
             if turn and calls.waiting:
                 turn._pause(calls.waiting.key or "/", None)
                 turn.paused = not self._waits

@@ -79,11 +79,11 @@ async def test_a_run_that_goes_past_the_relay_gets_no_tool(model, project, kerne
     assert "go past libos" in model.results()[0] and not (project / "ran").exists()
 
 
-async def test_nothing_runs_within_a_replay(model, project, kernel, caplog):
+async def test_nothing_runs_within_a_live_process(model, project, kernel, caplog):
     model.script += [TOUCH, "Done."]
     with kernel.attach("other") as proc, core.within(proc):
         await run(govern(options(project), kernel))
-    assert "can't be replayed" in caplog.text and not model.requests
+    assert "only a replay's process" in caplog.text and not model.requests
 
 
 def test_the_relay_serves_only_its_own_runs(model, project, kernel):
@@ -119,6 +119,8 @@ async def test_sandboxed_tools_are_judged_as_their_ops_and_can_wait(model, proje
     given = {"mcp_servers": {"box": sandbox_tools()}, "allowed_tools": ["mcp__box"]}
     with pytest.raises(libos.BadInput, match=r"tools=\[\]"):
         govern(options(project, **given), policy, workspace=project)
+    with pytest.raises(libos.BadInput, match="needs a workspace"):
+        govern(options(project, **given), policy)
     governed = govern(options(project, tools=[], **given), policy, workspace=project)
     write = call("write_file", path="news", content="fresh")
     model.script += [call("read_file", path="private/notes"), write]
@@ -135,3 +137,42 @@ async def test_sandboxed_tools_are_judged_as_their_ops_and_can_wait(model, proje
         "fs.read ok",
     ]
     assert "libos_ticket" not in json.dumps([it.body for it in model.requests])
+
+
+@pytest.fixture
+def attempt(model, project, tmp_path):
+    """A run under `libos_replay`, each in a new folder: what came of it, and whether Bash ran."""
+    from libos.adapters.regression import Regression
+
+    async def attempt(name, terms=(), each=lambda _: None, **given):
+        (folder := tmp_path / name).mkdir()
+        file = tmp_path / "run.yaml"
+        regression = Regression(file, tmp_path / f"{name}-store", file.exists())
+        with pytest.MonkeyPatch.context() as patches:
+            regression.begin(patches.setattr)
+            governed = govern(options(folder, **given), project / "policy.yaml", **dict(terms))
+            end = await run(governed, each)
+            problem = regression.end()
+            regression.close()
+        return problem or end.result, (folder / "ran").exists()
+
+    return attempt
+
+
+async def test_a_replay_runs_no_tool_and_notices_a_change(model, attempt):
+    model.script += [Say(calls=[*TOUCH.calls, ("Bash", {"command": "git push -f"})]), "Done."]
+    assert await attempt("first") == ("Done.", True)
+    assert await attempt("again") == ("Done.", False)
+    problem, ran = await attempt("changed", system_prompt="Be terse.")
+    assert "diverged" in problem and "Be terse." in problem
+    assert not ran and len(model.requests) == 2
+
+
+async def test_a_replay_gives_a_sandboxed_tool_its_recorded_result(model, attempt, project):
+    model.script += [Say(calls=[("mcp__box__read_file", {"path": "src/app.py"})]), "Done."]
+    given = {"mcp_servers": {"box": sandbox_tools()}, "allowed_tools": ["mcp__box"], "tools": []}
+    for name in ("first", "again"):
+        seen = []
+        assert (await attempt(name, {"workspace": project}, seen.append, **given))[0] == "Done."
+        assert "hello app" in str(seen) and len(model.requests) == 2
+        (project / "src/app.py").write_text("other")

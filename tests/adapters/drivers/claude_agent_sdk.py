@@ -5,7 +5,7 @@ import os
 from tests.adapters.claude import program
 
 PAUSES = False
-RECORDS = TYPED = False
+TYPED = False
 
 
 def load():
@@ -15,7 +15,7 @@ def load():
 
 
 def script(steps):
-    """Nothing replays this model's replies, so a run that starts again is given the same."""
+    """A run that starts again asks the model again, and is given the same."""
 
     def reply(request):
         step = steps[sum(it["role"] == "assistant" for it in request.body["messages"])]
