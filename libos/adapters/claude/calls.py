@@ -70,6 +70,8 @@ class Calls:
 
     waiting: Loan | None = None
     """The call that it blocked until a person answers."""
+    lent: Loan | None = None
+    """The call that it let run, or for the event after a tool, that call if it is known."""
 
     def __init__(
         self, sessions: Sessions, named: tuple[str, Context | None], site: Site, event: Event
@@ -103,7 +105,7 @@ class Calls:
     def keys(self) -> dict[str, int]:
         """With the session held, as another event could add to them."""
         run = self.proc.run
-        return run.journal.read(lambda _: keys_of(run.state()))
+        return run.journal.read(lambda _: {**keys_of(run.state())})
 
     def answer(self) -> Reply:
         match self.event["hook_event_name"]:
@@ -151,13 +153,17 @@ class Calls:
         kind = "ask" if asks else "hold"
         return f"{kind}/{action}/{self.id_of(self.event)}/{len(self.keys)}", False
 
+    def files(self) -> Files:
+        return Files(self.proc, self.site, self.event)
+
     def before(self) -> Reply:
-        files = Files(self.proc, self.site, self.event)
+        files = self.files()
         use = tools.use_of(files, self.event["tool_name"], self.event["tool_input"])
         key, earlier = self.key_for(use, action := digest(*use.action))
         outright = not use.refusal and tools.is_outright(files, use)
         how = {"effect": use.effect, "folder": use.folder, "refusal": use.refusal}
         loan = lending.lend(self.proc, key, use.action, implied=use.implied, surveyed=True, **how)  # type: ignore[arg-type]
+        self.lent = loan if loan.go else None
         if earlier and not loan.request and loan.status != "paused":
             again = f"{_AGAIN}{action}/{self.id_of(self.event)}/{key}"
             self.proc.sync(self.proc.keyed(again).checkpoint(f"retry {len(self.keys)}"))
@@ -204,9 +210,9 @@ class Calls:
             self._label(files, [])
             event = {**event, "tool_response": found}
             reply = _specific("PostToolUse", updatedToolOutput=found)
-        if not (key := self._key_of(event)):
+        if not (key := self.lent.key if self.lent else self._key_of(event)):
             raise BadInput(f"{event['tool_name']} ran, but libos has no record of letting it.")
-        loan = self.look(key)
+        loan = self.lent or self.look(key)
         if loan.status in ("deferred", "approved", "rejected", "denied"):
             by = who(self.site.env.get("USER") or None)
             lending.vouch(self.proc, key, by, "Answered in Claude Code.")

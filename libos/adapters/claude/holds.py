@@ -11,9 +11,11 @@ from contextlib import contextmanager
 from typing import cast
 
 from libos import limits
+from libos.adapters.claude.files import Files
 from libos.adapters.core import Context, Sessions
 from libos.errors import LibosError
 from libos.kernel.attached import Attached
+from libos.kernel.lending import Loan
 from libos.kernel.process import Process
 
 Named = tuple[str, Context | None] | Process
@@ -28,6 +30,8 @@ class Held:
 
     def __init__(self) -> None:
         self.lock, self.users, self.used = threading.Lock(), 0, 0.0
+        self.lent: dict[object, Loan] = {}  # by the use of a tool, until it reports
+        self.files: dict[str, Files] = {}  # by Claude's session
 
 
 class Holds:

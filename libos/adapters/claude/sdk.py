@@ -15,9 +15,10 @@ from libos import limits
 from libos.adapters import core
 from libos.adapters.claude import replays
 from libos.adapters.claude.calls import EVENTS, GRANTS, Calls, Event, Reply, decision
-from libos.adapters.claude.files import Site, Use
+from libos.adapters.claude.files import Files, Site, Use
 from libos.adapters.claude.holds import Held, Holds, Named
 from libos.adapters.claude.sandbox import Ticket, offered
+from libos.adapters.paths import authority_of
 from libos.adapters.turns import Ledger, Turn, digest
 from libos.audit.values import freeze
 from libos.documents import unknown
@@ -153,7 +154,7 @@ class _Gate:
                     raise BadInput("The Claude Agent SDK runs `within` only a replay's process.")
                 stack.enter_context(held.lock)
             calls = _Calls(self._sessions, (session, None), self._site, event)
-            calls.proc, calls.effects = held.proc, self._effects
+            calls.held, calls.proc, calls.effects = held, held.proc, self._effects
             if name == "UserPromptSubmit" and (calls.goal or session not in self._turns):
                 self._turns[session] = Ledger(calls.proc).turn(digest(event["prompt"], None), False)
                 paused = [id for id, turn in [*self._turns.items()] if turn.paused]
@@ -211,6 +212,26 @@ class _Calls(Calls):
 
     turn: Turn | None
     effects: Mapping[str, str]
+    held: Held
+
+    def answer(self) -> Reply:
+        """What one event has found out spares the next a search of the log."""
+        if "tool_use_id" not in self.event:
+            return super().answer()
+        use = self.event["session_id"], self.id_of(self.event)
+        self.lent = self.held.lent.pop(use, None)
+        reply = super().answer()
+        if self.lent and self.event["hook_event_name"] == "PreToolUse":
+            self.held.lent[use] = self.lent
+        return reply
+
+    def files(self) -> Files:
+        """No path of an MCP tool's is judged, so the folders need not be looked at again."""
+        if not self.event["tool_name"].startswith("mcp__"):
+            return super().files()
+        if files := self.held.files.get(session := self.event["session_id"]):
+            files.authority = authority_of(self.proc.run)
+        return files or self.held.files.setdefault(session, super().files())
 
     def key_for(self, use: Use, action: str) -> tuple[str, bool]:
         if use.action.op == "tool":
