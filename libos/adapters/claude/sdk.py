@@ -126,7 +126,10 @@ class _Gate:
             try:
                 reply, waiting = await asyncio.to_thread(self._answer, event)
             except Exception as error:
-                return _failed(event, f"libos failed, so this is blocked. {error}")
+                reply = _failed(event, why := f"libos failed, so this is blocked. {error}")
+                if event["session_id"] in self._unheard:  # no budget would end it
+                    reply |= {"continue_": False, "stopReason": why}
+                return reply
             if not waiting:
                 return reply
             if not self._waits:

@@ -65,18 +65,19 @@ async def test_model_calls_are_recorded_without_the_key_and_stream_live(model, p
     kernel.verify()
 
 
-@pytest.mark.parametrize("budget", [{"tokens": 100_000}, {"usd": 0.6}])
+@pytest.mark.parametrize("budget", [{"tokens": 100_000}, {"usd": 0.3}])
 async def test_a_budget_ends_the_run(model, project, kernel, budget):
     model.script += [Say(calls=TOUCH.calls, tokens=(99_990, 5)), "Done."]
-    end = await run(govern(options(project), kernel, budget=budget))
+    end = await run(govern(options(project, thinking={"type": "disabled"}), kernel, budget=budget))
     assert end.is_error and "budget" in end.result and len(model.requests) == 1
 
 
-async def test_a_run_that_goes_past_the_relay_gets_no_tool(model, project, kernel):
+async def test_a_run_that_goes_past_the_relay_is_stopped(model, project, kernel, caplog):
     settings = json.dumps({"env": {"ANTHROPIC_BASE_URL": model.url}})
     model.script += [TOUCH, "Done."]
     await run(govern(options(project, settings=settings), kernel))
-    assert "go past libos" in model.results()[0] and not (project / "ran").exists()
+    assert "go past libos" in caplog.text and len(model.requests) == 1
+    assert not (project / "ran").exists()
 
 
 async def test_nothing_runs_within_a_live_process(model, project, kernel, caplog):
