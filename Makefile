@@ -7,7 +7,7 @@ STORE_TESTS := $(patsubst %,tests/audit/test_%.py,evident keys backups) \
 	$(patsubst %,tests/kernel/test_%.py,approvals at_most_once budgets embedding erasure faithful \
 		index killed labels lending mail objects search serving trees windows)
 
-.PHONY: setup lint test quick demo bench
+.PHONY: setup lint packages test quick demo bench
 
 setup: .venv/installed
 
@@ -23,9 +23,12 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+packages:
 	sh .ci/packages
-	$(BIN)/pytest -n 2
+
+test: setup
+	$(MAKE) --no-print-directory -j2 lint packages
+	$(BIN)/pytest -n 2 --dist worksteal
 	$(BIN)/pytest -n 2 --postgres $(STORE_TESTS)
 
 quick: setup
