@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import machine, table
 from benchmarks.jobs import run_apart
+from tests.quiet import QUIET
 
 # A job is the module of this name in benchmarks/jobs.
 JOBS = {
@@ -41,13 +42,6 @@ JOBS = {
     "imports": "import time",
 }
 
-NO_TELEMETRY = {
-    "LANGSMITH_TRACING": "false",
-    "LANGSMITH_TRACING_V2": "false",
-    "LANGCHAIN_TRACING_V2": "false",
-    "OTEL_SDK_DISABLED": "true",
-}
-
 
 def parse_arguments():
     parser = argparse.ArgumentParser(
@@ -71,7 +65,7 @@ def main():
     arguments = parse_arguments()
     for name in [name for name in os.environ if name.startswith(("LIBOS_", "DBOS_"))]:
         del os.environ[name]
-    os.environ.update(NO_TELEMETRY)
+    os.environ.update(QUIET)
     heading, rows = machine.describe(arguments.dir), []
     for name in arguments.jobs or JOBS:
         print(f"{name}: {JOBS[name]}", file=sys.stderr)

@@ -3,17 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
-QUIET = {
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
-    "CREWAI_DISABLE_TELEMETRY": "true",
-    "CREWAI_TRACING_ENABLED": "false",
-    "CREWAI_DISABLE_VERSION_CHECK": "true",
-    "OTEL_SDK_DISABLED": "true",
-    "ENABLE_INSTRUMENTATION": "false",
-    "LANGSMITH_TRACING": "false",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
+from tests.quiet import QUIET
+
 os.environ.update(QUIET)  # before any framework is imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -14,21 +14,13 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.timing import expect, race
+from tests.quiet import QUIET
 
 CALLS, ROUNDS = 20, 25
 POLICY = """
 rules:
   - {id: small, effect: permit, op: tool, target: pay, args: {amount: {le: 1000000}}}
 """
-QUIET = {
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
-    "CREWAI_DISABLE_TELEMETRY": "true",
-    "CREWAI_TRACING_ENABLED": "false",
-    "CREWAI_DISABLE_VERSION_CHECK": "true",
-    "OTEL_SDK_DISABLED": "true",
-    "ENABLE_INSTRUMENTATION": "false",
-}
 asked, paid = [], []
 
 

@@ -168,7 +168,7 @@ def _on_branch(run: Run, state: State, path: str) -> bytes | None:
             if not run.authority(state, run.journal.account(state), None).veils(path, False):
                 text = branch.read(path)
                 found = labels.of_entries(run.policy, run.origin.actor, "fs.read", [path])
-                applied = labels.stained(branch, path, lambda *_: False)
+                applied = labels.stained(branch, path)
                 if marks := labels.marks(found - state.labels, applied - state.labels):
                     run.journal.append(state, {"kind": "label", **marks})
                 return text

@@ -91,12 +91,7 @@ class Journal:
 
     def read(self, function: Callable[[Any], T], argument: Any = None) -> T:
         """Run a job that appends nothing, without holding up writers in other OS processes."""
-        job = Job(function, argument)
-        with self.store.lock:
-            self._transact([job], write=False)
-        if job.error:
-            raise job.error
-        return job.result  # type: ignore[no-any-return]
+        return self._run_one(Job(function, argument), write=False, patient=True)  # type: ignore[no-any-return]
 
     def unwatch(self, pid: str, watcher: Callable[[State], None]) -> None:
         with self.store.lock:
@@ -105,12 +100,14 @@ class Journal:
 
     def poll(self, function: Callable[[Any], T], write: bool = False) -> T | None:
         """For looking again and again. None at once if the store's server is away."""
-        job = Job(function, None)
+        return self._run_one(Job(function, None), write, patient=False)  # type: ignore[no-any-return]
+
+    def _run_one(self, job: Job, write: bool, patient: bool) -> Any:
         with self.store.lock:
-            self._transact([job], write, patient=False)
+            self._transact([job], write, patient)
         if job.error:
             raise job.error
-        return job.result  # type: ignore[no-any-return]
+        return job.result
 
     def drain(self, patient: bool = True) -> bool:
         """Finish every job that is queued. Unless `patient`, not if the store's server is away."""

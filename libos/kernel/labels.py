@@ -83,7 +83,7 @@ def stains(store: Store, workspace: Path, path: str) -> Iterator[tuple[str | Non
         yield inner if name.startswith("/") else None, label
 
 
-def stained(branch: Branch, path: str, veils: Veils) -> set[str]:
+def stained(branch: Branch, path: str, veils: Veils = lambda *_: False) -> set[str]:
     found: set[str] = set()
     for name, label in stains(branch.store, branch.folder, path):
         with suppress(OSError):

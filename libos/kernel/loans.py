@@ -1,6 +1,5 @@
 """The steps that someone else performs, and how they end with no call at hand. Parts of jobs."""
 
-import os
 from typing import Any
 
 from libos.audit.values import freeze, pair
@@ -9,7 +8,7 @@ from libos.errors import ToolError
 from libos.kernel.call import Call
 from libos.kernel.history import EXTERNAL, LENT, OPEN, PERMITTED, UNKNOWN, Step
 from libos.kernel.journal import Journal
-from libos.kernel.recorded import Recorded
+from libos.kernel.recorded import Recorded, implied
 from libos.kernel.state import State
 
 EXPIRED = "Its permit expired before it was redeemed."
@@ -55,5 +54,4 @@ def shown_status(step: Step) -> str:
 
 def actions_of(state: State, step: Step) -> list[Action]:
     request = Recorded(state, step)
-    also = request.notes.get("also", ())
-    return [request.action(), *(Action(op, os.fsdecode(at), args) for op, at, args in also)]
+    return [request.action(), *implied(request.notes)]

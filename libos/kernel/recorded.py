@@ -1,5 +1,6 @@
 """A request as the log has it. Its payload is a pair: the arguments as written, and notes."""
 
+import os
 import reprlib
 from hashlib import sha256
 from typing import Any
@@ -27,6 +28,11 @@ def describe(op: str, target: str, args: Any) -> str:
         last = [thaw(message) for message in args["messages"][-1:]]
         args = {"messages": len(args["messages"]), "last": last, "tools": len(args["tools"])}
     return f"{op} {target!r} {_brief.repr(args)}"
+
+
+def implied(notes: dict[str, Any]) -> list[Action]:
+    """The other actions that a call was judged as."""
+    return [Action(op, os.fsdecode(at), args) for op, at, args in notes.get("also", ())]
 
 
 class Recorded:

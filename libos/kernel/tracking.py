@@ -1,6 +1,5 @@
 """What a process's records mean to a policy, as a fold. All of it runs inside a job."""
 
-import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +9,7 @@ from libos.audit.values import thaw
 from libos.capabilities.action import Action
 from libos.kernel import index
 from libos.kernel.history import NEVER
+from libos.kernel.recorded import implied
 from libos.kernel.state import NO_SPEC, inherited
 from libos.policy.policy import Policy
 from libos.policy.situation import Actor, Situation
@@ -70,7 +70,7 @@ def ops_of(leaf: Leaf) -> list[str]:
 def judged(op: str, written: Leaf, notes: Leaf) -> list[Action]:
     """The actions of a call's record. A model's has no conversation."""
     args, target = notes.get("args", written), notes.get("resolved") or notes["target"]
-    actions = [Action(op, os.fsdecode(at), its) for op, at, its in notes.get("also", ())]
+    actions = implied(notes)
     if op == "exec":
         from libos.capabilities import commands
 

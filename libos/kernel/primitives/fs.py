@@ -88,7 +88,7 @@ class FileRead(FileCall):
             self.extras |= labels.marks(labels.of_entries(policy, actor, self.op, named), applied)
             return [*shown.values()]
         if not self.folder:
-            self.extras |= labels.marks(set(), labels.stained(branch, path, lambda *_: False))
+            self.extras |= labels.marks(set(), labels.stained(branch, path))
         else:
             sourced = labels.beneath(policy, actor, branch, path, veils, self.held)
             self.extras |= labels.marks(sourced, labels.stained(branch, path, veils))
@@ -152,7 +152,7 @@ class FileWrite(FileCall):
     def perform(self) -> None:
         branch, path, args = self.branch, self.path, self.args
         if args["do"] in ("edit", "move"):
-            self.extras |= labels.marks(set(), labels.stained(branch, path, lambda *_: False))
+            self.extras |= labels.marks(set(), labels.stained(branch, path))
         match args["do"]:
             case "write":
                 data = args["data"]

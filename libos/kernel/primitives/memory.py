@@ -185,7 +185,7 @@ class Load(FileRead):
         return thaw(self.run.discreet(freeze(value, self.path)))
 
     def perform(self) -> int:
-        if marks := labels.marks(set(), labels.stained(self.branch, self.path, lambda *_: False)):
+        if marks := labels.marks(set(), labels.stained(self.branch, self.path)):
             self.run.journal.append(self.run.state(), {"kind": "label", **marks})
         return _write(self, self._name, self._content(), {})
 
