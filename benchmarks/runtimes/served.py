@@ -1,5 +1,6 @@
 """A store under `agentctl serve`, in an OS process of its own."""
 
+import re
 import subprocess
 import sys
 import time
@@ -22,13 +23,18 @@ def agentctl(home, *args):
 
 @contextmanager
 def served(home):
-    """A kernel of the store, and its server."""
+    """A kernel of the store, and its server, which has a `port` and a `log`."""
+    log = Path(f"{home}.log")
     with (
         libos.Kernel(home=home) as kernel,
-        subprocess.Popen(**agentctl(home, "serve"), stderr=subprocess.DEVNULL) as server,
+        log.open("w") as stderr,
+        subprocess.Popen(**agentctl(home, "serve", "--port", "0"), stderr=stderr) as server,
     ):
         try:
-            until(kernel.is_served)
+            until(lambda: server.poll() is not None or kernel.is_served())
+            expect(f"the server's exit status, after {log.read_text()}", server.poll(), None)
+            server.port = int(re.search(r"127\.0\.0\.1:(\d+)", log.read_text())[1])
+            server.log = log
             yield kernel, server
             server.terminate()
             expect("the server's exit status", server.wait(PATIENCE), 0)
@@ -46,5 +52,8 @@ def until(condition, every=0.01):
 
 def resident(server):
     """In bytes."""
-    status = Path(f"/proc/{server.pid}/status").read_text()
-    return 1024 * int(status.partition("VmRSS:")[2].split()[0])
+    return 1024 * status(server, "VmRSS")
+
+
+def status(server, name):
+    return int(Path(f"/proc/{server.pid}/status").read_text().partition(f"{name}:")[2].split()[0])
