@@ -38,12 +38,14 @@ def costs(what, count, journal):
 
 async def calls(kernel, reader, callers, each):
     journal, holds = kernel._journal(), []
-    transact = journal._try
+    transact = journal._transact
 
-    def timed(jobs, write, _=False):  # never `alone`, as among other writers
+    def timed(jobs, write, patient):
+        journal._wary = 1  # as among other writers
         began, size = time.perf_counter(), journal.log.tree.size
-        transact(jobs, write)
+        finished = transact(jobs, write, patient)
         holds.extend([time.perf_counter() - began] * (journal.log.tree.size > size))
+        return finished
 
     async def call(proc):
         for amount in range(each):
@@ -51,10 +53,10 @@ async def calls(kernel, reader, callers, each):
 
     procs = [kernel.attach("payer", [pay]) for _ in range(callers)]
     reader.read(bool)
-    journal._try, size = timed, journal.log.tree.size
+    journal._transact, size = timed, journal.log.tree.size
     with costs(f"A call, of {callers} at once", callers * each, journal):
         await asyncio.gather(*map(call, procs))
-    del journal._try
+    del journal._transact
     records, began = journal.log.tree.size - size, time.thread_time()
     reader.read(bool)
     print(f"  reading it: {(time.thread_time() - began) / records * 1e6:.1f} µs a record")

@@ -15,7 +15,7 @@ from libos.audit.keys import KEY_FILE, NEXT_FILE, Key, despite_rotation, settle
 from libos.audit.merkle import Frontier, peaks
 from libos.audit.notes import Head, Verifier
 from libos.audit.records import NO_SEAL, SALT, Leaf, Records
-from libos.audit.store import FORMAT, Disconnected, Store
+from libos.audit.store import FORMAT, Store
 from libos.audit.succession import statement
 from libos.errors import BadInput, StoreError
 
@@ -110,14 +110,6 @@ class Log(Records):
 
     def is_current(self) -> bool:
         return self.store.query(_LAST) == [(self.tree.size - 1, self._seal)]
-
-    def has_landed(self) -> bool:
-        """Whether a commit that got no answer went through. Once the lock is free, it is over."""
-        for _ in self.store.attempts():
-            self.store.end()
-            with suppress(Disconnected), self.store.transaction(write=True):
-                return self.seal_at(self.tree.size - 1) == self._seal
-        return False
 
     def catch_up(self) -> Iterator[tuple[int, Leaf]]:
         """Check and take in what other writers have appended."""

@@ -14,11 +14,13 @@ from itertools import chain, count
 from typing import Any
 from unicodedata import combining, normalize
 
+import orjson
+
 from libos import limits
 from libos.audit.keys import sync_path
 from libos.audit.migrations import MIGRATIONS, migrate
 from libos.audit.server import Connection, Server, psycopg
-from libos.audit.store import DATABASE, Disconnected, Overtaken, Place, Store, Words
+from libos.audit.store import DATABASE, Disconnected, Place, Store, Words
 from libos.errors import StoreError
 
 _FAILED = psycopg.pq.ExecStatus.FATAL_ERROR
@@ -39,6 +41,10 @@ _BEGIN = {
     False: b"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
     b"SET LOCAL idle_in_transaction_session_timeout = 0",
 }
+
+
+class Overtaken(Disconnected):
+    """A writer took the log to be as it had left it, and it wasn't. Nothing was written."""
 
 
 class PostgresStore(Store):
@@ -167,6 +173,7 @@ class PostgresStore(Store):
         return (Disconnected if lost else StoreError)(self.server.explain(error))
 
     def attempts(self) -> Iterator[None]:
+        """Turns for trying again after `Disconnected`. Raises StoreError when it gives up."""
         deadline = time.monotonic() + self.server.patience
         for turn in count():
             yield
@@ -216,12 +223,13 @@ class PostgresStore(Store):
             self.write(_RECORDS, [[*chain(*rows[at : at + _ROWS])]])
         super().put_records(rows[whole:])
 
-    def put_progress(self, rows: Sequence[Sequence[int]]) -> None:
-        sql = """UPDATE processes SET last = a, steps = b
-            FROM unnest(?1::BIGINT[], ?2::BIGINT[], ?3::BIGINT[]) it (a, b, c)
-            WHERE first = ANY(?3) AND first = c"""
+    def put_progress(self, rows: Sequence[tuple[int, int, str]]) -> None:
+        sql = """UPDATE processes SET last = a, steps = greatest(steps, b)
+            FROM unnest(?1::BIGINT[], ?2::BIGINT[], ?3::TEXT[]) it (a, b, c)
+            WHERE pid = ANY(?3) AND pid = c"""
         if rows:
-            self.write(sql, [[f"{{{','.join(map(str, it))}}}" for it in zip(*rows, strict=True)]])
+            columns = (orjson.dumps(it).decode()[1:-1] for it in zip(*rows, strict=True))
+            self.write(sql, [[f"{{{it}}}" for it in columns]])
 
     def begin(self, write: bool) -> None:
         self._connected()
@@ -239,6 +247,7 @@ class PostgresStore(Store):
         self._waiting.append(_BEGIN[write])
 
     def begin_after(self, position: int, seal: bytes) -> None:
+        """Start to write. Raises Overtaken later unless that record is the last."""
         self.begin(write=True)
         self._waiting.pop()  # `follow` takes the lock
         self._after = b"%d,%s" % (position, self._literal(seal))
@@ -314,9 +323,6 @@ class PostgresStore(Store):
     def sync(self) -> float:
         """Every commit is synchronous: another node may build on it at once."""
         return self._cost
-
-    def sync_later(self, stack: ExitStack) -> None:
-        """Likewise."""
 
     def add_words(self, words: Words) -> None:
         self.write(f"INSERT INTO words VALUES (?2, {_TERMS})", [(_split(*words[1:]), words[0])])

@@ -57,6 +57,7 @@ class SqliteStore(Store):
         self._db: sqlite3.Connection | None = None
         self._files = ExitStack()
         self._unsynced: OSError | None = None
+        self._dirty = False  # it has committed since its last sync
         super().__init__(place)
         with self.lock:
             self._connect()
@@ -77,7 +78,7 @@ class SqliteStore(Store):
                 self._wal = _open(files, self.home / f"{DATABASE}-wal", os.O_RDONLY)
                 self._folder: int | None = _open(files, self.home, os.O_RDONLY)
                 fcntl.flock(self._lock_file, fcntl.LOCK_UN)
-                self._files, self._db = files.pop_all(), db
+                self._files, self._cursor, self._db = files.pop_all(), db.cursor(), db
                 return db
         except (OSError, sqlite3.Error, UnicodeDecodeError) as error:
             raise self._explain(error) from error
@@ -114,22 +115,30 @@ class SqliteStore(Store):
         if self._db is None or not self.writing:
             raise RuntimeError("A write outside the store's lock")
         try:
-            self._db.executemany(sql, rows)
+            self._cursor.executemany(sql, rows)
         except sqlite3.Error as error:
             raise self._explain(error) from error
 
     def begin(self, write: bool) -> None:
+        if self._db is None:
+            self._connect()
         if write:
-            if self._db is None:
-                self._connect()
             if self._unsynced:
                 raise self._explain(self._unsynced)
             self.writing = True
             fcntl.flock(self._lock_file, fcntl.LOCK_EX)
-        self.query("BEGIN IMMEDIATE" if write else "BEGIN")
+        try:
+            self._cursor.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
 
     def commit(self) -> None:
-        self.query("COMMIT")
+        try:
+            self._cursor.execute("COMMIT")
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+        if self.writing:
+            self._dirty = True
 
     def end(self) -> None:
         try:
@@ -147,37 +156,27 @@ class SqliteStore(Store):
         """Looking costs microseconds here, so the others just do that."""
 
     def sync(self) -> float:
-        with self.lock:
-            if self._db is None:
-                self._connect()
+        with self.syncing:
             began = time.monotonic()
-            self._sync(self._wal)
+            if self._db:  # else closing has done it
+                self._sync()
+            if self._unsynced:
+                raise self._explain(self._unsynced)
             return time.monotonic() - began
 
-    def sync_later(self, stack: ExitStack) -> None:
-        """It gets a descriptor of its own, as a failure is reported once to each."""
-        try:
-            wal = _open(stack, self.home / f"{DATABASE}-wal", os.O_RDONLY)
-        except OSError as error:
-            raise self._explain(error) from error
-        self.syncing = True
-        stack.callback(setattr, self, "syncing", False)
-        stack.callback(self._sync, wal)
-
-    def _sync(self, wal: int) -> None:
+    def _sync(self) -> None:
+        self._dirty = False
         try:
             if sys.platform == "darwin":
-                fcntl.fcntl(wal, fcntl.F_FULLFSYNC)
+                fcntl.fcntl(self._wal, fcntl.F_FULLFSYNC)
             else:
-                os.fdatasync(wal)
-            with self.lock:
-                if self._db and self._folder is not None:  # the write-ahead file may be new
-                    os.fsync(self._folder)
-                    self._folder = None
+                os.fdatasync(self._wal)
+            if self._folder is not None:  # the write-ahead file may be new
+                os.fsync(self._folder)
+                self._folder = None
         except OSError as error:
             # The system may have dropped the pages, and a second sync would not say so.
             self._unsynced = error
-            raise self._explain(error) from error
 
     def check_structure(self) -> None:
         own = "sql IS NOT NULL AND NOT (type = 'table' AND name GLOB 'words_*')"
@@ -202,7 +201,7 @@ class SqliteStore(Store):
             try:
                 self.query("VACUUM")
                 [(busy, _, _)] = self.query("PRAGMA wal_checkpoint(TRUNCATE)")
-                self._sync(self._wal)
+                self.sync()
             finally:
                 fcntl.flock(self._lock_file, fcntl.LOCK_UN)
         if busy:
@@ -227,8 +226,10 @@ class SqliteStore(Store):
         return not any(self.query(sql.format(*pair)) for pair in pairs)
 
     def close(self) -> None:
-        with self.lock:
+        with self.lock, self.syncing:
             if self._db:
+                if self._dirty:
+                    self._sync()
                 fcntl.flock(self._lock_file, fcntl.LOCK_EX)  # closing may checkpoint
                 self._db = None
                 self._files.close()

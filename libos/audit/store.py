@@ -27,10 +27,6 @@ class Disconnected(StoreError):
     """The database's server went away, and took the open transaction with it."""
 
 
-class Overtaken(Disconnected):
-    """A writer took the log to be as it had left it, and it wasn't. Nothing was written."""
-
-
 @dataclass(frozen=True, repr=False)
 class Place:
     home: Path
@@ -76,7 +72,9 @@ class Store(ABC):
         self.home = place.home
         """For its key and this machine's caches: `root`, or a folder in it."""
         self.lock = threading.RLock()
-        self.writing = self.syncing = False
+        self.syncing = threading.RLock()
+        """Held for a sync, which needs no `lock`. Whoever needs both takes this one second."""
+        self.writing = False
         with _forking:
             _stores.add(self)
 
@@ -104,10 +102,6 @@ class Store(ABC):
     @abstractmethod
     def sync(self) -> float:
         """Make every commit so far durable, other writers' too. Returns the seconds it cost."""
-
-    @abstractmethod
-    def sync_later(self, stack: ExitStack) -> None:
-        """Sync when `stack` closes, which needs no lock and so holds up no other thread."""
 
     @abstractmethod
     def announce(self) -> None:
@@ -138,14 +132,6 @@ class Store(ABC):
 
     def check_structure(self) -> None:  # noqa: B027 (a server answers for its own files)
         """Raise Tampered if the database could answer two queries of one table differently."""
-
-    def begin_after(self, position: int, seal: bytes) -> None:
-        """Start to write, where it is `remote`. Raises Overtaken later unless that is the end."""
-        raise NotImplementedError
-
-    def attempts(self) -> Iterator[None]:
-        """Turns for trying again after `Disconnected`. Raises StoreError when it gives up."""
-        yield
 
     @contextmanager
     def pinned(self) -> Iterator[None]:
@@ -218,8 +204,8 @@ class Store(ABC):
     def put_records(self, rows: Sequence[Sequence[Any]]) -> None:
         self.write("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", rows)
 
-    def put_progress(self, rows: Sequence[Sequence[int]]) -> None:
-        self.write("UPDATE processes SET last = ?, steps = ? WHERE first = ?", rows)
+    def put_progress(self, rows: Sequence[tuple[int, int, str]]) -> None:
+        self.write("UPDATE processes SET last = ?, steps = max(steps, ?) WHERE pid = ?", rows)
 
     def missing_blobs(self, digests: Iterable[str]) -> set[str]:
         sql = """SELECT value FROM json_each(?)
@@ -249,13 +235,16 @@ def _before_fork() -> None:
     _forking.acquire()
     for store in list(_stores):
         store.lock.acquire()
+        store.syncing.acquire()
         _held.append(store)
         store.close()
 
 
 def _after_fork() -> None:
     while _held:
-        _held.pop().lock.release()
+        store = _held.pop()
+        store.syncing.release()
+        store.lock.release()
     _forking.release()
 
 

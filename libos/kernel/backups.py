@@ -177,7 +177,7 @@ def _hold(log: Log, size: int, now: int) -> list[str]:
     def chain(pid: str) -> list[tuple[int, Leaf]]:
         return log.chain(index.rows(store, log.tree.size, "pid = ?", pid)[0].last)
 
-    index.advance(store, size, None)
+    index.advance(store, index.tail(store, size))
     for row in index.listed(store, f"state NOT IN {OVER}"):
         state = fold_state(log, chain, row.pid)
         leaf: Leaf = {"kind": "restore", "pid": row.pid, "seq": state.seq + 1, "time": now}

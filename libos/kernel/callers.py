@@ -5,7 +5,6 @@ import concurrent.futures
 import contextvars
 import threading
 import weakref
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
@@ -20,6 +19,7 @@ from libos.kernel.journal import Job, Journal
 from libos.kernel.threads import threads
 
 T = TypeVar("T")
+Batch = list[tuple[Job, "asyncio.Future[None]"]]
 QUICK_THREADS = 8  # while no more are busy, a call takes one without asking the scheduler
 
 
@@ -101,7 +101,7 @@ class OnLoop:
     def __init__(self, journal: Journal, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self._journal = journal
-        self._waiting: deque[tuple[Job, asyncio.Future[None]]] = deque()
+        self._waiting: Batch = []
         self._lock = threading.Lock()
         self._scheduled = False
         self._tasks: set[asyncio.Task[None]] = set()
@@ -163,23 +163,31 @@ class OnLoop:
 
     def _flush(self) -> None:
         """On a fast disk a hop to a thread costs more than the sync. On a slow one it is a must."""
-        journal, batch = self._journal, len(self._waiting)
-        drained = journal.sync_seconds < limits.SLOW_SYNC_SECONDS and not journal.store.down
-        if drained := drained and journal.store.lock.acquire(False):
+        journal = self._journal
+        with self._lock:
+            batch, self._waiting = self._waiting, []
+        quick = journal.sync_seconds < limits.SLOW_SYNC_SECONDS and not journal.store.down
+        if quick := quick and journal.store.lock.acquire(False):
             try:
-                drained = journal.drain(patient=False)
+                quick = self._finish(batch, patient=False)
             finally:
                 journal.store.lock.release()
-                if drained:
+                if quick:
                     self._deliver(batch)
-        if not drained:
+        if not quick:
             with suppress(RuntimeError):  # the loop is shutting down, and the journal runs the jobs
-                draining = self.loop.run_in_executor(None, journal.drain)
-                draining.add_done_callback(lambda _: self._deliver(batch))
+                finishing = self.loop.run_in_executor(None, self._finish, batch, True)
+                finishing.add_done_callback(lambda _: self._deliver(batch))
 
-    def _deliver(self, batch: int) -> None:
-        for _ in range(batch):
-            job, done = self._waiting.popleft()
+    def _finish(self, batch: Batch, patient: bool) -> bool:
+        if committed := self._journal.drain(patient):
+            for job, _ in batch:
+                if job.unsynced:
+                    self._journal.sync(job)
+        return committed
+
+    def _deliver(self, batch: Batch) -> None:
+        for job, done in batch:
             if not done.done():
                 done.set_exception(job.error) if job.error else done.set_result(None)
         with self._lock:

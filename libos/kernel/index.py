@@ -7,21 +7,23 @@ A call that changes no state leaves its row alone, which halves the pages that i
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 import orjson
 
+from libos.audit.records import Leaf
 from libos.audit.store import Store
 from libos.audit.values import canonical
 from libos.errors import BadInput
 from libos.kernel.failures import printable
 from libos.kernel.state import State
 
-STRIDE = 64
-_CATCH_UP = """UPDATE processes SET last = ?1, steps = CASE WHEN steps > ?2 THEN steps ELSE ?2 END
-    WHERE pid = ?3"""
+STRIDE = 512
+FAMILY = "pid = ?1 OR (parent IS NOT NULL AND root = ?1)"  # the rows of the family with that root
+Tail = dict[str, tuple[int, int]]
+"""Each process's last record and highest step, since the last whole stride."""
 
 
 class Row(NamedTuple):
@@ -81,26 +83,26 @@ def update(store: Store, states: Collection[State]) -> None:
             state.requests_changed = False
 
 
-def advance(store: Store, since: int, written: Iterable[State] | None) -> None:
-    """The log has passed a stride. `written` is all that have records since the one before."""
-    if written is None:  # not known, as another writer has had a part in it
-        store.write(_CATCH_UP, [(*latest, pid) for pid, latest in tail(store, since).items()])
-    else:
-        store.put_progress([(state.last, len(state.steps), state.first) for state in written])
+def advance(store: Store, tail: Tail) -> None:
+    """The log has passed a stride."""
+    store.put_progress([(*latest, pid) for pid, latest in tail.items()])
 
 
-def tail(store: Store, size: int) -> dict[str, tuple[int, int]]:
-    """Each process's last record and highest step, since the stride before that size."""
-    found: dict[str, tuple[int, int]] = {}
+def tail(store: Store, size: int) -> Tail:
+    found: Tail = {}
     sql = "SELECT position, CAST(leaf AS BLOB) FROM records WHERE position >= ? ORDER BY position"
     for position, line in store.query(sql, (size // STRIDE * STRIDE,)):
         try:
-            leaf = orjson.loads(line)
-            pid = leaf.get("pid", "")
-            found[pid] = position, max(leaf.get("step", 0), found.get(pid, (0, 0))[1])
+            note(found, position, orjson.loads(line))
         except (ValueError, TypeError, AttributeError):
             raise store.tampered(f"record {position} makes no sense") from None
     return found
+
+
+def note(tail: Tail, position: int, leaf: Leaf) -> None:
+    pid, step = leaf.get("pid", ""), leaf.get("step", 0)
+    before = tail.get(pid)
+    tail[pid] = position, before[1] if before and before[1] > step else step
 
 
 def listed(store: Store, where: str, *values: Any) -> list[Row]:
@@ -115,10 +117,11 @@ def rows(store: Store, size: int, where: str = "1 = 1", *values: Any) -> list[Ro
     return [caught_up(row, latest) for row in listed(store, where, *values)]
 
 
-def caught_up(row: Row, latest: dict[str, tuple[int, int]]) -> Row:
+def caught_up(row: Row, latest: Tail) -> Row:
     if row.pid not in latest:
         return row
-    return row._replace(last=latest[row.pid][0], steps=max(row.steps, latest[row.pid][1]))
+    last, steps = latest[row.pid]
+    return row._replace(last=max(row.last, last), steps=max(row.steps, steps))
 
 
 def descendants(store: Store, state: State) -> list[Row]:

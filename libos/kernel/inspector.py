@@ -11,7 +11,7 @@ from libos.audit.store import Place
 from libos.errors import BadInput
 from libos.kernel import approvals, index, reports
 from libos.kernel.approvals import Request
-from libos.kernel.journal import Journal
+from libos.kernel.journal import Journal, open_journal
 from libos.kernel.lifecycle import has_owner
 from libos.kernel.reports import Report, StepReport, Summary
 from libos.kernel.state import ENDS, State
@@ -58,7 +58,7 @@ class Inspector:
     def _journal(self) -> Journal:
         if self._opened is None:
             with self._opening:
-                self._opened = self._opened or Journal(self.place, self._clock)
+                self._opened = self._opened or open_journal(self.place, self._clock)
         return self._opened
 
     def _exists(self) -> bool:

@@ -89,7 +89,7 @@ def _hand_over(source: Store, id: str) -> None:
         )
     settle(source)
     log = Log(source)
-    index.advance(source, log.tree.size, None)
+    index.advance(source, index.tail(source, log.tree.size))
     log.append({"kind": "moved", "time": time.time_ns() // 1_000_000, "to": id}, None, None)
     log.flush(sign=True)
 

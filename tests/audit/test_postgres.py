@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 import libos
-from libos.audit.log import Log
+from libos.kernel.remote import RemoteJournal
 from tests.postgres import Server
 
 pytestmark = pytest.mark.slow
@@ -120,8 +120,8 @@ def test_a_lone_writers_one_message_is_lost_or_late(
     def pay(n: int):
         paid.append(n)
 
-    def and_then_it_arrives(log, has_landed=Log.has_landed):
-        landed = has_landed(log)
+    def and_then_it_arrives(journal, has_landed=RemoteJournal._has_landed):
+        landed = has_landed(journal)
         for server, data in cutter.held:
             with server, suppress(OSError):
                 server.sendall(data)
@@ -129,7 +129,7 @@ def test_a_lone_writers_one_message_is_lost_or_late(
         return landed
 
     monkeypatch.setattr(libos.limits, "TICK_SECONDS", 5)
-    monkeypatch.setattr(Log, "has_landed", and_then_it_arrives)
+    monkeypatch.setattr(RemoteJournal, "_has_landed", and_then_it_arrives)
     cutter, paid = Cutter(postgres, folder := tmp_path_factory.mktemp("s"), 41, delivered), []
     with libos.Kernel(database=url.replace(str(postgres.folder), str(folder))) as kernel:
         with kernel.attach("payer", [pay]) as proc:

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 import libos
-from libos.audit.store import Overtaken
+from libos.audit.postgres import Overtaken
 from libos.kernel import journal, lending
 from tests.needs import needs_bubblewrap
 
@@ -31,7 +31,7 @@ def losing(monkeypatch):
     """The server drops the connection just before the first try at each job's commit."""
     from libos.audit.postgres import PostgresStore
 
-    commit, transact, tries = PostgresStore.commit, journal.Journal._try, count(1)
+    commit, transact, tries = PostgresStore.commit, journal.Journal._transact, count(1)
 
     def lose(store):
         if vars(store).pop("doomed", False):
@@ -46,7 +46,7 @@ def losing(monkeypatch):
         transact(self, jobs, write, *more)
 
     monkeypatch.setattr(PostgresStore, "commit", lose)
-    monkeypatch.setattr(journal.Journal, "_try", attempt)
+    monkeypatch.setattr(journal.Journal, "_transact", attempt)
     yield
     assert next(tries) > 3
 

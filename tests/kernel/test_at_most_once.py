@@ -158,9 +158,11 @@ def syncs(home, monkeypatch):
     """The kinds of the records that the database had at each real sync."""
     seen, sync = [], Store._sync
 
-    def spy(store, wal):
-        sync(store, wal)
-        seen.append([k for (k,) in store.query("SELECT leaf ->> 'kind' FROM records")])
+    def spy(store):
+        with closing(sqlite3.connect(home / "log.db")) as db:
+            kinds = [kind for (kind,) in db.execute("SELECT leaf ->> 'kind' FROM records")]
+        sync(store)
+        seen.append(kinds)
 
     monkeypatch.setattr(Store, "_sync", spy)
     return seen

@@ -80,7 +80,7 @@ def test_a_new_window_is_read_a_page_at_a_time_with_the_store_free(
     read, fold = {}, tallies.tracking.counted
 
     def counted(journal, *record):
-        read.setdefault((journal._transactions, journal.store.writing), []).append(record)
+        read.setdefault((journal.transactions, journal.store.writing), []).append(record)
         return fold(journal, *record)
 
     monkeypatch.setattr(tallies, "PAGE", 1)
