@@ -1,6 +1,7 @@
 """`python -m benchmarks [JOB...]`: progress on stderr, and a Markdown table on stdout."""
 
 import argparse
+import compileall
 import os
 import sys
 import time
@@ -36,6 +37,8 @@ def main():
     arguments = parse_arguments()
     for name in [name for name in os.environ if name.startswith(("LIBOS_", "DBOS_"))]:
         del os.environ[name]
+    # An installed package has its bytecode, so no program that is timed should have to compile.
+    compileall.compile_dir(Path(__file__).parents[1] / "libos", quiet=1)
     os.environ.update(QUIET)
     heading, rows = machine.describe(arguments.dir), []
     for name in arguments.jobs or JOBS:

@@ -4,31 +4,32 @@ Names are imported on first use, so that `import libos` costs next to nothing.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
-from libos.errors import (
-    BadInput,
-    BudgetExceeded,
-    Conflict,
-    Deferred,
-    Denied,
-    Diverged,
-    Erased,
-    InvalidCall,
-    LibosError,
-    ModelError,
-    NetError,
-    ProcessError,
-    SandboxError,
-    Stopped,
-    StoreError,
-    Tampered,
-    ToolError,
-    Unrecordable,
-)
-
+TYPE_CHECKING = False  # `typing` alone takes as long to import as Python to start
 if TYPE_CHECKING:
+    from typing import Any
+
     from libos.capabilities.action import Action
+    from libos.errors import (
+        BadInput,
+        BudgetExceeded,
+        Conflict,
+        Deferred,
+        Denied,
+        Diverged,
+        Erased,
+        InvalidCall,
+        LibosError,
+        ModelError,
+        NetError,
+        ProcessError,
+        SandboxError,
+        Stopped,
+        StoreError,
+        Tampered,
+        ToolError,
+        Unrecordable,
+    )
     from libos.kernel.approvals import Request
     from libos.kernel.kernel import Kernel
     from libos.kernel.process import Process
@@ -82,8 +83,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+def __getattr__(name: str) -> "Any":
+    if name not in __all__:
         raise AttributeError(f"module 'libos' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"libos.{_MODULES[name]}"), name)
+    module = import_module(f"libos.{_MODULES.get(name, 'errors')}")
+    value = globals()[name] = getattr(module, name)
     return value
+
+
+def __dir__() -> list[str]:
+    return [*{*globals(), *__all__}]

@@ -1,43 +1,33 @@
 """Arguments that several commands take: their completion and their parsing."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
-import typer
-
 import libos
+from libos.cli.parameters import argument, option
 
 
-def _pids(incomplete: str) -> list[str]:
-    try:
-        with libos.Kernel() as kernel:
-            return [each.pid for each in kernel.ps(all=True) if each.pid.startswith(incomplete)]
-    except libos.LibosError:  # the command itself will say what is wrong
-        return []
+def _pids() -> list[str]:
+    with suppress(libos.LibosError), libos.Kernel() as kernel:  # the command will say what is wrong
+        return [each.pid for each in kernel.ps(all=True)]
+    return []
 
 
-def _request_ids(incomplete: str) -> list[str]:
-    try:
-        with libos.Kernel() as kernel:
-            return [each.id for each in kernel.approvals() if each.id.startswith(incomplete)]
-    except libos.LibosError:
-        return []
+def _request_ids() -> list[str]:
+    with suppress(libos.LibosError), libos.Kernel() as kernel:
+        return [each.id for each in kernel.approvals()]
+    return []
 
 
-_PID = typer.Argument(
-    metavar="PID", autocompletion=_pids, help="A pid, a unique start of it, or a unique name."
-)
-_ID = typer.Argument(
-    metavar="ID", autocompletion=_request_ids, help="A request's id, or a unique start of it."
-)
+_PID = argument("PID", "A pid, a unique start of it, or a unique name.", _pids)
+_ID = argument("ID", "A request's id, or a unique start of it.", _request_ids)
 Pid = Annotated[str, _PID]
 AnyPid = Annotated[str | None, _PID]
 Id = Annotated[str, _ID]
 Ids = Annotated[list[str], _ID]
-By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides, if not this user.")]
-Note = Annotated[str, typer.Option(metavar="TEXT", help="Why. It goes on record.")]
-Context = Annotated[
-    list[str] | None, typer.Option(metavar="K=V", help="A fact about the run. Can be repeated.")
-]
+By = Annotated[str | None, option("NAME", "Who decides, if not this user.")]
+Note = Annotated[str, option("TEXT", "Why. It goes on record.")]
+Context = Annotated[list[str] | None, option("K=V", "A fact about the run.")]
 
 
 def parse_pairs(option: str, texts: list[str] | None) -> dict[str, str]:

@@ -1,15 +1,14 @@
 """`agentctl audit`: the log's key and head, and checking the log against them."""
 
 import os
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 import libos
 from libos.cli.arguments import AnyPid, Pid
 from libos.cli.bar import bar
 from libos.cli.commands import command, group
 from libos.cli.output import emit, verbatim
+from libos.cli.parameters import argument, flag, option
 from libos.cli.rendering import fields, harmless
 
 audit = group("audit", "Check the signed log.")
@@ -29,19 +28,19 @@ def head() -> None:
         verbatim(harmless(kernel.head()))
 
 
-def _file(help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar="FILE", help=help)
-
-
 @command(audit)
 def verify(
     path: Annotated[
-        str | None, typer.Argument(help="A bundle, a proof or a copy of a store. Else this store.")
+        str | None, argument("PATH", "A bundle, a proof or a copy of a store. Else this store.")
     ] = None,
-    key: Annotated[str | None, _file("A saved `audit key`.")] = None,
-    head: Annotated[str | None, _file("A saved `audit head`.")] = None,
-    proof: Annotated[str | None, _file("An `audit prove` between it and a bundle's.")] = None,
-    witness_key: Annotated[str | None, _file("Of a witness that must have cosigned it.")] = None,
+    key: Annotated[str | None, option("FILE", "A saved `audit key`.")] = None,
+    head: Annotated[str | None, option("FILE", "A saved `audit head`.")] = None,
+    proof: Annotated[
+        str | None, option("FILE", "An `audit prove` between it and a bundle's.")
+    ] = None,
+    witness_key: Annotated[
+        str | None, option("FILE", "Of a witness that must have cosigned it.")
+    ] = None,
 ) -> None:
     """Check every record, and say what that can't prove."""
     if witness_key is not None:
@@ -85,10 +84,8 @@ def _verify_proof(text: str, key: str | None, kept: str | None) -> None:
 @command(audit)
 def export(
     pid: Pid,
-    output: Annotated[str, _file("The bundle to write.", "-o", "--output")],
-    no_payloads: Annotated[
-        bool, typer.Option("--no-payloads", help="Leave out all text and files but the policies.")
-    ] = False,
+    output: Annotated[str, option("FILE", "The bundle to write.", "-o", "--output")],
+    no_payloads: Annotated[bool, flag("Leave out all text and files but the policies.")] = False,
 ) -> None:
     """Write a run as one file, which verifies elsewhere."""
     with libos.Kernel() as kernel, bar("Exporting") as progress:
@@ -99,10 +96,12 @@ def export(
 @command(audit)
 def prove(
     pid: AnyPid = None,
-    step: Annotated[int | None, typer.Argument(metavar="STEP", help="The step of PID.")] = None,
-    record: Annotated[int | None, typer.Option(metavar="N", help="A position in the log.")] = None,
-    since: Annotated[str | None, _file("An earlier head, which the log extends.")] = None,
-    head: Annotated[str | None, _file("The head to prove it for, if not a fresh one.")] = None,
+    step: Annotated[int | None, argument("STEP", "The step of PID.")] = None,
+    record: Annotated[int | None, option("N", "A position in the log.")] = None,
+    since: Annotated[str | None, option("FILE", "An earlier head, which the log extends.")] = None,
+    head: Annotated[
+        str | None, option("FILE", "The head to prove it for, if not a fresh one.")
+    ] = None,
 ) -> None:
     """Print a proof of inclusion, or with --since one of consistency."""
     with libos.Kernel() as kernel:

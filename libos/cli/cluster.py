@@ -2,17 +2,16 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 import libos
 from libos.cli.commands import command, group
 from libos.cli.output import emit, table, tell
+from libos.cli.parameters import argument, flag, option
 
 if TYPE_CHECKING:
     from libos.audit.store import Store
 
 cluster = group("cluster", "List and drain the nodes of `serve --ray`, or try a cluster here.")
-Name = Annotated[str, typer.Argument(metavar="NODE", help="As `cluster nodes` names it.")]
+Name = Annotated[str, argument("NODE", "As `cluster nodes` names it.")]
 
 
 def _store(kernel: "libos.Kernel") -> "Store":
@@ -23,9 +22,7 @@ def _store(kernel: "libos.Kernel") -> "Store":
 
 @command(cluster)
 def local(
-    port: Annotated[
-        int | None, typer.Option(metavar="N", min=0, max=65535, help="The API's, as for `serve`.")
-    ] = None,
+    port: Annotated[int | None, option("N", "The API's, as for `serve`.", min=0, max=65535)] = None,
 ) -> None:
     """Start PostgreSQL and two Ray nodes on this machine, and serve them until Ctrl-C."""
     import shlex
@@ -58,9 +55,7 @@ def nodes() -> None:
 
 
 @command(cluster)
-def drain(
-    node: Name, undo: Annotated[bool, typer.Option("--undo", help="Let it serve again.")] = False
-) -> None:
+def drain(node: Name, undo: Annotated[bool, flag("Let it serve again.")] = False) -> None:
     """Move a node's processes to the others, once its external calls have ended."""
     with libos.Kernel() as kernel:
         store = _store(kernel)

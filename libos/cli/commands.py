@@ -3,27 +3,26 @@
 To add a command, put `@command(app)` on a function that returns its status, or None for 0.
 """
 
-import functools
-import inspect
 import os
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
-import typer
+import click
 
 import libos
-from libos.cli import output
+from libos.cli import output, parameters
+from libos.cli.parameters import flag, option
 
 FINE, FAILED, BAD_INPUT, WAITING, INTERRUPTED, BROKEN_PIPE = 0, 1, 2, 3, 130, 141
-Command = TypeVar("Command", bound=Callable[..., int | None])
+Function = TypeVar("Function", bound=Callable[..., int | None])
 
 
 def _switches(
-    json: Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")] = False,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Log diagnostics on stderr.")] = False,
-    evidence: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Read this bundle, or copy of a store.")
-    ] = None,
+    json: Annotated[bool, flag("Print only JSON on stdout.")] = False,
+    verbose: Annotated[bool, flag("Log diagnostics on stderr.")] = False,
+    evidence: Annotated[str | None, option("PATH", "Read this bundle, or copy of a store.")] = None,
 ) -> None:
     if evidence is not None:
         os.environ["LIBOS_EVIDENCE"] = os.path.abspath(os.path.expanduser(evidence))
@@ -35,52 +34,81 @@ def _switches(
         be_verbose()
 
 
-def _group(help: str) -> typer.Typer:
-    # Plain help, because rich's takes longer to import than all the rest.
-    return typer.Typer(
-        help=help,
-        callback=_switches,
-        no_args_is_help=True,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
+class Command(click.Command):
+    """Its parameters are made only if it is the one that was asked for."""
+
+    def __init__(self, name: str, function: Callable[..., int | None], passes_through: bool):
+        settings = {"allow_interspersed_args": not passes_through}
+        super().__init__(name, settings, self._run, help=function.__doc__)
+        self._function, self._passes_through = function, passes_through
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        if not self.params:
+            self.params = parameters.of(self._function) + parameters.of(_switches)
+        return super().get_params(ctx)
+
+    def _run(self, json: bool, verbose: bool, evidence: str | None, **arguments: Any) -> None:
+        try:
+            output.prepare()
+            _switches(json, verbose, evidence)
+            if self._passes_through:
+                output.switch_back()
+            status = self._function(**arguments) or FINE
+        except KeyboardInterrupt:
+            status = INTERRUPTED
+        except Exception as error:
+            status = _fail(error)
+        sys.exit(status)
 
 
-app = _group("Run AI agents under grants and a policy, on a signed log that can be replayed.")
+class Group(click.Group):
+    def __init__(self, name: str, help: str) -> None:
+        settings = {"help_option_names": ["-h", "--help"]}
+        super().__init__(name, help=help, context_settings=settings, callback=_switches)
+        self.params = parameters.of(_switches)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """As they were added, with the groups last."""
+        return sorted(self.commands, key=lambda name: isinstance(self.commands[name], Group))
 
 
-def group(name: str, help: str) -> typer.Typer:
-    commands = _group(help)
-    app.add_typer(commands, name=name)
+def _set_up_completion(install: bool, context: click.Context, _: object, given: bool) -> None:
+    if given and not context.resilient_parsing:
+        from libos.cli.completion import set_up
+
+        click.echo(set_up(app, install))
+        context.exit()
+
+
+app = Group(
+    "agentctl", "Run AI agents under grants and a policy, on a signed log that can be replayed."
+)
+for _verb in ("install", "show"):
+    click.option(
+        f"--{_verb}-completion",
+        is_flag=True,
+        expose_value=False,
+        callback=partial(_set_up_completion, _verb == "install"),
+        help=f"{_verb.capitalize()} the completion script for your SHELL.",
+    )(app)
+
+
+def group(name: str, help: str) -> Group:
+    app.add_command(commands := Group(name, help))
     return commands
 
 
-def command(parent: typer.Typer, passes_through: bool = False) -> Callable[[Command], Command]:
-    """One that `passes_through` leaves stdout, and the options after its first word, to another."""
+def command(parent: Group, passes_through: bool = False) -> Callable[[Function], Function]:
+    """One that `passes_through` leaves stdout, and the options after its first word, to another.
 
-    def register(function: Command) -> Command:
-        @functools.wraps(function)
-        def invoke(json: bool, verbose: bool, evidence: str | None, **arguments: Any) -> None:
-            output.prepare()
-            _switches(json, verbose, evidence)
-            if passes_through:
-                output.switch_back()
-            try:
-                status = function(**arguments) or FINE
-            except Exception as error:
-                status = _fail(error)
-            raise typer.Exit(status)
+    It has its function's name, without any underscore at the end.
+    """
 
-        own = inspect.signature(function).parameters.values()
-        vars(invoke)["__signature__"] = inspect.Signature([*own, *_SWITCHES])
-        parent.command(context_settings={"allow_interspersed_args": not passes_through})(invoke)
+    def register(function: Function) -> Function:
+        parent.add_command(Command(function.__name__.rstrip("_"), function, passes_through))
         return function
 
     return register
-
-
-_SWITCHES = inspect.signature(_switches).parameters.values()
 
 
 def _fail(error: Exception) -> int:

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import libos
 from libos.cli.arguments import AnyPid, By, Note, Pid, parse_args, parse_json, parse_pairs
 from libos.cli.closing import advise_going_on
 from libos.cli.commands import app, command
 from libos.cli.output import emit, tell
+from libos.cli.parameters import argument, flag, option
 from libos.cli.rendering import fields, replaced_text
 
 
@@ -26,9 +25,7 @@ def pause(pid: Pid, by: By = None) -> None:
 @command(app)
 def kill(
     pid: AnyPid = None,
-    all: Annotated[
-        bool, typer.Option("--all", help="The emergency stop: every process of the store.")
-    ] = False,
+    all: Annotated[bool, flag("The emergency stop: every process of the store.")] = False,
     by: By = None,
 ) -> None:
     """End a process and all below it, for good."""
@@ -50,11 +47,9 @@ def kill(
 @command(app)
 def send(
     pid: Pid,
-    value: Annotated[str, typer.Argument(metavar="VALUE", help="Text, unless --parse.")],
-    parse: Annotated[bool, typer.Option("--parse", help="Read VALUE as JSON.")] = False,
-    label: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Such as untrusted. Can be repeated.")
-    ] = None,
+    value: Annotated[str, argument("VALUE", "Text, unless --parse.")],
+    parse: Annotated[bool, flag("Read VALUE as JSON.")] = False,
+    label: Annotated[list[str] | None, option("NAME", "Such as untrusted.")] = None,
     by: By = None,
 ) -> None:
     """Put a message in a process's mailbox."""
@@ -69,18 +64,12 @@ def send(
 @command(app)
 def grant(
     pid: Pid,
-    op: Annotated[
-        list[str] | None, typer.Option("--op", metavar="OP", help="Such as tool. Can be repeated.")
-    ] = None,
-    target: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Can be repeated.")
-    ] = None,
-    args: Annotated[str | None, typer.Option(metavar="JSON", help="Argument tests.")] = None,
-    uses: Annotated[int | None, typer.Option(metavar="N", help="How many actions.")] = None,
-    expires: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 1h.")] = None,
-    budget: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=N", help="A new total, such as calls=500.")
-    ] = None,
+    op: Annotated[list[str] | None, option("OP", "Such as tool.")] = None,
+    target: Annotated[list[str] | None, option("PATTERN", "What it covers.")] = None,
+    args: Annotated[str | None, option("JSON", "Argument tests.")] = None,
+    uses: Annotated[int | None, option("N", "How many actions.")] = None,
+    expires: Annotated[str | None, option("TIME", "Such as 1h.")] = None,
+    budget: Annotated[list[str] | None, option("NAME=N", "A new total, such as calls=500.")] = None,
     by: By = None,
 ) -> None:
     """Give a process a grant, or a new budget."""
@@ -115,7 +104,7 @@ def _one_or_list(values: list[str] | None) -> str | list[str] | None:
 @command(app)
 def revoke(
     pid: Pid,
-    grants: Annotated[list[str], typer.Argument(metavar="GRANT_ID", help="As `show` lists them.")],
+    grants: Annotated[list[str], argument("GRANT_ID", "As `show` lists them.")],
     by: By = None,
 ) -> None:
     """Take grants from a process, its forks and its descendants, for good."""
@@ -125,7 +114,7 @@ def revoke(
     emit({"pid": pid, "revoked": grants}, f"Revoked {', '.join(grants)} from {pid}.")
 
 
-Labels = Annotated[list[str], typer.Argument(metavar="LABEL", help="Such as untrusted.")]
+Labels = Annotated[list[str], argument("LABEL", "Such as untrusted.")]
 
 
 @command(app)
@@ -147,7 +136,7 @@ def release(pid: Pid, labels: Labels, by: By = None, note: Note = "") -> None:
 
 
 @command(app)
-def checkpoint(pid: Pid, name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
+def checkpoint(pid: Pid, name: Annotated[str, argument("NAME")]) -> None:
     """Name a process's present point, to fork from later."""
     with libos.Kernel() as kernel:
         kernel.checkpoint(pid, name)
@@ -169,21 +158,15 @@ def _invented(result: str | None, file: str | None) -> dict[str, Any]:
 @command(app)
 def fork(
     pid: Pid,
-    at: Annotated[
-        str | None, typer.Option(metavar="STEP|NAME", help="Where to cut, if not at the end.")
-    ] = None,
-    live: Annotated[
-        bool, typer.Option("--live", help="Don't hold its external effects for approval.")
-    ] = False,
-    result: Annotated[
-        str | None, typer.Option(metavar="JSON", help="An invented result for that step.")
-    ] = None,
+    at: Annotated[str | None, option("STEP|NAME", "Where to cut, if not at the end.")] = None,
+    live: Annotated[bool, flag("Don't hold its external effects for approval.")] = False,
+    result: Annotated[str | None, option("JSON", "An invented result for that step.")] = None,
     result_file: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Likewise: its text, or JSON if it is .json.")
+        str | None, option("FILE", "Likewise: its text, or JSON if it is .json.")
     ] = None,
-    goal: Annotated[str | None, typer.Option(metavar="TEXT", help="A new goal.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Another model.")] = None,
-    policy: Annotated[str | None, typer.Option(metavar="FILE", help="Another policy.")] = None,
+    goal: Annotated[str | None, option("TEXT", "A new goal.")] = None,
+    model: Annotated[str | None, option("NAME", "Another model.")] = None,
+    policy: Annotated[str | None, option("FILE", "Another policy.")] = None,
 ) -> None:
     """Make a paused copy of a process as of a step or checkpoint, with something otherwise."""
     invented = _invented(result, result_file)

@@ -2,12 +2,11 @@
 
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli.bar import bar
 from libos.cli.commands import command, group
 from libos.cli.output import emit
+from libos.cli.parameters import option
 
 database = group("database", "Set up the PostgreSQL store that LIBOS_DATABASE_URL names.")
 
@@ -22,7 +21,7 @@ def _url() -> str:
 def migrate(
     role: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Let this role use it, but not change a leaf."),
+        option("NAME", "Let this role use it, but not change a leaf."),
     ] = None,
 ) -> None:
     """Create the store's tables, or bring them up to date. Run it as their owner."""

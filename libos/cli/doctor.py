@@ -8,11 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import libos
 from libos.cli.commands import FAILED, FINE, app, command
 from libos.cli.output import emit, table
+from libos.cli.parameters import flag, option
 
 
 class _Lacking(Exception):
@@ -25,9 +24,9 @@ class _Unwise(Exception):
 
 @command(app)
 def doctor(
-    build: Annotated[bool, typer.Option("--build", help="Build the sandbox if need be.")] = False,
-    image: Annotated[str | None, typer.Option(metavar="NAME", help="An OCI image to try.")] = None,
-    runtime: Annotated[str | None, typer.Option(metavar="NAME", help="And its runtime.")] = None,
+    build: Annotated[bool, flag("Build the sandbox if need be.")] = False,
+    image: Annotated[str | None, option("NAME", "An OCI image to try.")] = None,
+    runtime: Annotated[str | None, option("NAME", "And its runtime.")] = None,
 ) -> int:
     """Try what libos needs, and say how to mend what fails."""
     trials: dict[str, Callable[[], str]] = {

@@ -2,32 +2,25 @@
 
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli.arguments import parse_pairs
 from libos.cli.audit import audit
 from libos.cli.commands import FAILED, FINE, command
 from libos.cli.output import emit, table
+from libos.cli.parameters import argument, flag, option
 from libos.cli.rendering import fields
 from libos.limits import SHOWN_ERASED
 
 
 @command(audit)
 def erase(
-    pids: Annotated[
-        list[str] | None, typer.Argument(metavar="[PID]...", help="Each with all below it.")
-    ] = None,
-    context: Annotated[
-        list[str] | None, typer.Option(metavar="K=V", help="Every run with this fact.")
-    ] = None,
+    pids: Annotated[list[str] | None, argument("PID", "Each with all below it.")] = None,
+    context: Annotated[list[str] | None, option("K=V", "Every run with this fact.")] = None,
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Every run that has been still so long: 90d.")
+        str | None, option("AGE", "Every run that has been still so long: 90d.")
     ] = None,
-    kill_failed: Annotated[
-        bool, typer.Option("--kill-failed", help="End failed runs for good, so that they can go.")
-    ] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Do it. It can't be undone.")] = False,
+    kill_failed: Annotated[bool, flag("End failed runs for good, so that they can go.")] = False,
+    yes: Annotated[bool, flag("Do it. It can't be undone.")] = False,
 ) -> int:
     """Erase the text of runs, on record. Without --yes, show what would go."""
     facts = parse_pairs("--context", context)

@@ -4,22 +4,19 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import libos
 from libos.cli.arguments import AnyPid
 from libos.cli.commands import command, group
 from libos.cli.output import emit, tell, verbatim
+from libos.cli.parameters import flag, option
 from libos.cli.questions import asking
 from libos.cli.rendering import to_json
 
 export = group("export", "Send the log to a SIEM, a tracing system or Prometheus.")
-Output = Annotated[
-    str | None, typer.Option("--output", "-o", metavar="FILE", help="Append to this.")
-]
-Cursor = Annotated[str | None, typer.Option(metavar="FILE", help="Keeps how far it has got.")]
-Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on as records come.")]
-Content = Annotated[bool, typer.Option("--content", help="With targets, arguments and results.")]
+Output = Annotated[str | None, option("FILE", "Append to this.", "-o")]
+Cursor = Annotated[str | None, option("FILE", "Keeps how far it has got.")]
+Follow = Annotated[bool, flag("Go on as records come.", "-f")]
+Content = Annotated[bool, flag("With targets, arguments and results.")]
 _HEADERS = "OTEL_EXPORTER_OTLP_HEADERS"
 
 
@@ -54,9 +51,7 @@ def events(
 def spans(
     pid: AnyPid = None,
     output: Output = None,
-    endpoint: Annotated[
-        str | None, typer.Option(metavar="URL", help="Send them to this OTLP/HTTP collector.")
-    ] = None,
+    endpoint: Annotated[str | None, option("URL", "Send them to this OTLP/HTTP collector.")] = None,
     cursor: Cursor = None,
     follow: Follow = False,
     content: Content = False,

@@ -4,12 +4,11 @@ import re
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import libos
 from libos.cli.arguments import Pid
 from libos.cli.commands import app, command
 from libos.cli.output import emit, is_json, tell
+from libos.cli.parameters import argument, flag
 from libos.cli.rendering import applied_text, one_line
 
 if TYPE_CHECKING:
@@ -22,10 +21,10 @@ _RUN_BY_GIT = re.compile(r"/hooks/.*(?<!\.sample)$|/config[^/]*$", re.IGNORECASE
 def diff(
     pid: Pid,
     other: Annotated[
-        str | None, typer.Argument(metavar="OTHER", help="Compare with this. PID@STEP works too.")
+        str | None, argument("OTHER", "Compare with this. PID@STEP works too.")
     ] = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Also show git's own files and ignored ones in full.")
+        bool, flag("Also show git's own files and ignored ones in full.", "--all")
     ] = False,
 ) -> None:
     """Show the changes that `apply` would write, and those set aside."""
@@ -81,13 +80,9 @@ def _text(rows: list[dict[str, Any]]) -> str:
 @command(app)
 def apply(
     pid: Pid,
-    ignored: Annotated[
-        bool, typer.Option("--ignored", help="Also write paths that git ignores.")
-    ] = False,
-    permitted: Annotated[
-        bool, typer.Option("--permitted", help="Also take what is permitted of changes set aside.")
-    ] = False,
-    undo: Annotated[bool, typer.Option("--undo", help="Take back its latest apply.")] = False,
+    ignored: Annotated[bool, flag("Also write paths that git ignores.")] = False,
+    permitted: Annotated[bool, flag("Also take what is permitted of changes set aside.")] = False,
+    undo: Annotated[bool, flag("Take back its latest apply.")] = False,
 ) -> None:
     """Write a process's changes to its folder, all or none."""
     if undo and (ignored or permitted):

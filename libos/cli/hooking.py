@@ -8,26 +8,25 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli import hook
 from libos.cli.commands import command, group
 from libos.cli.output import emit, tell
+from libos.cli.parameters import flag, option
 
 hooks = group("hook", "Put a coding agent's tools under a policy.")
 
 
 @command(hooks)
 def claude(
-    policy: Annotated[str | None, typer.Option(metavar="FILE", help="The policy.")] = None,
+    policy: Annotated[str | None, option("FILE", "The policy.")] = None,
     add_dir: Annotated[
         list[str] | None,
-        typer.Option(metavar="FOLDER", help="One outside the project that tools may reach."),
+        option("FOLDER", "One outside the project that tools may reach."),
     ] = None,
-    install: Annotated[bool, typer.Option("--install", help="Add it to the settings.")] = False,
-    uninstall: Annotated[bool, typer.Option("--uninstall", help="Take it out again.")] = False,
-    user: Annotated[bool, typer.Option("--user", help="For every project, not this one.")] = False,
+    install: Annotated[bool, flag("Add it to the settings.")] = False,
+    uninstall: Annotated[bool, flag("Take it out again.")] = False,
+    user: Annotated[bool, flag("For every project, not this one.")] = False,
 ) -> int | None:
     """Be Claude Code's hook: judge the event on stdin."""
     if install == uninstall:

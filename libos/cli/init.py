@@ -5,18 +5,17 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli.commands import app, command
 from libos.cli.output import emit, tell
+from libos.cli.parameters import argument
 
 _FILES = ("agent.yaml", "agent.py", "shop.py", "policy.yaml")
 
 
 @command(app)
 def init(
-    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Made if it is missing.")] = ".",
+    folder: Annotated[str, argument("FOLDER", "Made if it is missing.")] = ".",
 ) -> None:
     """Write a small agent that runs at once."""
     paths = [Path(folder, name) for name in _FILES]

@@ -2,13 +2,12 @@
 
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli.arguments import AnyPid, Pid
 from libos.cli.closing import awaited, requests_text, why_paused
 from libos.cli.commands import app, command
 from libos.cli.output import emit, is_json, table
+from libos.cli.parameters import flag, option
 from libos.cli.questions import asking
 from libos.cli.rendering import (
     action,
@@ -69,11 +68,9 @@ def show(pid: Pid) -> None:
 @command(app)
 def log(
     pid: Pid,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on as steps change, until it ends.")
-    ] = False,
-    after: Annotated[int, typer.Option(metavar="STEP", min=0, help="Only later steps.")] = 0,
-    limit: Annotated[int | None, typer.Option(metavar="N", help="Only this many.")] = None,
+    follow: Annotated[bool, flag("Go on as steps change, until it ends.", "-f")] = False,
+    after: Annotated[int, option("STEP", "Only later steps.", min=0)] = 0,
+    limit: Annotated[int | None, option("N", "Only this many.")] = None,
 ) -> None:
     """List a process's calls, with their verdicts and outcomes."""
     if follow and limit is not None:
@@ -103,18 +100,16 @@ def replay(
     pid: AnyPid = None,
     policy: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Run nothing, and list what this policy would change."),
+        option("FILE", "Run nothing, and list what this policy would change."),
     ] = None,
-    all: Annotated[bool, typer.Option("--all", help="With --policy: every run.")] = False,
+    all: Annotated[bool, flag("With --policy: every run.")] = False,
     image: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Your own copy of its image, to run instead.")
+        str | None, option("FILE", "Your own copy of its image, to run instead.")
     ] = None,
-    step: Annotated[bool, typer.Option("--step", help="Stop at its first step.")] = False,
+    step: Annotated[bool, flag("Stop at its first step.")] = False,
     breaks: Annotated[
         list[str] | None,
-        typer.Option(
-            "--break", metavar="WHAT", help="A step, op, target, rule or verdict to stop at."
-        ),
+        option("WHAT", "A step, op, target, rule or verdict to stop at.", "--break"),
     ] = None,
 ) -> None:
     """Run a program against its record, touching nothing."""

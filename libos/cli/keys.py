@@ -5,25 +5,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import libos
 from libos.cli.audit import _read, audit
 from libos.cli.bar import bar
 from libos.cli.commands import command
 from libos.cli.output import emit, tell, verbatim
+from libos.cli.parameters import argument, flag, option
 from libos.cli.rendering import harmless
 
 if TYPE_CHECKING:
     from libos.kernel.publishing import Publisher
 
 WITNESS_PORT = 7421
-Agent = Annotated[
-    str | None, typer.Option(metavar="SOCKET", help="Of the ssh-agent that is to sign.")
-]
-SshKey = Annotated[Path | None, typer.Option(metavar="FILE", help="The .pub file of its key.")]
-Url = Annotated[str | None, typer.Option(metavar="URL", help="A witness that cosigns the head.")]
-WitnessKey = Annotated[str | None, typer.Option(metavar="FILE", help="That witness's public key.")]
+Agent = Annotated[str | None, option("SOCKET", "Of the ssh-agent that is to sign.")]
+SshKey = Annotated[Path | None, option("FILE", "The .pub file of its key.")]
+Url = Annotated[str | None, option("URL", "A witness that cosigns the head.")]
+WitnessKey = Annotated[str | None, option("FILE", "That witness's public key.")]
 LOST = """\
 All that happened after this copy was made is missing from it, and may have had its effect:
 - Unfinished processes are paused: {held}. Once resumed, they need approval for each outside effect.
@@ -44,7 +41,7 @@ def _outside(agent: str | None, key: Path | None) -> Any:
 def rotate(
     ssh_agent: Agent = None,
     ssh_key: SshKey = None,
-    in_store: Annotated[bool, typer.Option("--in-store", help="Stop using an ssh-agent.")] = False,
+    in_store: Annotated[bool, flag("Stop using an ssh-agent.")] = False,
 ) -> None:
     """Go on under a new key, destroy the old one, and print the new public key."""
     from libos.kernel import custody
@@ -67,7 +64,7 @@ def _publisher(file: Path | None, url: str | None, key: str | None) -> "Publishe
 
 @command(audit)
 def publish(
-    file: Annotated[Path | None, typer.Argument(metavar="[FILE]")] = None,
+    file: Annotated[Path | None, argument("FILE")] = None,
     witness: Url = None,
     witness_key: WitnessKey = None,
 ) -> None:
@@ -116,10 +113,10 @@ def publishing(
 
 @command(audit)
 def witness(
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="For its key and its memory.")],
-    log: Annotated[list[str], typer.Option(metavar="FILE", help="A log's `audit key`.")],
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535)] = WITNESS_PORT,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="To listen on.")] = "127.0.0.1",
+    folder: Annotated[Path, argument("FOLDER", "For its key and its memory.")],
+    log: Annotated[list[str], option("FILE", "A log's `audit key`.")],
+    port: Annotated[int, option("N", "To listen on.", min=0, max=65535)] = WITNESS_PORT,
+    host: Annotated[str, option("ADDRESS", "To listen on.")] = "127.0.0.1",
 ) -> None:
     """Be a C2SP tlog-witness: cosign these logs' heads, unless one is rolled back or forked."""
     from libos.audit.notes import Verifier
@@ -139,7 +136,7 @@ def witness(
 
 
 @command(audit)
-def backup(folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new one.")]) -> None:
+def backup(folder: Annotated[Path, argument("FOLDER", "A new one.")]) -> None:
     """Copy the store while it is in use, without its secret key, and verify the copy."""
     from libos.kernel import backups
 
@@ -152,15 +149,11 @@ def backup(folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new 
 
 @command(audit)
 def restore(
-    folder: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="A backup.")] = None,
-    in_place: Annotated[
-        bool, typer.Option("--in-place", help="The store itself was put back, or lost its key.")
-    ] = False,
-    key: Annotated[str | None, typer.Option(metavar="FILE", help="A saved `audit key`.")] = None,
-    head: Annotated[str | None, typer.Option(metavar="FILE", help="One it must contain.")] = None,
-    trust_unsigned: Annotated[
-        bool, typer.Option("--trust-unsigned", help="Keep last records that nothing can check.")
-    ] = False,
+    folder: Annotated[Path | None, argument("FOLDER", "A backup.")] = None,
+    in_place: Annotated[bool, flag("The store itself was put back, or lost its key.")] = False,
+    key: Annotated[str | None, option("FILE", "A saved `audit key`.")] = None,
+    head: Annotated[str | None, option("FILE", "One it must contain.")] = None,
+    trust_unsigned: Annotated[bool, flag("Keep last records that nothing can check.")] = False,
     ssh_agent: Agent = None,
     ssh_key: SshKey = None,
 ) -> None:

@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 import libos
 from libos.cli import output
 from libos.cli.commands import app, command
 from libos.cli.output import emit, is_json, table, tell
+from libos.cli.parameters import flag, option
 from libos.cli.rendering import local_time
 
 if TYPE_CHECKING:
@@ -27,14 +26,10 @@ _HEADER = ("PID", "STATE", "STEPS", "STARTED", "PARENT", "NAME")
 
 @command(app)
 def ps(
-    all: Annotated[bool, typer.Option("--all", "-a", help="Also those that have ended.")] = False,
-    tree: Annotated[bool, typer.Option("--tree", help="Put each under its parent.")] = False,
-    state: Annotated[
-        str | None, typer.Option("--state", metavar="STATE", help="Only those in this state.")
-    ] = None,
-    limit: Annotated[
-        int | None, typer.Option(metavar="N", min=0, help="Only the newest N; 0 for no limit.")
-    ] = None,
+    all: Annotated[bool, flag("Also those that have ended.", "-a")] = False,
+    tree: Annotated[bool, flag("Put each under its parent.")] = False,
+    state: Annotated[str | None, option("STATE", "Only those in this state.")] = None,
+    limit: Annotated[int | None, option("N", "Only the newest N; 0 for no limit.", min=0)] = None,
 ) -> None:
     """List processes, oldest first."""
     if limit is None and not is_json():

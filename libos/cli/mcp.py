@@ -2,43 +2,32 @@
 
 from typing import Annotated, Any
 
-import typer
-
 import libos
 from libos.cli.arguments import Context, parse_pairs
 from libos.cli.commands import app, command
 from libos.cli.output import tell
-
-
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
+from libos.cli.parameters import argument, flag, option
 
 
 @command(app, passes_through=True)
 def mcp(
-    words: Annotated[
-        list[str] | None, typer.Argument(metavar="-- SERVER...", help="A command, or a URL.")
-    ] = None,
-    config: Annotated[str | None, _option("FILE", "Several servers, as YAML or JSON.")] = None,
-    policy: Annotated[str | None, _option("FILE", "The policy.")] = None,
-    name: Annotated[str | None, _option("NAME", "The server's name in rules and pins.")] = None,
-    workspace: Annotated[str | None, _option("FOLDER", "Where rules' paths start.")] = None,
-    sandbox: Annotated[bool, typer.Option("--sandbox", help="Run SERVER in the sandbox.")] = False,
-    builtin: Annotated[
-        bool, typer.Option("--builtin", help="Serve libos's own sandboxed tools.")
-    ] = False,
+    words: Annotated[list[str] | None, argument("-- SERVER", "A command, or a URL.")] = None,
+    config: Annotated[str | None, option("FILE", "Several servers, as YAML or JSON.")] = None,
+    policy: Annotated[str | None, option("FILE", "The policy.")] = None,
+    name: Annotated[str | None, option("NAME", "The server's name in rules and pins.")] = None,
+    workspace: Annotated[str | None, option("FOLDER", "Where rules' paths start.")] = None,
+    sandbox: Annotated[bool, flag("Run SERVER in the sandbox.")] = False,
+    builtin: Annotated[bool, flag("Serve libos's own sandboxed tools.")] = False,
     allow_net: Annotated[
-        list[str] | None, _option("URL", "For a sandbox, or a private host. Can be repeated.")
+        list[str] | None, option("URL", "For a sandbox, or a private host.")
     ] = None,
-    wait: Annotated[str | None, _option("TIME", "How long a call waits for approval.")] = None,
+    wait: Annotated[str | None, option("TIME", "How long a call waits for approval.")] = None,
     session: Annotated[
-        str | None, _option("NAME", "Keep one process, with its approvals, across runs.")
+        str | None, option("NAME", "Keep one process, with its approvals, across runs.")
     ] = None,
     context: Context = None,
-    listen: Annotated[str | None, _option("[HOST:]PORT", "Serve HTTP instead of stdio.")] = None,
-    allow_host: Annotated[
-        list[str] | None, _option("NAME", "Another Host or Origin. Can be repeated.")
-    ] = None,
+    listen: Annotated[str | None, option("[HOST:]PORT", "Serve HTTP instead of stdio.")] = None,
+    allow_host: Annotated[list[str] | None, option("NAME", "Another Host or Origin.")] = None,
 ) -> None:
     """Put MCP servers behind the gate."""
     import asyncio

@@ -2,11 +2,10 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 import libos
 from libos.cli.commands import command, group
 from libos.cli.output import emit, table, tell
+from libos.cli.parameters import argument, flag, option
 from libos.cli.rendering import brief, local_time, result_text
 
 if TYPE_CHECKING:
@@ -14,13 +13,13 @@ if TYPE_CHECKING:
 
 memory = group("memory", "Read Object Memory.")
 
-Prefix = Annotated[str, typer.Argument(metavar="PREFIX", help="NAMESPACE/, or more of a key.")]
+Prefix = Annotated[str, argument("PREFIX", "NAMESPACE/, or more of a key.")]
 As = Annotated[
     str | None,
-    typer.Option("--pid", metavar="PID", help="See as this process or fork does, bare keys too."),
+    option("PID", "See as this process or fork does, bare keys too.", "--pid"),
 ]
-After = Annotated[str | None, typer.Option(metavar="NEXT", help="Where the last page ended.")]
-Limit = Annotated[int, typer.Option(metavar="N", help="Entries in a page.")]
+After = Annotated[str | None, option("NEXT", "Where the last page ended.")]
+Limit = Annotated[int, option("N", "Entries in a page.")]
 
 
 @command(memory)
@@ -32,9 +31,9 @@ def list(prefix: Prefix = "", pid: As = None, after: After = None, limit: Limit 
 
 @command(memory)
 def get(
-    key: Annotated[str, typer.Argument(metavar="KEY")],
-    version: Annotated[int | None, typer.Option(metavar="N", help="If not the latest.")] = None,
-    history: Annotated[bool, typer.Option("--history", help="List its versions.")] = False,
+    key: Annotated[str, argument("KEY")],
+    version: Annotated[int | None, option("N", "If not the latest.")] = None,
+    history: Annotated[bool, flag("List its versions.")] = False,
     pid: As = None,
     after: After = None,
     limit: Limit = 100,
@@ -52,7 +51,7 @@ def get(
 
 @command(memory)
 def search(
-    query: Annotated[str, typer.Argument(metavar="WORDS")],
+    query: Annotated[str, argument("WORDS")],
     prefix: Prefix = "",
     pid: As = None,
     after: After = None,

@@ -4,23 +4,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import libos
 from libos.cli.arguments import Pid, parse_pairs
 from libos.cli.bar import bar
 from libos.cli.commands import app, command
 from libos.cli.output import emit, table, tell
+from libos.cli.parameters import argument, option
 from libos.cli.rendering import action, brief, exact, local_time, one_line, step_row, to_json
 
 if TYPE_CHECKING:
     from libos.kernel.questions.search import Hit
     from libos.kernel.questions.tracing import Link
     from libos.kernel.questions.writers import Applying
-
-
-def _text(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
 
 
 @contextmanager
@@ -44,20 +39,18 @@ def hits_text(hits: Iterable["Hit"]) -> str:
 
 @command(app)
 def search(
-    text: Annotated[
-        str | None, typer.Argument(metavar="[TEXT]", help="Words in an argument or a result.")
-    ] = None,
-    op: Annotated[str | None, _text("OP", "Such as tool or fs.read.")] = None,
-    target: Annotated[str | None, _text("PATTERN", "In which * stands for any text.")] = None,
-    verdict: Annotated[str | None, _text("WORD", "permit, defer or deny.")] = None,
-    rule: Annotated[str | None, _text("ID", "A rule that decided, or would have.")] = None,
-    label: Annotated[str | None, _text("NAME", "A label that it had or took.")] = None,
-    context: Annotated[list[str] | None, _text("K=V", "A fact about the run.")] = None,
-    pid: Annotated[str | None, _text("ID", "Only this process.")] = None,
-    since: Annotated[str | None, _text("TIME", "Such as 2030-01-31T09:00, or 2h ago: 2h.")] = None,
-    until: Annotated[str | None, _text("TIME", "Likewise.")] = None,
-    limit: Annotated[int, _text("N", "How many steps.")] = 50,
-    before: Annotated[int | None, _text("N", "Where the page before left off.")] = None,
+    text: Annotated[str | None, argument("TEXT", "Words in an argument or a result.")] = None,
+    op: Annotated[str | None, option("OP", "Such as tool or fs.read.")] = None,
+    target: Annotated[str | None, option("PATTERN", "In which * stands for any text.")] = None,
+    verdict: Annotated[str | None, option("WORD", "permit, defer or deny.")] = None,
+    rule: Annotated[str | None, option("ID", "A rule that decided, or would have.")] = None,
+    label: Annotated[str | None, option("NAME", "A label that it had or took.")] = None,
+    context: Annotated[list[str] | None, option("K=V", "A fact about the run.")] = None,
+    pid: Annotated[str | None, option("ID", "Only this process.")] = None,
+    since: Annotated[str | None, option("TIME", "Such as 2030-01-31T09:00, or 2h ago: 2h.")] = None,
+    until: Annotated[str | None, option("TIME", "Likewise.")] = None,
+    limit: Annotated[int, option("N", "How many steps.")] = 50,
+    before: Annotated[int | None, option("N", "Where the page before left off.")] = None,
 ) -> None:
     """Find steps in any run, latest first."""
     given: dict[str, Any] = locals() | {"context": parse_pairs("--context", context)}
@@ -92,7 +85,7 @@ def _link_text(link: "Link") -> str:
 
 
 @command(app)
-def explain(pid: Pid, step: Annotated[int, typer.Argument(metavar="STEP")]) -> None:
+def explain(pid: Pid, step: Annotated[int, argument("STEP")]) -> None:
     """Say what allowed or stopped a step, and where its labels and arguments came from."""
     with asking() as kernel:
         chain = kernel.explain(pid, step)
@@ -138,7 +131,7 @@ def _applies_text(applies: Iterable["Applying"]) -> str:
 
 
 @command(app)
-def blame(path: Annotated[str, typer.Argument(metavar="PATH")]) -> None:
+def blame(path: Annotated[str, argument("PATH")]) -> None:
     """List the steps that wrote a file, commands too, and when it was applied."""
     with asking() as kernel:
         found = kernel.blame(path)
@@ -156,10 +149,10 @@ def blame(path: Annotated[str, typer.Argument(metavar="PATH")]) -> None:
 def touched(
     source: Annotated[
         str,
-        typer.Argument(metavar="SOURCE", help="PID@STEP, or a file, URL or tool. * is any text."),
+        argument("SOURCE", "PID@STEP, or a file, URL or tool. * is any text."),
     ],
-    op: Annotated[str | None, _text("OP", "Only steps of this op are sources.")] = None,
-    limit: Annotated[int, _text("N", "How many steps.")] = 1000,
+    op: Annotated[str | None, option("OP", "Only steps of this op are sources.")] = None,
+    limit: Annotated[int, option("N", "How many steps.")] = 1000,
 ) -> None:
     """List the processes that a source reached, and what they did afterwards."""
     pid, _, step = source.rpartition("@")
@@ -178,9 +171,9 @@ def touched(
 
 @command(app)
 def compare(
-    left: Annotated[str, typer.Argument(metavar="PID")],
-    right: Annotated[str, typer.Argument(metavar="OTHER")],
-    limit: Annotated[int, _text("N", "How many steps of each.")] = 50,
+    left: Annotated[str, argument("PID")],
+    right: Annotated[str, argument("OTHER")],
+    limit: Annotated[int, option("N", "How many steps of each.")] = 50,
 ) -> None:
     """Show two runs from the step at which they part."""
     with asking() as kernel:

@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli.arguments import AnyPid, By, Id, Ids, Note, parse_json
 from libos.cli.closing import advise_going_on
 from libos.cli.commands import app, command
 from libos.cli.output import emit, is_json, tell
+from libos.cli.parameters import argument, flag, option
 from libos.cli.rendering import action, needs_text, request_text
 
 
@@ -29,9 +28,7 @@ def approve(
     ids: Ids,
     by: By = None,
     note: Note = "",
-    remember: Annotated[
-        bool, typer.Option("--remember", help="Also allow what `approvals` shows after Remember.")
-    ] = False,
+    remember: Annotated[bool, flag("Also allow what `approvals` shows after Remember.")] = False,
 ) -> None:
     """Allow exactly these actions, once each."""
     with libos.Kernel() as kernel:
@@ -46,7 +43,7 @@ def reject(ids: Ids, by: By = None, note: Note = "") -> None:
 
 
 @command(app)
-def answer(id: Id, text: Annotated[str, typer.Argument(metavar="TEXT")], by: By = None) -> None:
+def answer(id: Id, text: Annotated[str, argument("TEXT")], by: By = None) -> None:
     """Reply to an agent's question."""
     with libos.Kernel() as kernel:
         _confirm(kernel, "Answered", [kernel.answer(id, text, by)])
@@ -55,12 +52,10 @@ def answer(id: Id, text: Annotated[str, typer.Argument(metavar="TEXT")], by: By 
 @command(app)
 def resolve(
     id: Id,
-    done: Annotated[bool, typer.Option("--done", help="It happened.")] = False,
-    result: Annotated[
-        str | None, typer.Option(metavar="JSON", help="With --done: what the call returns.")
-    ] = None,
-    retry: Annotated[bool, typer.Option("--retry", help="It didn't: make it again.")] = False,
-    failed: Annotated[bool, typer.Option("--failed", help="It didn't: raise an error.")] = False,
+    done: Annotated[bool, flag("It happened.")] = False,
+    result: Annotated[str | None, option("JSON", "With --done: what the call returns.")] = None,
+    retry: Annotated[bool, flag("It didn't: make it again.")] = False,
+    failed: Annotated[bool, flag("It didn't: raise an error.")] = False,
     by: By = None,
     note: Note = "",
 ) -> None:

@@ -6,37 +6,26 @@ from functools import partial
 from types import FrameType
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli import output
 from libos.cli.arguments import Context, Pid, parse_pairs
 from libos.cli.closing import SERVE, advise, conclude
 from libos.cli.commands import FAILED, FINE, INTERRUPTED, app, command
 from libos.cli.output import emit, tell
+from libos.cli.parameters import argument, flag, option
 from libos.cli.rendering import applied_text, fields, result_text
 
-PolicyFile = Annotated[
-    str | None, typer.Option(metavar="FILE", help="The policy, instead of the agent's own.")
-]
-Workspace = Annotated[
-    str | None, typer.Option(metavar="FOLDER", help="Its files, if not the current folder.")
-]
-Apply = Annotated[
-    bool, typer.Option("--apply", help="If it ends well, write its changes to the folder.")
-]
-Wait = Annotated[
-    bool, typer.Option("--wait", help="Without a terminal, wait for answers instead of exiting 3.")
-]
-Detach = Annotated[
-    bool, typer.Option("--detach", help="Leave it for `agentctl serve`, and print its pid.")
-]
+PolicyFile = Annotated[str | None, option("FILE", "The policy, instead of the agent's own.")]
+Workspace = Annotated[str | None, option("FOLDER", "Its files, if not the current folder.")]
+Apply = Annotated[bool, flag("If it ends well, write its changes to the folder.")]
+Wait = Annotated[bool, flag("Without a terminal, wait for answers instead of exiting 3.")]
+Detach = Annotated[bool, flag("Leave it for `agentctl serve`, and print its pid.")]
 
 
 @command(app)
 def run(
-    image: Annotated[str, typer.Argument(metavar="IMAGE", help="Such as agent.yaml.")],
-    goal: Annotated[str, typer.Argument(metavar="GOAL", help="What the agent is to do.")] = "",
+    image: Annotated[str, argument("IMAGE", "Such as agent.yaml.")],
+    goal: Annotated[str, argument("GOAL", "What the agent is to do.")] = "",
     policy: PolicyFile = None,
     workspace: Workspace = None,
     context: Context = None,

@@ -4,45 +4,34 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import libos
 from libos.cli.arguments import Context, parse_pairs
 from libos.cli.commands import FINE, app, command
 from libos.cli.output import tell
+from libos.cli.parameters import argument, option
 from libos.cli.running import Apply, PolicyFile, Wait, Workspace, carry_on
 
 _OPTIONS: dict[Any, str] = {"limits": "limit", "secrets": "secret"}
 
 
-def _many(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=f"{help} Can be repeated.")
-
-
 @command(app, passes_through=True)
 def exec(
-    words: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run.")],
+    words: Annotated[list[str], argument("-- COMMAND", "What to run.")],
     policy: PolicyFile = None,
     workspace: Workspace = None,
-    allow_net: Annotated[list[str] | None, _many("URL", "What it may reach.")] = None,
-    env: Annotated[list[str] | None, _many("NAME", "A variable to pass in.")] = None,
+    allow_net: Annotated[list[str] | None, option("URL", "What it may reach.")] = None,
+    env: Annotated[list[str] | None, option("NAME", "A variable to pass in.")] = None,
     secret: Annotated[
-        list[str] | None, _many("NAME=HOST", "A variable that only requests to HOST carry.")
+        list[str] | None, option("NAME=HOST", "A variable that only requests to HOST carry.")
     ] = None,
-    expose: Annotated[list[str] | None, _many("PATH", "A host path to show, read-only.")] = None,
-    forward: Annotated[list[int] | None, _many("PORT", "A local port to pass in.")] = None,
-    timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Such as 10m. There is none otherwise.")
-    ] = None,
+    expose: Annotated[list[str] | None, option("PATH", "A host path to show, read-only.")] = None,
+    forward: Annotated[list[int] | None, option("PORT", "A local port to pass in.")] = None,
+    timeout: Annotated[str | None, option("TIME", "Such as 10m. There is none otherwise.")] = None,
     limit: Annotated[
-        list[str] | None, _many("NAME=AMOUNT", "Of memory, processes, disk or output.")
+        list[str] | None, option("NAME=AMOUNT", "Of memory, processes, disk or output.")
     ] = None,
-    image: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Use this OCI image, not bubblewrap.")
-    ] = None,
-    runtime: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The OCI runtime, such as runsc.")
-    ] = None,
+    image: Annotated[str | None, option("NAME", "Use this OCI image, not bubblewrap.")] = None,
+    runtime: Annotated[str | None, option("NAME", "The OCI runtime, such as runsc.")] = None,
     context: Context = None,
     apply: Apply = False,
     wait: Wait = False,

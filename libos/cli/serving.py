@@ -5,11 +5,10 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli.commands import app, command
 from libos.cli.output import emit, is_json, tell
+from libos.cli.parameters import flag, option
 from libos.cli.rendering import local_time, one_line
 
 API_PORT = 7420
@@ -19,25 +18,19 @@ API_PORT = 7420
 def serve(
     port: Annotated[
         int | None,
-        typer.Option(metavar="N", min=0, max=65535, help=f"The API's: {API_PORT}, or 0 for any."),
+        option("N", f"The API's: {API_PORT}, or 0 for any.", min=0, max=65535),
     ] = None,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="To listen on.")] = "127.0.0.1",
+    host: Annotated[str, option("ADDRESS", "To listen on.")] = "127.0.0.1",
     allow_host: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A name that clients know it by.")
+        list[str] | None, option("NAME", "A name that clients know it by.")
     ] = None,
-    publish: Annotated[Path | None, typer.Option(metavar="FILE", help="For the head.")] = None,
-    witness: Annotated[str | None, typer.Option(metavar="URL", help="To cosign the head.")] = None,
-    witness_key: Annotated[str | None, typer.Option(metavar="FILE", help="Its key.")] = None,
-    publish_every: Annotated[str, typer.Option(metavar="TIME", help="For either.")] = "1m",
-    webhook: Annotated[
-        str | None, typer.Option(metavar="URL", help="Announce what waits for a person here.")
-    ] = None,
-    webhook_content: Annotated[
-        bool, typer.Option("--webhook-content", help="With its target and arguments.")
-    ] = False,
-    ray: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Run them on this Ray cluster's nodes.")
-    ] = None,
+    publish: Annotated[Path | None, option("FILE", "For the head.")] = None,
+    witness: Annotated[str | None, option("URL", "To cosign the head.")] = None,
+    witness_key: Annotated[str | None, option("FILE", "Its key.")] = None,
+    publish_every: Annotated[str, option("TIME", "For either.")] = "1m",
+    webhook: Annotated[str | None, option("URL", "Announce what waits for a person here.")] = None,
+    webhook_content: Annotated[bool, flag("With its target and arguments.")] = False,
+    ray: Annotated[str | None, option("HOST:PORT", "Run them on this Ray cluster's nodes.")] = None,
 ) -> None:
     """Run detached processes, take up what a crash left, and serve the API and console."""
     import asyncio
@@ -99,10 +92,10 @@ def serve(
 
 @command(app)
 def console(
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 for any.")] = 0,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="To listen on.")] = "127.0.0.1",
+    port: Annotated[int, option("N", "0 for any.", min=0, max=65535)] = 0,
+    host: Annotated[str, option("ADDRESS", "To listen on.")] = "127.0.0.1",
     allow_host: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A name that browsers know it by.")
+        list[str] | None, option("NAME", "A name that browsers know it by.")
     ] = None,
 ) -> None:
     """Serve only the console, and print a link that logs you in."""

@@ -2,35 +2,28 @@
 
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli.arguments import By, Context, parse_pairs
 from libos.cli.commands import command, group
 from libos.cli.control import _amount
 from libos.cli.output import emit, table, tell
+from libos.cli.parameters import argument, flag, option
 from libos.cli.rendering import fields, local_time
 
 token = group("token", "Make and revoke tokens for the API of `serve`.")
 
 
-def _option(metavar: str, help: str) -> object:
-    return typer.Option(metavar=metavar, help=help)
-
-
 @command(token)
 def create(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="Who holds it. It goes on record.")],
-    role: Annotated[
-        list[str], _option("NAME", "agent, executor, approver, auditor or admin. Can be repeated.")
-    ],
-    tenant: Annotated[str | None, _option("NAME", "The only one that it can see.")] = None,
-    all_tenants: Annotated[bool, typer.Option("--all-tenants", help="It sees all.")] = False,
-    expires: Annotated[str, _option("TIME", "Such as 12h.")] = "30d",
-    allow: Annotated[list[str] | None, _option("OP=TARGET", "A grant. Can be repeated.")] = None,
-    grants: Annotated[str | None, _option("FILE", "A YAML list of grants.")] = None,
-    budget: Annotated[list[str] | None, _option("NAME=N", "Such as calls=500.")] = None,
-    policy: Annotated[str | None, _option("FILE", "What judges its actions.")] = None,
+    name: Annotated[str, argument("NAME", "Who holds it. It goes on record.")],
+    role: Annotated[list[str], option("NAME", "agent, executor, approver, auditor or admin.")],
+    tenant: Annotated[str | None, option("NAME", "The only one that it can see.")] = None,
+    all_tenants: Annotated[bool, flag("It sees all.")] = False,
+    expires: Annotated[str, option("TIME", "Such as 12h.")] = "30d",
+    allow: Annotated[list[str] | None, option("OP=TARGET", "A grant.")] = None,
+    grants: Annotated[str | None, option("FILE", "A YAML list of grants.")] = None,
+    budget: Annotated[list[str] | None, option("NAME=N", "Such as calls=500.")] = None,
+    policy: Annotated[str | None, option("FILE", "What judges its actions.")] = None,
     context: Context = None,
 ) -> None:
     """Make a token and print it, this once."""
@@ -73,7 +66,8 @@ def _read_grants(file: str) -> list[dict[str, object]]:
     return document.data
 
 
-def _list() -> None:
+@command(token)
+def list_() -> None:
     """List tokens, without their secrets."""
     from libos.console import tokens
 
@@ -86,13 +80,9 @@ def _list() -> None:
     emit(holders, table(rows))
 
 
-_list.__name__ = "list"
-command(token)(_list)
-
-
 @command(token)
 def revoke(
-    id: Annotated[str, typer.Argument(metavar="ID", help="Its id, or a name that only it has.")],
+    id: Annotated[str, argument("ID", "Its id, or a name that only it has.")],
     by: By = None,
 ) -> None:
     """End a token, with its sessions and their permits."""

@@ -224,13 +224,26 @@ def test_the_shell_completes_pids_and_request_ids(agent):
     report = data("run", agent("await proc.ask('?')"), status=3)
     for command, id in (("show", report["pid"]), ("approve", report["requests"][0]["id"])):
         words = {"COMP_WORDS": f"agentctl {command} {id[:2]}", "COMP_CWORD": "2"}
-        assert agentctl(_AGENTCTL_COMPLETE="complete_bash", **words).stdout == f"{id}\n"
+        assert agentctl(_AGENTCTL_COMPLETE="bash_complete", **words).stdout == f"plain,{id}\n"
+
+
+@slow
+def test_installed_completion_works_in_bash_and_is_added_once(tmp_path):
+    (tmp_path / ".bashrc").write_text("kept=yes")
+    for _ in range(2):
+        agentctl("--install-completion", HOME=str(tmp_path), SHELL="/bin/bash")
+    script = f""". ~/.bashrc; COMP_WORDS=(agentctl appro); COMP_CWORD=1
+        _agentctl_completion {AGENTCTL}; echo $kept ${{COMPREPLY[@]}}"""
+    said = subprocess.check_output(["bash", "-c", script], env=environment(HOME=str(tmp_path)))
+    assert said == b"yes approvals approve\n"
+    assert (tmp_path / ".bashrc").read_text().count("source") == 1
+    assert "Set SHELL to one of" in agentctl("--show-completion", SHELL="sh", status=2).stderr
 
 
 def test_help_loads_no_kernel_and_every_command_is_documented():
     command = [sys.executable, "-X", "importtime", "-m", "libos.cli", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, env=environment(), check=True)
-    assert not re.search(r"\| +(libos\.kernel|rich|structlog|asyncio)$", done.stderr, re.M)
+    assert not re.search(r"\| +(libos\.kernel|rich|structlog|asyncio|pydantic)$", done.stderr, re.M)
     names = re.findall(r"^  (\w+)  ", done.stdout.partition("Commands:")[2], re.M)
     reference = (Path(__file__).parents[2] / "docs/agentctl.md").read_text()
     assert "run" in names

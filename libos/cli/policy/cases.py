@@ -4,11 +4,10 @@ from pathlib import Path
 from textwrap import indent
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli.commands import FAILED, FINE, command
 from libos.cli.output import emit
+from libos.cli.parameters import argument, flag, option
 from libos.cli.policy.group import File, policy
 from libos.cli.rendering import one_line
 
@@ -18,15 +17,11 @@ def test(
     file: File,
     cases: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[CASES]...", help="For policy.yaml, policy.test.yaml if left out."),
+        argument("CASES", "For policy.yaml, policy.test.yaml if left out."),
     ] = None,
-    coverage: Annotated[
-        float, typer.Option(metavar="PERCENT", help="Fail if fewer of the rules are covered.")
-    ] = 0,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit's XML.")] = None,
-    enforced: Annotated[
-        bool, typer.Option("--enforced", help="Count rules in shadow mode as in force.")
-    ] = False,
+    coverage: Annotated[float, option("PERCENT", "Fail if fewer of the rules are covered.")] = 0,
+    junit: Annotated[Path | None, option("FILE", "Write JUnit's XML.")] = None,
+    enforced: Annotated[bool, flag("Count rules in shadow mode as in force.")] = False,
 ) -> int:
     """Run test cases against a policy, and list the rules that none of them covers."""
     from libos.kernel import policies

@@ -6,11 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import libos
 from libos.cli.commands import FAILED, FINE, command
 from libos.cli.output import emit
+from libos.cli.parameters import flag, option
 from libos.cli.policy.group import File, policy
 
 if TYPE_CHECKING:
@@ -19,13 +18,13 @@ if TYPE_CHECKING:
 
 Images = Annotated[
     list[str] | None,
-    typer.Option("--image", metavar="FILE", help="An image whose tools it is for. Imports them."),
+    option("FILE", "An image whose tools it is for. Imports them.", "--image"),
 ]
 Lists = Annotated[
     list[str] | None,
-    typer.Option("--tools", metavar="FILE", help="An MCP tools/list or an OpenAI list of tools."),
+    option("FILE", "An MCP tools/list or an OpenAI list of tools.", "--tools"),
 ]
-System = Annotated[bool, typer.Option("--system", help="Read it as a system policy.")]
+System = Annotated[bool, flag("Read it as a system policy.")]
 
 
 @command(policy)
@@ -34,7 +33,7 @@ def check(
     images: Images = None,
     lists: Lists = None,
     system: System = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on a warning too.")] = False,
+    strict: Annotated[bool, flag("Exit 1 on a warning too.")] = False,
 ) -> int:
     """List every problem in a policy, with its line."""
     from libos.policy.tools import lints

@@ -4,11 +4,10 @@ import json
 import shlex
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import libos
 from libos.cli.commands import FAILED, FINE, command
 from libos.cli.output import emit
+from libos.cli.parameters import argument
 from libos.cli.policy.check import Images, Lists, System, tools_of
 from libos.cli.policy.group import policy
 
@@ -19,8 +18,8 @@ if TYPE_CHECKING:
 
 @command(policy)
 def diff(
-    old: Annotated[str, typer.Argument(metavar="OLD", help="The policy as it was.")],
-    new: Annotated[str, typer.Argument(metavar="NEW", help="The policy as it is to be.")],
+    old: Annotated[str, argument("OLD", "The policy as it was.")],
+    new: Annotated[str, argument("NEW", "The policy as it is to be.")],
     images: Images = None,
     lists: Lists = None,
     system: System = False,

@@ -3,32 +3,31 @@
 import time
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import libos
 from libos.cli.arguments import Context, parse_args, parse_pairs
 from libos.cli.commands import command
 from libos.cli.output import emit
+from libos.cli.parameters import argument, flag, option
 from libos.cli.policy.group import File, policy
 
 if TYPE_CHECKING:
     from libos.policy.tools.explanation import Explanation
 
 
-def _text(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
-
-
-Op = Annotated[str | None, _text("OP", "Such as tool or fs.read.")]
-Target = Annotated[str | None, _text("TEXT", "Such as a tool's name or a path.")]
-Args = Annotated[str | None, _text("JSON", "The action's arguments.")]
-Image = Annotated[str | None, _text("NAME", "The process's image, if not `agent`.")]
-Labels = Annotated[list[str] | None, _text("NAME", "A label that it has. Can be repeated.")]
-Goal = Annotated[str | None, _text("TEXT", "What the user asked for.")]
-Stage = Annotated[str | None, _text("NAME", "Its stage, if not the first.")]
-Risk = Annotated[float | None, _text("SCORE", "Its risk before this action.")]
-At = Annotated[str | None, _text("TIME", "Such as 2030-01-31T09:00Z, if not now.")]
-Folder = Annotated[bool | None, typer.Option("--folder", help="The target is a folder to list.")]
+def _situation(
+    op: Annotated[str | None, option("OP", "Such as tool or fs.read.")] = None,
+    target: Annotated[str | None, option("TEXT", "Such as a tool's name or a path.")] = None,
+    args: Annotated[str | None, option("JSON", "The action's arguments.")] = None,
+    context: Context = None,
+    image: Annotated[str | None, option("NAME", "The process's image, if not `agent`.")] = None,
+    label: Annotated[list[str] | None, option("NAME", "A label that it has.")] = None,
+    goal: Annotated[str | None, option("TEXT", "What the user asked for.")] = None,
+    stage: Annotated[str | None, option("NAME", "Its stage, if not the first.")] = None,
+    risk: Annotated[float | None, option("SCORE", "Its risk before this action.")] = None,
+    at: Annotated[str | None, option("TIME", "Such as 2030-01-31T09:00Z, if not now.")] = None,
+    folder: Annotated[bool | None, flag("The target is a folder to list.")] = None,
+) -> None:
+    """The options that make up an action and its process."""
 
 
 def _supposed(file: str, **given: Any) -> "Explanation":
@@ -50,20 +49,10 @@ def _supposed(file: str, **given: Any) -> "Explanation":
 @command(policy)
 def eval(
     file: File,
-    op: Op = None,
-    target: Target = None,
-    args: Args = None,
-    context: Context = None,
-    image: Image = None,
-    label: Labels = None,
-    goal: Goal = None,
-    stage: Stage = None,
-    risk: Risk = None,
-    at: At = None,
-    folder: Folder = None,
+    **given: Annotated[Any, _situation],
 ) -> None:
     """Give a policy's verdict on one action, and unless it permits, why. Grants play no part."""
-    found = _supposed(**locals())
+    found = _supposed(file, **given)
     plain = found.verdict == "permit" and not found.shadow
     answer = {"verdict": found.verdict, "rules": found.rules, "reason": found.reason}
     emit(answer, str(found).partition("\n")[0] if plain else str(found))
@@ -71,30 +60,17 @@ def eval(
 
 @command(policy)
 def explain(
-    file: Annotated[
-        str | None, typer.Argument(metavar="[FILE]", help="With --pid, the step's own if left out.")
-    ] = None,
-    pid: Annotated[str | None, _text("ID", "Explain a step of this process.")] = None,
-    step: Annotated[int | None, _text("N", "As `agentctl log` numbers it.")] = None,
-    op: Op = None,
-    target: Target = None,
-    args: Args = None,
-    context: Context = None,
-    image: Image = None,
-    label: Labels = None,
-    goal: Goal = None,
-    stage: Stage = None,
-    risk: Risk = None,
-    at: At = None,
-    folder: Folder = None,
+    file: Annotated[str | None, argument("FILE", "With --pid, the step's own if left out.")] = None,
+    pid: Annotated[str | None, option("ID", "Explain a step of this process.")] = None,
+    step: Annotated[int | None, option("N", "As `agentctl log` numbers it.")] = None,
+    **given: Annotated[Any, _situation],
 ) -> None:
     """Say which rules decide an action or a recorded step, which nearly do, and what would help."""
-    given = {name: it for name, it in locals().items() if name not in ("file", "pid", "step")}
     if file and pid is None and step is None:
         found = _supposed(file, **given)
     elif pid is None or step is None:
         raise libos.BadInput("Give FILE with --op and --target, or both --pid and --step.")
-    elif extra := [name for name, value in given.items() if value not in (None, [])]:
+    elif extra := [name for name, value in given.items() if value is not None]:
         raise libos.BadInput(f"A recorded step has its own situation. Leave out --{extra[0]}.")
     else:
         from libos.kernel.hindsight import explain_step

@@ -2,9 +2,8 @@
 
 from typing import Annotated
 
-import typer
-
 from libos.cli.commands import group
+from libos.cli.parameters import argument
 
 policy = group("policy", "Write, check, test and sign policies.")
-File = Annotated[str, typer.Argument(metavar="FILE", help="Such as policy.yaml.")]
+File = Annotated[str, argument("FILE", "Such as policy.yaml.")]

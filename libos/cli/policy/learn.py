@@ -2,17 +2,16 @@
 
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli.commands import command
 from libos.cli.output import emit, is_one_stream, tell
+from libos.cli.parameters import argument
 from libos.cli.policy.group import policy
 
 
 @command(policy)
 def learn(
-    pids: Annotated[list[str], typer.Argument(metavar="PID...", help="Children are included.")],
+    pids: Annotated[list[str], argument("PID", "Children are included.")],
 ) -> None:
     """Print a policy under which these runs pass, and unlike actions don't."""
     from libos.kernel.observed import learn_policy

@@ -2,16 +2,15 @@
 
 from typing import Annotated
 
-import typer
-
 from libos.cli.commands import command
 from libos.cli.output import emit, table
+from libos.cli.parameters import argument
 from libos.cli.policy.group import policy
 
 
 @command(policy)
 def packs(
-    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A pack to print.")] = None,
+    name: Annotated[str | None, argument("NAME", "A pack to print.")] = None,
 ) -> None:
     """List the packs that a policy can include, or print one."""
     from libos.policy import includes

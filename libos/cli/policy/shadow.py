@@ -3,11 +3,10 @@
 import time
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli.commands import command
 from libos.cli.output import emit, table
+from libos.cli.parameters import option
 from libos.cli.policy.group import policy
 from libos.cli.rendering import one_line
 
@@ -16,9 +15,7 @@ SHOWN = 3  # steps in a row of the table
 
 @command(policy)
 def shadow(
-    since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Such as 2030-01-31, or 2h ago: 2h.")
-    ] = None,
+    since: Annotated[str | None, option("TIME", "Such as 2030-01-31, or 2h ago: 2h.")] = None,
 ) -> None:
     """Count, by rule, the steps of all runs whose verdict shadow mode would have changed."""
     from libos.kernel.questions.search import moment

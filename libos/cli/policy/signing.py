@@ -3,16 +3,15 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import libos
 from libos.cli.commands import FAILED, FINE, command
 from libos.cli.output import emit, tell
+from libos.cli.parameters import argument, option
 from libos.cli.policy.group import File, policy
 
 
 @command(policy)
-def keygen(file: Annotated[Path, typer.Argument(metavar="KEY_FILE")]) -> None:
+def keygen(file: Annotated[Path, argument("KEY_FILE")]) -> None:
     """Write a new private key, and print its public half."""
     import os
 
@@ -29,9 +28,7 @@ def keygen(file: Annotated[Path, typer.Argument(metavar="KEY_FILE")]) -> None:
 
 
 @command(policy)
-def sign(
-    file: File, key: Annotated[Path, typer.Option(metavar="FILE", help="As `keygen` wrote it.")]
-) -> None:
+def sign(file: File, key: Annotated[Path, option("FILE", "As `keygen` wrote it.")]) -> None:
     """Sign a policy with all that it includes, in FILE.sig."""
     import re
 
@@ -47,9 +44,7 @@ def sign(
 
 
 @command(policy)
-def verify(
-    file: File, key: Annotated[Path, typer.Option(metavar="FILE", help="Public keys, a line each.")]
-) -> int:
+def verify(file: File, key: Annotated[Path, option("FILE", "Public keys, a line each.")]) -> int:
     """Check that one of some keys has signed a policy as it is."""
     from libos.documents import read_text
     from libos.kernel import signatures
