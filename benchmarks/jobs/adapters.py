@@ -1,6 +1,8 @@
 """What an adapter adds to each tool call of its framework, against a bare durable call.
 
 The frameworks are in the environments of the tests, so each is timed there, with the bare call.
+A bare call is slower after a framework's own work than in a loop of its own, and a row shows by
+how much: no adapter can add less than that.
 """
 
 import json
@@ -8,11 +10,20 @@ import os
 import subprocess
 from pathlib import Path
 
+import libos
 from benchmarks.runtimes.on_frameworks import FRAMEWORKS
 from benchmarks.table import within
+from benchmarks.timing import expect, race, timed
+from libos.adapters.core import Sessions
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENTS = {"CrewAI": ".venv-crewai"}
+WORK = {
+    "usual": "Added to a tool call",
+    "long": "The same, in a turn of 100 calls",
+    "large": "The same, with a result of 10 MB",
+}
+TURNS, CALLS, ROUNDS = 100, 5, 20
 
 
 def run(folder):
@@ -20,9 +31,31 @@ def run(folder):
         python = ROOT / ENVIRONMENTS.get(name, ".venv") / "bin" / "python"
         if not python.exists():
             raise FileNotFoundError(f"{python} is missing: `make test` installs {name}")
-        command = [python, "-m", "benchmarks.runtimes.on_frameworks", name, folder]
+        command = [python, "-m", "benchmarks.runtimes.beside_frameworks", name, folder]
         env = os.environ | {"CREWAI_STORAGE_DIR": str(folder)}
         printed = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
-        times = json.loads(printed.splitlines()[-1])
-        added = times["governed"] - times["plain"]
-        yield within(f"Added to a tool call: {name}", added, times["bare"], "bare call", 1.5)
+        for load, times in json.loads(printed.splitlines()[-1]).items():
+            bare = times["bare"], "bare call", 1.5
+            yield within(f"{WORK[load]}: {name}", times["governed"], *bare)
+            if load != "large":
+                row = within("A bare call inside its tool, with no adapter", times["inside"], *bare)
+                yield row._replace(target="", result="")
+    yield _turns(folder)
+
+
+def _turns(folder):
+    with libos.Kernel(libos.Policy.permissive(), folder / "turns") as kernel:
+        sessions = Sessions(kernel)
+
+        def turn(id, calls=0):
+            with sessions.turn(id, goal=os.urandom(8).hex()) as turn:
+                for n in range(calls):
+                    expect("the result", turn.call_sync("count", {"n": n}, dict), {"n": n})
+
+        lengths = TURNS, 10 * TURNS
+        for id in lengths:
+            for _ in range(id):
+                turn(id, CALLS)
+        times = race({id: lambda id=id: timed(turn, id)[0] for id in lengths}, ROUNDS)
+    work = f"To begin and end a turn, after {lengths[1]:,} of {CALLS} calls"
+    return within(work, times[lengths[1]], times[TURNS], f"after {TURNS}", 1.5)

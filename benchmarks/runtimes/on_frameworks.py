@@ -1,34 +1,44 @@
 """Each framework with and without its adapter, around a model that answers at once.
 
-A function here gives `run(governed)`, which makes one turn. A sample is the time from one request
-to the model until the next, between which lies one tool call.
+A function here gives `run(governed)`, which makes one turn. Between one request to the model and
+the next lies one tool call.
 """
 
-import asyncio
 import json
+import logging
 import os
-import statistics
-import sys
 import time
-from itertools import pairwise
-from pathlib import Path
 
-from benchmarks.timing import expect, race
-from tests.quiet import QUIET
 
-CALLS, ROUNDS = 20, 25
-POLICY = """
-rules:
-  - {id: small, effect: permit, op: tool, target: pay, args: {amount: {le: 1000000}}}
-"""
-asked, paid = [], []
+class Turn:
+    """What the model asks for, and what has happened so far."""
+
+    def __init__(self):
+        self.begin(0, "")
+
+    def begin(self, calls, padding, proc=None):
+        """With `proc`, the framework's tool makes the payment as a bare call of that process."""
+        self.calls, self.padding, self.proc = calls, padding, proc
+        self.asked, self.paid = [], []
+
+
+turn = Turn()
 
 
 def order():
     """The id and arguments of the model's next call, or None when it is time to answer."""
-    asked.append(time.perf_counter())
-    n = len(asked)
-    return (f"call_{n}", {"to": f"acct{n}", "amount": n}) if n <= CALLS else None
+    turn.asked.append(time.perf_counter())
+    n = len(turn.asked)
+    return (f"call_{n}", {"to": f"acct{n}", "amount": n}) if n <= turn.calls else None
+
+
+def payment(to: str, amount: int) -> str:
+    turn.paid.append(amount)
+    return f"Paid {amount} to {to}.{turn.padding}"
+
+
+async def payment_async(to: str, amount: int) -> str:
+    return payment(to, amount)
 
 
 def pay(to: str, amount: int) -> str:
@@ -38,16 +48,15 @@ def pay(to: str, amount: int) -> str:
         to: The account.
         amount: How much.
     """
-    paid.append(amount)
-    return f"Paid {amount} to {to}."
+    return turn.proc.call_sync("pay", to=to, amount=amount) if turn.proc else payment(to, amount)
 
 
 async def pay_async(to: str, amount: int) -> str:
     """Pay an account."""
-    return pay(to, amount)
+    return await turn.proc.call("pay", to=to, amount=amount) if turn.proc else payment(to, amount)
 
 
-pay_async.__name__ = "pay"
+payment.__name__ = payment_async.__name__ = pay_async.__name__ = "pay"
 
 
 def langchain(kernel):
@@ -95,13 +104,13 @@ def openai_agents(kernel):
     runners = agents.Runner, governed_runner(kernel)
 
     async def run(governed):
-        await runners[governed].run(agent, "Pay.", max_turns=CALLS + 1)
+        await runners[governed].run(agent, "Pay.", max_turns=turn.calls + 1)
 
     return run
 
 
 def pydantic_ai(kernel):
-    from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
+    from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart, UsageLimits
     from pydantic_ai.models.function import FunctionModel
 
     from libos.adapters.pydantic_ai import govern
@@ -115,7 +124,7 @@ def pydantic_ai(kernel):
     govern(agents[1], kernel)
 
     async def run(governed):
-        await agents[governed].run("Pay.")
+        await agents[governed].run("Pay.", usage_limits=UsageLimits(request_limit=None))
 
     return run
 
@@ -140,7 +149,9 @@ def autogen(kernel):
     model.model_info["function_calling"] = True
 
     async def run(governed):
-        agent = AssistantAgent("payer", model, tools=[pay_async], max_tool_iterations=CALLS + 1)
+        agent = AssistantAgent(
+            "payer", model, tools=[pay_async], max_tool_iterations=turn.calls + 1
+        )
         await (govern(agent, kernel) if governed else agent).run(task="Pay.")
 
     return run
@@ -157,7 +168,8 @@ def agent_framework(kernel):
             said = call and it.Content.from_function_call(call[0], "pay", arguments=call[1])
             return it.ChatResponse(messages=[it.Message("assistant", [said or "Done."])])
 
-    agents = [it.Agent(Model(), tools=[pay_async]) for _ in range(2)]
+    model = Model(function_invocation_configuration={"max_iterations": 1000})
+    agents = [it.Agent(model, tools=[pay_async]) for _ in range(2)]
     govern(agents[1], kernel)
 
     async def run(governed):
@@ -180,7 +192,7 @@ def smolagents(kernel):
             return it.ChatMessage("assistant", "", tool_calls=calls)
 
     def run(governed):
-        agent = it.ToolCallingAgent([tool], Model(), max_steps=CALLS + 1, verbosity_level=-1)
+        agent = it.ToolCallingAgent([tool], Model(), max_steps=turn.calls + 1, verbosity_level=-1)
         (govern(agent, kernel) if governed else agent).run("Pay.")
 
     tool = it.tool(pay)
@@ -193,6 +205,8 @@ def crewai(kernel):
 
     from libos.adapters.crewai import govern
 
+    logging.getLogger("crewai.llms.base_llm").disabled = True  # it warns of each request's count
+
     class Model(BaseLLM):
         def supports_function_calling(self):
             return True
@@ -203,7 +217,7 @@ def crewai(kernel):
             return [{"id": it[0], "function": {"name": "pay", "arguments": json.dumps(it[1])}}]
 
     def run(governed):
-        given = {"llm": Model(model="instant"), "tools": [tool(pay)], "max_iter": CALLS + 1}
+        given = {"llm": Model(model="instant"), "tools": [tool(pay)], "max_iter": turn.calls + 1}
         agent = Agent(role="Payer", goal="Pay", backstory="Careful", **given)
         task = Task(description="Pay.", expected_output="A word", agent=agent)
         crew = Crew(agents=[agent], tasks=[task])
@@ -213,22 +227,27 @@ def crewai(kernel):
 
 
 def claude(kernel):
-    """Its agent is another program, so this is the two hooks that it calls around a tool."""
+    """Its agent is another program, so this is the three hooks that it calls around a tool."""
     from claude_agent_sdk import ClaudeAgentOptions
 
     from libos.adapters.claude import govern
 
-    [hook] = govern(ClaudeAgentOptions(), kernel).hooks["PreToolUse"][0].hooks
+    [hook] = govern(ClaudeAgentOptions(), kernel, record=False).hooks["PreToolUse"][0].hooks
 
     async def run(governed):
         event = {"session_id": os.urandom(8).hex(), "cwd": ".", "tool_name": "mcp__bank__pay"}
+        if governed:
+            await hook(event | {"hook_event_name": "UserPromptSubmit", "prompt": "Pay."})
         while it := order():
             event |= {"tool_use_id": it[0], "tool_input": it[1]}
             if governed:
                 await hook(event | {"hook_event_name": "PreToolUse"})
-            result = pay(**it[1])
+            done = event | {"tool_response": await pay_async(**it[1])}
             if governed:
-                await hook(event | {"hook_event_name": "PostToolUse", "tool_response": result})
+                await hook(done | {"hook_event_name": "PostToolUse"})
+                await hook(event | {"hook_event_name": "PostToolBatch", "tool_calls": [done]})
+        if governed:
+            await hook(event | {"hook_event_name": "Stop"})
 
     return run
 
@@ -243,53 +262,3 @@ FRAMEWORKS = {
     "CrewAI": crewai,
     "Claude Agent SDK": claude,
 }
-
-
-def bare_blocking(kernel):
-    with kernel.attach("bare", tools=[pay]) as proc:
-        while it := order():
-            proc.call_sync("pay", **it[1])
-
-
-async def bare_awaiting(kernel):
-    async with kernel.attach("bare", tools=[pay_async]) as proc:
-        while it := order():
-            await proc.call("pay", **it[1])
-
-
-def measure(name, folder):
-    import libos
-
-    os.environ.update(QUIET)
-    with (
-        asyncio.Runner() as loop,
-        libos.Kernel(libos.Policy.parse(POLICY), folder / name) as kernel,
-    ):
-        run = FRAMEWORKS[name](kernel)
-        is_async = asyncio.iscoroutinefunction(run)
-
-        def side(function, argument):
-            def sample():
-                del asked[:], paid[:]
-                loop.run(function(argument)) if is_async else function(argument)
-                expect("payments", paid, [*range(1, CALLS + 1)])
-                return statistics.median(after - before for before, after in pairwise(asked))
-
-            return sample
-
-        bare = side(bare_awaiting if is_async else bare_blocking, kernel)
-        print(f" {name}", file=sys.stderr)
-        medians = race(
-            {"bare": bare, "plain": side(run, False), "governed": side(run, True)}, ROUNDS
-        )
-        steps = [step for each in kernel.ps(all=True) for step in kernel.log(each.pid)]
-        expect(
-            "calls in the log",
-            sum(it.target.endswith("pay") for it in steps),
-            2 * CALLS * (ROUNDS + 1),
-        )
-    return medians
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], Path(sys.argv[2]))))
