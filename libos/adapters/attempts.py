@@ -61,6 +61,8 @@ class Attempt(HostedCall):
         self._caught_kinds: Kinds = (Exception, *signals, *pauses)
 
     def perform(self) -> Any:
+        if self.is_async:  # whose body starts only when it is awaited
+            return self._awaited(super().perform())
         with self._turn.running():
             try:
                 value = super().perform()

@@ -18,15 +18,16 @@ import os
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, ExitStack, aclosing, closing, contextmanager
-from contextvars import ContextVar, copy_context
+from contextlib import ExitStack, aclosing, closing, contextmanager
+from contextvars import ContextVar
 from typing import Any, Literal, cast
 
 from libos import limits
 from libos.adapters.attempts import failure
-from libos.adapters.recording import recording
+from libos.adapters.ledger import Ledger
+from libos.adapters.recording import recorder_for
 from libos.adapters.sandbox import OPS, sandbox_tools
-from libos.adapters.turns import Ledger, Turn, active, digest
+from libos.adapters.turns import Turn, active, digest
 from libos.errors import BadInput, Deferred, Denied, Stopped, ToolError
 from libos.kernel import index, policies
 from libos.kernel.attached import TURN_SECONDS, Attached
@@ -164,7 +165,7 @@ class Hold:
         self._name = None if resumed and not goal and after is None else digest(goal, after)
         self._outer, self._ledger = active(), _given.get()
         self._proc: Attached | None = None
-        self._recording, self._context = ExitStack(), copy_context()
+        self._recording = ExitStack()
 
     def _reader(self) -> object:
         task = asyncio._get_running_loop() and asyncio.current_task()
@@ -193,15 +194,10 @@ class Hold:
             return self.turn
         try:
             self._ledger = ledger = self._ledger or Ledger(cast(Attached, self._proc))
-            self.turn = ledger.turn(self._name, self._resumed)
+            self.turn = Turn.begin(ledger, self._name, self._resumed)
             if not self._resumed:
                 self.turn.add_goal(self._goal)
-            # A run may be a generator, so the block is entered aside, and lent to each step.
-            before = dict(self._context)
-            self._context.run(self._recording.enter_context, recording(ledger.proc))
-            for variable, value in self._context.items():
-                if before.get(variable, self) is not value:
-                    self.turn.variables[variable] = value
+            self.turn.recorder = self._recording.enter_context(recorder_for(ledger.proc))
             self.turn.sessions = self._sessions
         except BaseException:
             if self._proc:
@@ -236,9 +232,7 @@ class Hold:
         finished = not (failed or self._outer or self.turn.paused)
         unfinished = None if finished else Deferred("The turn is not over.")
         try:
-            self._context.run(
-                self._recording.__exit__, type(unfinished) if unfinished else None, unfinished, None
-            )
+            self._recording.__exit__(type(unfinished) if unfinished else None, unfinished, None)
             if finished:
                 self.turn.finish()
         finally:
@@ -270,11 +264,11 @@ class Hold:
 
     def stream(self, steps: Any) -> Iterator[Any]:
         """A run that is a generator. The code that reads it is no part of the turn."""
-        turn, failed = self.open(), True
+        running, failed = self.open().running(), True
         try:
             with self._read(), closing(steps):
                 while True:
-                    with turn.running():
+                    with running:
                         step = next(steps, self)
                     if step is self:
                         break
@@ -284,16 +278,16 @@ class Hold:
             self.close(failed)
 
     async def astream(self, steps: Any) -> AsyncIterator[Any]:
-        turn, failed = await self.aopen(), True
+        running, failed = (await self.aopen()).running(), True
         try:
-            async with aclosing(steps), AsyncExitStack() as stack:
-                stack.enter_context(self._read())
-                while True:
-                    with turn.running():
-                        step = await anext(steps, self)
-                    if step is self:
-                        break
-                    yield step
+            async with aclosing(steps):
+                with self._read():
+                    while True:
+                        with running:
+                            step = await anext(steps, self)
+                        if step is self:
+                            break
+                        yield step
             failed = False
         finally:
             await self.aclose(failed)

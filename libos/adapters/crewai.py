@@ -7,8 +7,7 @@ function wherever an agent calls one. Outside a governed run, the classes work a
 import asyncio
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial, wraps
 from inspect import iscoroutinefunction
@@ -96,11 +95,10 @@ def _check(runner: Any) -> None:
 
 
 def _check_model(llm: Any) -> None:
-    if hosted := getattr(llm, "builtin_tools", None):
+    fields = getattr(llm, "__dict__", {})  # pydantic is slow to say that it has no such attribute
+    if hosted := fields.get("builtin_tools"):
         raise ungateable(f"the built-in tools {', '.join(hosted)}")
-    for name in {"tools", "web_search_options"} & {
-        *(getattr(llm, "additional_params", None) or ())
-    }:
+    for name in {"tools", "web_search_options"}.intersection(fields.get("additional_params") or ()):
         raise ungateable(f"the {name} of the model {llm.model}")
 
 
@@ -126,7 +124,7 @@ def _entry(method: Any, parameter: str) -> Any:
     def blocking(runner: Any, *args: Any, **more: Any) -> Any:
         if _starts_again(runner, method) or not (held := hold(runner, args, more)):
             return method(runner, *args, **more)
-        with held, _halting():
+        with held, _Halting():
             return method(runner, *args, **more)
 
     @wraps(method)
@@ -134,7 +132,7 @@ def _entry(method: Any, parameter: str) -> Any:
         if _starts_again(runner, method) or not (held := hold(runner, args, more)):
             return await method(runner, *args, **more)
         async with held:
-            with _halting():
+            with _Halting():
                 return await method(runner, *args, **more)
 
     return awaiting if iscoroutinefunction(method) else blocking
@@ -151,15 +149,15 @@ def _halt() -> LibosError | None:
     return (turn.deferred or _halts.get(turn)) if (turn := active()) else None
 
 
-@contextmanager
-def _halting() -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        if not _halt():
-            raise
-    if error := _halt():
-        raise error
+class _Halting:
+    """Raises what halts the run, whatever the block has made of it."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception | None) and (halt := _halt()):
+            raise halt
 
 
 @cache
@@ -176,12 +174,10 @@ def _install() -> None:
     before_model = BaseLLM._invoke_before_llm_call_hooks
 
     def gated_execute(executor: Any, call: Any) -> Any:
-        with _calling(call, executor._available_functions):
-            return execute(executor, call)
+        return _calling(call, executor._available_functions, partial(execute, executor, call))
 
     def gated_step(call: Any, **how: Any) -> Any:
-        with _calling(call, how["available_functions"]):
-            return execute_step(call, **how)
+        return _calling(call, how["available_functions"], partial(execute_step, call, **how))
 
     def gated_invoke(tool: Any, input: Any, *args: Any, **more: Any) -> Any:
         if not active():
@@ -236,14 +232,13 @@ def _sharing(copy: Any) -> Any:
     return governed_copy
 
 
-@contextmanager
-def _calling(call: Any, functions: dict[str, Any]) -> Iterator[None]:
+def _calling(call: Any, functions: dict[str, Any], execute: Callable[[], Any]) -> Any:
     for name, function in [*functions.items()] if active() else ():
         if getattr(function, "func", None) is not _native:  # it is still the tool's own `run`
             functions[name] = partial(_native, function)
     token = _id.set((agent_utils.extract_tool_call_info(call) or [None])[0])
     try:
-        yield
+        return execute()
     finally:
         _id.reset(token)
 
@@ -257,12 +252,12 @@ def _call(tool: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
     if not (turn := active()):
         return run()
     args, model = given, tool.args_schema
-    if model and model.model_fields:  # without any, a tool takes whatever it is given
+    if model and model.__pydantic_fields__:  # without any, a tool takes whatever it is given
         args = validated(model, given)
 
     def function(_: Any) -> Any:
         _id.set(None)
-        with _halting():  # delegation makes a coworker's error into text
+        with _Halting():  # delegation makes a coworker's error into text
             return run()
 
     try:

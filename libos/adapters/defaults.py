@@ -7,7 +7,7 @@ from typing import Any
 def with_defaults(model: Any, args: Mapping[str, Any], given: Container[str]) -> dict[str, Any]:
     """One that pydantic makes anew each time is left out, or no call would be the same twice."""
     judged = dict(args)
-    for name, field in getattr(model, "model_fields", {}).items():
+    for name, field in getattr(model, "__pydantic_fields__", {}).items():
         if field.default_factory is None:
             if name not in judged and not field.is_required():
                 judged[name] = field.default
@@ -17,5 +17,5 @@ def with_defaults(model: Any, args: Mapping[str, Any], given: Container[str]) ->
 
 
 def validated(model: Any, given: Any) -> dict[str, Any]:
-    fields = iter(model.model_validate(given))  # `dict` would first ask it for `keys`, slowly
-    return with_defaults(model, dict(fields), given)
+    made = model.model_validate(given)
+    return with_defaults(model, vars(made) | (made.__pydantic_extra__ or {}), given)

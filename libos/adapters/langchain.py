@@ -6,10 +6,10 @@ a governed run, the classes work as they did.
 """
 
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, contextmanager
-from contextvars import ContextVar
+from contextlib import aclosing
+from contextvars import ContextVar, Token
 from functools import cache, partial, wraps
-from inspect import getclosurevars, iscoroutinefunction, signature
+from inspect import getclosurevars, signature
 from typing import Any, NamedTuple, TypeVar
 from weakref import finalize
 
@@ -34,7 +34,9 @@ KEY = "libos"  # in the value of our interrupts
 OWN_TYPES = ("function", "custom", "bash_", "text_editor_", "memory_")  # which a BaseTool runs
 OWN_KEYS = {"name", "title", "function", "function_declarations", "toolSpec", "cachePoint"}
 ENTRIES = ("invoke", "ainvoke", "run", "arun")
+METHODS = {*ENTRIES, "_run", "_arun"}
 HOSTED_OPTIONS = ("mcp_servers", "web_search_options")
+HOSTED_KEYS = {"tools", *HOSTED_OPTIONS}
 
 
 def govern(graph: Graph, policy: Any = None, **options: Any) -> Graph:
@@ -143,6 +145,8 @@ def _check_model(model: Any, options: dict[str, Any]) -> None:
         fields.get("model_kwargs") or {},
         fields.get("extra_body") or {},
     ):
+        if HOSTED_KEYS.isdisjoint(given):
+            continue
         for name in filter(given.get, HOSTED_OPTIONS):
             raise ungateable(f"the model's {name}")
         for tool in (each for each in given.get("tools") or () if isinstance(each, dict)):
@@ -171,8 +175,13 @@ class _Pending(NamedTuple):
 class _Refusal(Exception):
     """Carries the text for the model past the tool's own handling of errors."""
 
+    def said(self, tool: BaseTool, id: str | None) -> Any:
+        if id is None:
+            return str(self)
+        return ToolMessage(str(self), tool_call_id=id, name=tool.name, status="error")
 
-_hiding: dict[int, set[str | None]] = {}  # by a tool's id, as it has no hash
+
+_hiding: dict[int, set[Any]] = {}  # by a tool's id, as it has no hash
 _pending: ContextVar[_Pending | None] = ContextVar("libos.langchain", default=None)
 
 
@@ -190,39 +199,36 @@ def _install() -> None:
 
     @wraps(run)
     def gated_run(tool: BaseTool, tool_input: Any, *args: Any, **more: Any) -> Any:
-        with _announced(tool, tool_input, more) as refusal:
+        token = _announce(tool, tool_input, id := more.get("tool_call_id"))
+        try:
             return run(tool, tool_input, *args, **more)
-        return refusal[0]
+        except _Refusal as error:
+            return error.said(tool, id)
+        finally:
+            _pending.reset(token)
 
     @wraps(arun)
     async def gated_arun(tool: BaseTool, tool_input: Any, *args: Any, **more: Any) -> Any:
-        with _announced(tool, tool_input, more) as refusal:
+        token = _announce(tool, tool_input, id := more.get("tool_call_id"))
+        try:
             return await arun(tool, tool_input, *args, **more)
-        return refusal[0]
+        except _Refusal as error:
+            return error.said(tool, id)
+        finally:
+            _pending.reset(token)
 
     ToolNode._inject_tool_args = checked  # type: ignore[method-assign, assignment]
     BaseTool.run, BaseTool.arun = gated_run, gated_arun  # type: ignore[method-assign, assignment]
 
 
-@contextmanager
-def _announced(tool: BaseTool, given: Any, more: dict[str, Any]) -> Iterator[list[Any]]:
-    refusal: list[Any] = []
-    turn, id = active(), more.get("tool_call_id")
-    if turn:
+def _announce(tool: BaseTool, given: Any, id: str | None) -> Token[_Pending | None]:
+    if turn := active():
         _prepare(tool)
-    token = _pending.set(_Pending(turn, tool, given, id) if turn else None)
-    try:
-        yield refusal
-    except _Refusal as error:
-        text = str(error)
-        said = id is not None and ToolMessage(text, tool_call_id=id, name=tool.name, status="error")
-        refusal.append(said or text)
-    finally:
-        _pending.reset(token)
+    return _pending.set(_Pending(turn, tool, given, id) if turn else None)
 
 
 def _prepare(tool: BaseTool) -> None:
-    if not (_gate(type(tool)) and vars(tool).keys().isdisjoint((*ENTRIES, "_run", "_arun"))):
+    if not (_gate(type(tool)) and vars(tool).keys().isdisjoint(METHODS)):
         raise ungateable(f"the tool {tool.name}", "it replaces a method on the way to its `_run`")
 
 
@@ -237,26 +243,29 @@ def _gate(kind: Any) -> bool:
         pending = _pending.get()
         if not pending or pending.tool is not tool:
             return run(tool, *args, **kwargs)
-        return pending.turn.proc.sync(_call(pending, run, args, kwargs))
+        return pending.turn.proc.sync(_call(pending, run, args, kwargs, is_async=False))
 
     @wraps(arun)
     async def gated_arun(tool: BaseTool, /, *args: Any, **kwargs: Any) -> Any:
         pending = _pending.get()
         if not pending or pending.tool is not tool:
             return await arun(tool, *args, **kwargs)
-        return await _call(pending, arun, args, kwargs)
+        return await _call(pending, arun, args, kwargs, is_async=True)
 
     kind._run, kind._arun = gated_run, gated_arun
     return True
 
 
-async def _call(pending: _Pending, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+async def _call(
+    pending: _Pending, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_async: bool
+) -> Any:
     turn, tool, given, id = pending
     _pending.set(None)  # in a context that is this call's alone
     named = dict(zip(tool.args, args, strict=False)) | kwargs if args else kwargs
     hidden = _hidden(tool, run)
     judged = with_defaults(tool.args_schema, named, given)
-    judged = {name: value for name, value in judged.items() if name not in hidden}
+    for name in hidden.intersection(judged):
+        del judged[name]
     declared = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or run
 
     def blocking(_: object) -> Any:
@@ -269,7 +278,7 @@ async def _call(pending: _Pending, run: Any, args: tuple[Any, ...], kwargs: dict
         return await turn.call(
             tool.name,
             judged,
-            awaiting if iscoroutinefunction(run) else blocking,
+            awaiting if is_async else blocking,
             id=id,
             at=_config().get("metadata", {}).get("langgraph_step", ""),
             declared=declared,
@@ -303,7 +312,7 @@ def _is_graph(function: Any) -> bool:
     return isinstance(getattr(runnable, "bound", runnable), Pregel)
 
 
-def _hidden(tool: BaseTool, run: Any) -> set[str | None]:
+def _hidden(tool: BaseTool, run: Any) -> set[Any]:
     """The parameters that the framework or the application fills in, and no model."""
     key = id(tool)
     if key not in _hiding:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from libos.adapters import sdks
 from libos.adapters.exchange import Exchange
 from libos.adapters.relay import Relay
-from libos.adapters.repeats import Turn
+from libos.adapters.repeats import Repeats
 from libos.adapters.wire import Asked
 from libos.errors import BadInput
 from libos.kernel import lifecycle
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 __all__ = ["async_http_client", "http_client", "recording"]
 
 _PLAIN_NAME = re.compile(r"[\w.:/@+-]+")  # any other could be a pattern, and so grant more
-_active: ContextVar["_Recorder | None"] = ContextVar("libos.recording", default=None)
+recorders: ContextVar["Recorder | None"] = ContextVar("libos.recording", default=None)
 
 
 @contextmanager
@@ -36,22 +36,32 @@ def recording(proc: Process) -> Iterator[None]:
     In a session the outermost block is one turn. Unless it ends without an error and with no call
     waiting for a person, its requests get the same replies when the turn is repeated.
     """
+    outer = recorders.get()
+    with recorder_for(proc) as recorder:
+        recorders.set(recorder)
+        try:
+            yield
+        finally:
+            recorders.set(outer)  # a generator may end in another context, where a reset would fail
+
+
+@contextmanager
+def recorder_for(proc: Process) -> Iterator["Recorder"]:
+    """As `recording`, for a caller that puts it in `recorders` itself."""
     sdks.install(route)
-    outer = _active.get()
+    outer = recorders.get()
     if outer and outer.bounded and outer.proc.run is proc.run:
-        yield
+        yield outer
         return
-    recorder, finished = _Recorder(proc, bounded=True), False
-    _active.set(recorder)
+    recorder, finished = Recorder(proc, bounded=True), False
     try:
         with keyless(proc.run.replaying):
-            yield
+            yield recorder
         finished = True
     except Exception as error:
         sdks.blame(error)
         raise
     finally:
-        _active.set(outer)  # a generator may end in another context, where a reset would fail
         recorder.end(finished)
 
 
@@ -69,7 +79,7 @@ def _client(kind: str, proc: Process, options: dict[str, Any]) -> Any:
 
     sdks.install(route)
     client = getattr(httpx2, kind)(**{"follow_redirects": True, **options})
-    client.libos = _Recorder(proc, bounded=False)
+    client.libos = Recorder(proc, bounded=False)
     return client
 
 
@@ -87,8 +97,8 @@ def keyless(wanted: bool = True) -> Iterator[None]:
 
 
 def route(provider: str, sdk: Any, is_async: bool) -> sdks.Send | None:
-    recorder, own = _active.get(), getattr(vars(sdk).get("_client"), "libos", None)
-    if isinstance(own, _Recorder) and not (recorder and recorder.proc.run is own.proc.run):
+    recorder, own = recorders.get(), getattr(vars(sdk).get("_client"), "libos", None)
+    if isinstance(own, Recorder) and not (recorder and recorder.proc.run is own.proc.run):
         recorder = own
     inside = current.get()
     if recorder is None or (inside and inside.op == "model"):  # `proc.model` is recorded already
@@ -101,12 +111,12 @@ def route(provider: str, sdk: Any, is_async: bool) -> sdks.Send | None:
     return partial(recorder.send_async if is_async else recorder.send, provider, sdk.base_url)
 
 
-class _Recorder:
+class Recorder:
     """Unless it is `bounded` by a block, a turn ends with a reply that asks for no tool."""
 
     def __init__(self, proc: Process, bounded: bool) -> None:
         self.proc, self.bounded = proc, bounded
-        self._turn: Turn | None = None
+        self._turn: Repeats | None = None
         self._granted: set[str] = set()
 
     def send(
@@ -142,7 +152,7 @@ class _Recorder:
         # What a tool asks is found again by way of that tool's step.
         if run.spec["session"] and not (current.get() or call.around):
             if self._turn is None or self._turn.run is not run:
-                self._turn = Turn(run)
+                self._turn = Repeats(run)
             self._turn.name(call)
         return Relay(call, self._ended)
 

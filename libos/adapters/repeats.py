@@ -32,7 +32,7 @@ def _unfinished(state: State) -> list[Step]:
     return [step for step in steps if step.op == "model"]
 
 
-class Turn:
+class Repeats:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._taken = _taken.setdefault(run.scope, set())

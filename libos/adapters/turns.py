@@ -1,16 +1,9 @@
-"""One run of a framework's agent: the keys of its tool calls, and their way through the gate.
+"""One run of a framework's agent, and the way of its tool calls through the gate."""
 
-A key is `TURN.N/ACTION/AT/ID/NTH`. A provider's id alone won't do: some give `call_0` in every
-reply, and some give none. N counts the finished turns of that name, NTH the repeats in this run.
-"""
-
-import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from hashlib import sha256
-from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from cbor2 import CBORError
 from pydantic import BaseModel, RootModel
@@ -18,20 +11,19 @@ from pydantic import BaseModel, RootModel
 from libos.adapters import outcomes, sandbox
 from libos.adapters.attempts import Args, Attempt
 from libos.adapters.defaults import with_defaults
+from libos.adapters.ledger import Ledger
+from libos.adapters.recording import Recorder, recorders
 from libos.audit.values import canonical, freeze, thaw
 from libos.capabilities.action import Action
 from libos.errors import Deferred, InvalidCall, ToolError, Unrecordable
 from libos.kernel.attached import Attached
 from libos.kernel.history import EXTERNAL
 from libos.kernel.matching import keys_of
-from libos.kernel.process import Process
 from libos.kernel.tools import Effect, simplify
 
-END = "end"
 _active: ContextVar["Turn | None"] = ContextVar("libos.turn", default=None)
 active = _active.get
 """The turn that is running here, if any."""
-_replayed: WeakKeyDictionary[object, dict[str, bool]] = WeakKeyDictionary()
 
 
 def digest(*values: Any) -> str:
@@ -51,45 +43,14 @@ def _fields(value: Any) -> Any:
     return with_defaults(type(value), dict(value), value.model_fields_set)
 
 
-class Ledger:
-    """The keys that a process has used. A program that is fed its past starts with none."""
-
-    def __init__(self, proc: Process) -> None:
-        self.proc, self.lock = proc, threading.Lock()
-        self.open: dict[str, bool] = {}  # by key, oldest first: whether it still has no outcome
-        self.taken: set[str] = set()  # by a call of this run
-        if proc.run.scope.tape is None:
-            proc.run.journal.read(self._load)
-        else:
-            self.open = _replayed.setdefault(proc.run.scope, {})
-
-    def _load(self, _: None) -> None:
-        state = self.proc.run.journal.state(self.proc.run.pid)
-        self.open = {
-            key: number in state.open for key, number in keys_of(state).items() if "/" in key
-        }
-
-    def turn(self, name: str | None, resumed: bool | str) -> "Turn":
-        if isinstance(resumed, str):
-            prefix = resumed
-        elif name is None:
-            prefix = next(reversed(self.open), "0.0").partition("/")[0]
-        else:
-            ended = next(n for n in count() if f"{name}.{n}/{END}" not in self.open)
-            prefix = f"{name}.{ended}"
-            if resumed and ended and not any(key.startswith(f"{prefix}/") for key in self.open):
-                prefix = f"{name}.{ended - 1}"  # another worker has resumed it to its end
-        self.taken = set()
-        earlier = {key: open for key, open in self.open.items() if key.startswith(f"{prefix}/")}
-        return Turn(self, prefix, earlier, bool(resumed))
-
-
 class Turn:
     paused = False
     """A call of it was deferred, or the adapter says that the framework has paused."""
     deferred: Deferred | None = None
     """The latest request that it, or a sub-agent of it, waits for."""
     _waits = ""  # the key of that call
+    sessions: Any = None
+    recorder: Recorder | None = None
 
     def __init__(
         self,
@@ -100,9 +61,13 @@ class Turn:
         outer: "Turn | None" = None,
     ) -> None:
         self.proc, self.prefix = ledger.proc, prefix
-        self.sessions: Any = outer.sessions if outer else None
-        self.variables: dict[ContextVar[Any], Any] = outer.variables if outer else {}
         self._ledger, self._earlier, self._resumed, self._outer = ledger, earlier, resumed, outer
+        if outer:
+            self.sessions, self.recorder = outer.sessions, outer.recorder
+
+    @classmethod
+    def begin(cls, ledger: Ledger, name: str | None, resumed: bool | str = False) -> "Turn":
+        return cls(ledger, *ledger.begin(name, resumed), bool(resumed))
 
     @property
     def conversation(self) -> str:
@@ -111,7 +76,7 @@ class Turn:
     @property
     def waits(self) -> bool:
         """Whether a call of any turn had no outcome when this one began."""
-        return any(self._ledger.open.values())
+        return bool(self._ledger.open)
 
     @property
     def in_tool(self) -> bool:
@@ -132,31 +97,12 @@ class Turn:
 
     def finish(self) -> None:
         """From here on, the same message is a new turn."""
-        key = f"{self.prefix}/{END}"
-        self.proc.sync(self.proc.keyed(key).checkpoint(f"turn {self.prefix}"))
-        self._ledger.open[key] = False
+        self._ledger.end(self.proc, self.prefix)
 
     def key(self, action: str, at: object = "", id: str | None = None) -> str:
-        """For the next call of this run with that digest.
-
-        A model that is asked again after a crash gives other ids. Its call is still the one that
-        an earlier run of this turn made, unless the framework has already seen that one's result.
-        """
-        ledger, same = self._ledger, f"{self.prefix}/{action}/"
-        stem = f"{same}{at}/{id or ''}/"
-        with ledger.lock:
-            repeats = 0
-            while (key := f"{stem}{repeats}") in ledger.taken:
-                repeats += 1
-            if self._earlier and key not in self._earlier:
-                for other, is_open in self._earlier.items():
-                    free = other not in ledger.taken and (is_open or not self._resumed)
-                    if free and other.startswith(same) and ">" not in other[len(same) :]:
-                        key = other
-                        break
-            ledger.taken.add(key)
-            ledger.open.setdefault(key, False)
-        return key
+        """For the next call of this run with that digest."""
+        same, call = f"{self.prefix}/{action}/", f"{at}/{id or ''}/"
+        return self._ledger.take(same, call, self._earlier, self._resumed)
 
     def call_sync(
         self, name: str, args: Mapping[str, Any], function: Callable[[Args], Any], **how: Any
@@ -202,7 +148,7 @@ class Turn:
                 return await sandbox.run(builtin, proc, dict(args))
             value = await proc._make(attempt)
         except Deferred as deferred:
-            self._pause(key, inside.deferred or (None if attempt.pause else deferred))
+            self.pause(key, inside.deferred or (None if attempt.pause else deferred))
             if attempt.pause is None:
                 raise
             failure: BaseException = attempt.pause
@@ -224,10 +170,8 @@ class Turn:
             since = state.steps[step.number : last]
             step.heeded = any(step.refused or each.op == "model" for each in since)
 
-    def _pause(self, key: str, deferred: Deferred | None) -> None:
-        """The same call, and those made inside it, can be made again in this run."""
-        with self._ledger.lock:
-            self._ledger.taken -= {each for each in self._ledger.taken if each.startswith(key)}
+    def pause(self, key: str, deferred: Deferred | None) -> None:
+        self._ledger.give_back(key)
         turn: Turn | None = self
         while turn:
             turn.paused, turn.deferred, turn._waits = True, deferred or turn.deferred, key
@@ -239,13 +183,10 @@ class _Running:
         self._turn = turn
 
     def __enter__(self) -> Turn:
-        variables = self._turn.variables
-        self._tokens = [
-            _active.set(self._turn),
-            *map(ContextVar.set, variables, variables.values()),
-        ]
-        return self._turn
+        turn = self._turn
+        self._turns, self._recorders = _active.set(turn), recorders.set(turn.recorder)
+        return turn
 
     def __exit__(self, *_: object) -> None:
-        for token in self._tokens:
-            token.var.reset(token)
+        _active.reset(self._turns)
+        recorders.reset(self._recorders)

@@ -18,8 +18,9 @@ from libos.adapters.claude.calls import EVENTS, GRANTS, Calls, Event, Reply, dec
 from libos.adapters.claude.files import Files, Site, Use
 from libos.adapters.claude.holds import Held, Holds, Named
 from libos.adapters.claude.sandbox import Ticket, offered
+from libos.adapters.ledger import Ledger
 from libos.adapters.paths import authority_of
-from libos.adapters.turns import Ledger, Turn, digest
+from libos.adapters.turns import Turn, digest
 from libos.audit.values import freeze
 from libos.documents import unknown
 from libos.errors import BadInput
@@ -159,7 +160,7 @@ class _Gate:
             calls = _Calls(self._sessions, (session, None), self._site, event)
             calls.held, calls.proc, calls.effects = held, held.proc, self._effects
             if name == "UserPromptSubmit" and (calls.goal or session not in self._turns):
-                self._turns[session] = Ledger(calls.proc).turn(digest(event["prompt"], None), False)
+                self._turns[session] = Turn.begin(Ledger(calls.proc), digest(event["prompt"], None))
                 paused = [id for id, turn in [*self._turns.items()] if turn.paused]
                 for id in paused[
                     : -limits.CLAUDE_PAUSED_TURNS
@@ -175,7 +176,7 @@ class _Gate:
                 return replays.refuse(held.proc, calls.id_of(event)), None
             reply = {} if replaying else calls.answer()
             if turn and calls.waiting:
-                turn._pause(calls.waiting.key or "/", None)
+                turn.pause(calls.waiting.key or "/", None)
                 turn.paused = not self._waits
             held.over |= name == "Stop" or bool(calls.waiting)
             return reply, calls.waiting
