@@ -3,7 +3,7 @@
 import fcntl
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +39,10 @@ def collect(
         bin = private.claim(held, home)
         with ExitStack() as alone:
             wait_for_pins(alone, store)
+            for scratch in [*home.glob("stages/*/scratch")]:  # of stages that only wait
+                with ExitStack() as idle, suppress(FileNotFoundError):
+                    if private.lock(idle, scratch, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                        scratch.parent.rename(bin / scratch.parent.name)
             tables = [
                 layer.table
                 for family in home.glob("layers/*")

@@ -33,6 +33,10 @@ class Layer(NamedTuple):
     weight: int
 
 
+class TooHeavy(Exception):
+    """The layer would take more work than it was allowed."""
+
+
 class _Covered(Exception):
     """A layer can cover a live path, but can't uncover one that a lower layer covers."""
 
@@ -40,15 +44,15 @@ class _Covered(Exception):
 class Layers:
     """A layer that is handed out stays locked, and so stays, until `held` closes."""
 
-    def __init__(self, store: Store, folder: Path, held: ExitStack, spare: Path) -> None:
-        self._store, self._folder, self._held, self._spare = store, folder, held, spare
+    def __init__(self, store: Store, folder: Path, held: ExitStack, own: Path) -> None:
+        self._store, self._folder, self._held, self._own = store, folder, held, own
         self._trees = Trees(store)
         self.home = store.home / "layers" / sha256(_boot() + bytes(folder)).hexdigest()[:16]
 
     def stack(self, layer: Layer) -> list[Path]:
         return [self.home / name / "files" for name in (layer.name, *layer.below)]
 
-    def of_table(self, table: bytes) -> tuple[Layer, Layer | None]:
+    def of_table(self, table: bytes, heaviest: int | None = None) -> tuple[Layer, Layer | None]:
         """The layer for a table and, if it had to be made, the nearest one before that."""
         name = table.hex()[:32] or "empty"
         if layer := self._take(name):
@@ -63,10 +67,12 @@ class Layers:
             names = (nearest.name, *nearest.below) if nearest else ()
             for lower in (*(known[name] for name in names), None):
                 try:
-                    steps = list(self._steps(lower, table))
+                    steps = list(islice(self._steps(lower, table), heaviest))
                 except _Covered:
                     continue
                 weight = sum(1 + (new.size // FILE_WEIGHT if new else 0) for _, new in steps)
+                if heaviest and weight >= heaviest:
+                    raise TooHeavy
                 if lower is None or weight * RATIO <= lower.weight:
                     break
             below = (lower.name, *lower.below) if lower else ()
@@ -106,7 +112,7 @@ class Layers:
             return held.pop_all()
 
     def _build(self, layer: Layer, steps: list[Step]) -> Layer:
-        draft = self._spare / layer.name
+        draft = self._own / layer.name
         (draft / "files").mkdir(parents=True)
         check_out(self._store, self._folder, steps, draft / "files")
         table = "-" if layer.table is None else f"={layer.table.hex()}"
@@ -114,7 +120,7 @@ class Layers:
         private.lock(self._held, draft, fcntl.LOCK_SH)
         draft.rename(self.home / layer.name)
         if len(os.listdir(self.home)) > limits.KEPT_LAYERS * 3 // 2:
-            evict(self.home, limits.KEPT_LAYERS, self._spare)
+            evict(self.home, limits.KEPT_LAYERS, self._own)
         return layer
 
     def _nearest(self, recent: list[Layer], table: bytes) -> Layer | None:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,6 +12,8 @@ from pathlib import Path
 
 from libos.audit.store import Store
 from libos.memory.disk import FOLDER_FLAGS
+
+GRACE_SECONDS = 0.001  # for which the cleaner leaves the interpreter to its caller
 
 
 def lock(held: ExitStack, folder: Path, how: int) -> bool:
@@ -50,12 +53,18 @@ def _cleaner(pid: int) -> ThreadPoolExecutor:
 
 def close_later(held: ExitStack) -> None:
     """Removing even empty folders takes milliseconds, which the caller need not wait for."""
-    _cleaner(os.getpid()).submit(held.pop_all().close)
+    held, due = held.pop_all(), time.monotonic() + GRACE_SECONDS
+    held.callback(lambda: time.sleep(max(due - time.monotonic(), 0)))
+    try:
+        _cleaner(os.getpid()).submit(held.close)
+    except RuntimeError:  # the interpreter is exiting
+        held.close()
 
 
 def wait_for_cleaner() -> None:
     if _cleaner.cache_info().currsize:
-        _cleaner(os.getpid()).submit(int).result()
+        with suppress(RuntimeError):  # likewise, and it has waited already
+            _cleaner(os.getpid()).submit(int).result()
 
 
 def sweep(home: Path) -> None:

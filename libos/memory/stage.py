@@ -1,5 +1,6 @@
 """A branch as real folders, for one command: an overlay on shared layers, or a private copy."""
 
+import fcntl
 import os
 import re
 import time
@@ -9,7 +10,7 @@ from functools import lru_cache
 from hashlib import sha256
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, NamedTuple, Self
 
 from libos import limits
 from libos.audit.store import Store
@@ -39,9 +40,26 @@ def renamed_by(command: str) -> list[str]:
     return [word for word in words if word != "."]
 
 
+_Tracking = dict[str, tuple[set[bytes], bytes, list[Entry | None]]]
+"""For each git index that tracks hidden files: what `tracking.marked` gives, and the way to it."""
+
+
+class _Laid(NamedTuple):
+    """What a stage takes from the real folder as it is now."""
+
+    shared: Path | None
+    """The repository of a linked worktree, whose entry is `git`."""
+    git: Entry | None
+    lowers: list[Path]
+    hid: list[str]
+
+
 class Stage:
     """An overlay can rename only folders that it holds a private copy of. It gets one of each in
-    `movable` ("." for all but the live ones), and of those that the last change made."""
+    `movable` ("." for all but the live ones), and of those made `since` an earlier tree.
+
+    With `heaviest`, entering it raises TooHeavy rather than write a layer of that weight.
+    """
 
     def __init__(
         self,
@@ -52,6 +70,8 @@ class Stage:
         view: str,
         overlay: bool,
         movable: Iterable[str] = (),
+        since: str | None = None,
+        heaviest: int | None = None,
     ) -> None:
         self._store, self._folder, self._tree = store, Path(os.path.realpath(folder)), tree
         home = os.path.relpath(os.path.realpath(store.root), self._folder)
@@ -60,7 +80,12 @@ class Stage:
         # One layer can't lie inside another, as they would with the store in the workspace.
         apart = home.partition("/")[0] == ".."
         self._overlay = overlay and apart and EVERYTHING not in self._movable
+        self._since, self._heaviest = since, heaviest
         self._placed: Placed = {}
+        self._copied_live = False
+        self._using = ExitStack()
+        self._laid = _Laid(None, None, [], [])
+        self._tracking: _Tracking = {}
         self._indexes: dict[str, BinaryIO] = {}
         self._marked: dict[str, set[bytes]] = {}
         self.mounts: list[Mount] = []
@@ -84,10 +109,24 @@ class Stage:
     def __exit__(self, *exception: object) -> None:
         self._held.close()
 
+    def rest(self) -> None:
+        """Lets go of all that keeps `gc` away, which may then remove the stage and its layers."""
+        self._using.close()
+
+    def resume(self) -> bool:
+        """After `rest`: whether it is still there, and just as it would be laid out now."""
+        with private.pinned(self._store):
+            if self._copied_live or not private.lock(self._using, self.scratch, fcntl.LOCK_EX):
+                return False
+            self._started, self._indexes = time.time_ns(), {}
+            view = View(self._store, self._folder, self._tree)
+            return self._lay(view) == self._laid and self._tracked(view) == self._tracking
+
+    def is_untouched(self) -> bool:
+        return self._overlay and not self._git and not self._placed and _is_empty(self._upper)
+
     def collect(self) -> str:
         """The tree with the command's changes. Call it once nothing runs in the stage."""
-        if self._overlay and not self._git and _is_empty(self._upper) and not self._placed:
-            return self._tree
         hid, view = set(self.hid), View(self._store, self._folder, self._tree)
 
         def unseen(path: str, folder: bool) -> bool:
@@ -105,23 +144,24 @@ class Stage:
 
     def _prepare(self) -> None:
         private.sweep(self._store.home)
-        own = private.claim(self._held, self._store.home)
+        self.own = own = private.claim(self._held, self._store.home)
         self._upper, self.scratch, self._started = own / "upper", own / "scratch", time.time_ns()
         self._upper.mkdir()
         self.scratch.mkdir(0o700)
+        self._held.push(self._using)
+        private.lock(self._using, self.scratch, fcntl.LOCK_EX)
+        self._layers = (
+            Layers(self._store, self._folder, self._using, own) if self._overlay else None
+        )
         view = View(self._store, self._folder, self._tree)
-        shared = gitdata.shared_folder(self._folder)
-        git = view.chain(".git")[-1] if shared else None
-        if not is_folder(git) or self._hidden(".git", True):
-            shared = git = None
-        lowers: list[Path] = []
+        shared, git, lowers, hid = self._laid = self._lay(view)
         if self._overlay:
-            lowers = self._lay(view, Layers(self._store, self._folder, self._held, own), shared)
             self._lift(view)
         else:
             self._place(view, [*self._shown(view, ".", view.find("."))], ["."])
-        self.hid = sorted(set(self.hid))
-        lowers = [*self._mark_indexes(view, own), *lowers]
+        self.hid = sorted({*self.hid, *hid})
+        self._tracking = self._tracked(view)
+        lowers = [*self._mark_indexes(own / "indexes"), *lowers]
         self._mount(self._folder, self._upper, lowers)
         self._git = own / "git" if shared else None
         if shared and git and self._git:
@@ -135,19 +175,24 @@ class Stage:
             inner = [lower for lower in inner if os.path.lexists(lower)]
             self._mount(shared, self._git, [*takewhile(_is_folder, inner)])
 
-    def _mark_indexes(self, view: View, own: Path) -> list[Path]:
-        """Shows git indexes in which hidden files don't look deleted. Gives a layer, if any."""
-        layer, files = own / "indexes", {}
+    def _tracked(self, view: View) -> _Tracking:
+        return {
+            index: (*found, view.chain(index)[1:])
+            for index, top, _ in (tracking.noted(view) if self.hid else ())
+            if (found := tracking.marked(view, index, top, self.hid))
+        }
+
+    def _mark_indexes(self, layer: Path) -> list[Path]:
+        """Shows git indexes in which hidden files don't look deleted. Gives the layer, if used."""
+        files: dict[str, bytes] = {}
         steps: dict[str, Entry | None] = {}
-        for index, top, _ in tracking.noted(view) if self.hid else ():
-            if not (found := tracking.marked(view, index, top, self.hid)):
-                continue
-            self._marked[index], data = found
+        for index, (names, data, chain) in self._tracking.items():
+            self._marked[index] = names
             if (placed := self._placed.get(paths.parent(index))) is not None:
                 _rewrite(self._upper / index, data)
                 placed[paths.name(index)] = stamp(os.lstat(self._upper / index))
             else:
-                steps |= dict(zip(paths.lineage(index), view.chain(index)[1:], strict=True))
+                steps |= dict(zip(paths.lineage(index), chain, strict=True))
                 files[index] = data
         if not files:
             return []
@@ -163,20 +208,24 @@ class Stage:
             work.mkdir(0o700)
         self.mounts.append(Mount(at, source, True, tuple(lowers), work))
 
-    def _lay(self, view: View, layers: Layers, shared: Path | None) -> list[Path]:
+    def _lay(self, view: View) -> _Laid:
+        shared = gitdata.shared_folder(self._folder)
+        git = view.chain(".git")[-1] if shared else None
+        if not is_folder(git) or self._hidden(".git", True):
+            shared = git = None
+        if not (layers := self._layers):
+            return _Laid(shared, git, [], [])
         trees, table = view.trees, view.root.files
-        layer, nearest = layers.of_table(table)
-        if nearest and nearest.table:
-            self._movable += islice(_made(view, ".", nearest.table, table), limits.MOVABLE_FILES)
+        layer, nearest = layers.of_table(table, self._heaviest)
         marks = self._marks(view, layers, layer, nearest)
         veil = mask.veil(trees, ".", table, marks)
         cache = _cache(self._store.home, self._folder, f"mask {self._view} {shared}")
         real = mask.Mask(trees, self._folder, shared, self._hidden, cache)
         steps = real.steps(table, marks)
-        self.hid += [path for path, entry in veil if entry is None] + real.hid
         self._keep_open(real.indexes)
         beneath = [] if steps is None else [*layers.of_whiteouts(steps), self._folder]
-        return [*layers.of_whiteouts(veil), *layers.stack(layer), *beneath]
+        lowers = [*layers.of_whiteouts(veil), *layers.stack(layer), *beneath]
+        return _Laid(shared, git, lowers, [path for path, entry in veil if not entry] + real.hid)
 
     def _marks(self, view: View, layers: Layers, layer: Layer, near: Layer | None) -> mask.Marks:
         file = layers.home / layer.name / self._view
@@ -191,6 +240,9 @@ class Stage:
     def _lift(self, view: View) -> None:
         """Copies the movable folders into the upper folder, for as long as the limits allow."""
         wanted = set(self._movable)
+        if self._since:
+            made = _made(view, ".", view.trees.root(self._since).files, view.root.files)
+            wanted.update(islice(made, limits.MOVABLE_FILES))
         if "." in wanted:
             wanted |= view.children(".", view.find("."), live=False).keys()
         steps: dict[str, Entry] = {}
@@ -231,6 +283,7 @@ class Stage:
     def _place(self, view: View, steps: list[tuple[str, Entry]], tops: list[str]) -> None:
         """Copies folders whole, and remembers each file so as not to read it back unchanged."""
         self._keep_open(path for path, entry in steps if entry.live and gitdata.is_index(path))
+        self._copied_live = any(entry.live for _, entry in steps)
         opaque = set(tops) if self._overlay else set()
         self._placed = {top: {} for top in tops}
 
@@ -249,7 +302,7 @@ class Stage:
         """Git replaces an index by renaming, so an open one stays as the command found it."""
         for path in indexes:
             with suppress(OSError):
-                self._indexes[path] = self._held.enter_context(disk.open_file(self._folder, path))
+                self._indexes[path] = self._using.enter_context(disk.open_file(self._folder, path))
 
 
 def _made(view: View, path: str, before: bytes, after: bytes) -> Iterator[str]:

@@ -22,6 +22,7 @@ class Workspace:
 
     def __init__(self, store, folder):
         self.store, self.folder, self.overlay = store, folder, False
+        self.staged = None
         folder.mkdir()
 
     def __truediv__(self, path):
@@ -43,7 +44,8 @@ class Workspace:
 
     def stage(self, branch, movable=()):
         view = repr(sorted(self.hide))
-        return Stage(self.store, self.folder, branch.tree, self.hidden, view, self.overlay, movable)
+        tree, since, self.staged = branch.tree, self.staged, branch.tree
+        return Stage(self.store, self.folder, tree, self.hidden, view, self.overlay, movable, since)
 
     def inside(self, stage, script):
         spec = Spec(

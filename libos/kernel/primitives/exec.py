@@ -2,9 +2,10 @@
 
 import os
 import shlex
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from libos.audit.values import freeze
 from libos.capabilities import allowances
 from libos.capabilities.action import Action
 from libos.errors import Conflict, Denied, InvalidCall, StoreError
-from libos.kernel import changesets, labels
+from libos.kernel import changesets, labels, spares
 from libos.kernel.call import Call
 from libos.kernel.changesets import ChangeSet
 from libos.kernel.failures import printable
@@ -26,9 +27,12 @@ from libos.kernel.state import State
 from libos.memory.branch import Branch
 
 if TYPE_CHECKING:
+    from libos.kernel.egress import Egress
     from libos.kernel.process import Process
+    from libos.kernel.sites import Site
     from libos.memory.stage import Stage
     from libos.sandbox.container.command import Command
+    from libos.sandbox.container.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class ExecCall(Call):
     deferred: ChangeSet | None = None
     _command: "Command | None" = None
     _changes: ChangeSet | None = None
+    _spec: "Spec | None" = None  # once it has run, if a spare could serve one like it
 
     def __init__(self, process: "Process", command: str | Sequence[Any], asked: Leaf) -> None:
         self._process, self._held = process.bare, ExitStack()
@@ -101,7 +106,7 @@ class ExecCall(Call):
             if branch.kind(branch.resolve(state.cwd)) != "folder":
                 raise InvalidCall(f"The working folder {state.cwd} is missing. Write a file in it.")
         self._tree, self._authority = state.tree, run.authority(state, account, None).frozen()
-        self._labels = state.labels
+        self._labels, self._since = state.labels, _last_commands_tree(state)
         return commands.actions(args.get("argv", self.target), args)
 
     def annotate(self, actions: list[Action], notes: Leaf) -> None:
@@ -111,30 +116,40 @@ class ExecCall(Call):
         return state.tree
 
     def perform(self) -> Leaf:
-        from libos.memory.private import claim, close_later, pinned
-        from libos.sandbox.container.spec import Sandbox
+        from libos.kernel.sites import Plan, Site
+        from libos.memory.private import close_later
+        from libos.memory.stage import renamed_by
 
-        run, store = self.run, self.run.journal.store
-        sandbox = Sandbox(**run.spec["enclosure"].get("sandbox", {}))
+        run, authority = self.run, self._authority
+        if run.workspace and self._tree:
+            self._take_labels(Branch(run.journal.store, run.workspace, self._tree))
+        view, movable = authority.view("command"), (*renamed_by(self.target),)
+        self._plan = plan = Plan(self._tree, self._since, view, movable)
+        egress = self._egress()
+        spec = self._describe(egress)
+        # Bubblewrap enters the working folder at once, and below the top that pins what it finds.
+        usual = not (self.inherit or self.has_portal) and run.spec.get("cwd", ".") == "."
         with ExitStack() as stack:
-            if run.workspace is None or self._tree is None:
-                return self._run(sandbox, Path("/tmp"), [], claim(stack, store.home), [])
-            self._take_labels(Branch(store, run.workspace, self._tree))
-            stage = stack.enter_context(self._stage(sandbox, run.workspace, self._tree))
-            hidden = [*map(printable, stage.hid[: limits.EXEC_LISTED_PATHS])]
-            if hidden and run.watch.hidden:
+            site = spares.take(run, plan, spec) if usual else None
+            site = site or Site(run, plan, authority.veils, spec.sandbox)
+            stack.push(site.held)
+            stage = site.stage
+            if stage and stage.hid and run.watch.hidden:
                 run.watch.hidden(stage.hid)
-            cwd = run.workspace / run.spec.get("cwd", ".")
             try:
-                value = self._run(sandbox, cwd, stage.mounts, stage.scratch, hidden)
+                value = self._run(site, site.place(spec), egress)
             finally:
-                self._held.enter_context(pinned(store))
-                self._collect(stage, run.workspace, self._tree)
-            if not (value["limit"] or self._changes):  # else the room may be needed at once
-                close_later(stack)
-            skipped = [*stage.skipped.items()][: limits.EXEC_LISTED_PATHS]
+                if stage and not stage.is_untouched():
+                    self._collect(stage)
+            if not (value["limit"] or self._changes or self.inherit):
+                close_later(stack)  # else the room, or the terminal, may be needed at once
+        if stage:
+            most = limits.EXEC_LISTED_PATHS
+            value["hidden"] = [*map(printable, stage.hid[:most])]
+            skipped = [*stage.skipped.items()][:most]
             value["notes"] += [printable(f"{path} was not kept: {why}") for path, why in skipped]
-            return value
+        self._spec = spec if usual and site.can_wait else None
+        return value
 
     def _take_labels(self, branch: Branch) -> None:
         """Of all that it can see, before it can send any of that anywhere."""
@@ -144,65 +159,70 @@ class ExecCall(Call):
             leaf = {"kind": "label", "step": self.number, **marks}
             run.journal.write(lambda _: run.journal.append(run.state(), leaf))
 
-    def _collect(self, stage: "Stage", folder: Path, before: str) -> None:
+    def _collect(self, stage: "Stage") -> None:
+        from libos.memory.private import pinned
+
+        store = self.run.journal.store
+        self._held.enter_context(pinned(store))
         try:
-            changes = ChangeSet(before, stage.collect())
+            changes = ChangeSet(str(self._tree), stage.collect())
         except StoreError as error:
             raise StoreError(f"The command ran, but its changes were not kept. {error}") from error
-        if changes.after != before:
-            self._writes, self._changes = changes.actions(self.run.journal.store, folder), changes
+        if changes.after != changes.before:
+            self._writes = changes.actions(store, Path(self.run.spec["workspace"]))
+            self._changes = changes
 
-    def _stage(self, sandbox: Any, folder: Path, tree: str) -> "Stage":
-        from libos.memory.stage import Stage, renamed_by
-        from libos.sandbox.container.probe import overlay_works
+    def _egress(self) -> "Egress | None":
+        forward = self.run.spec["enclosure"].get("forward", ())
+        if not (forward or self.run.secrets or self._authority.reaches("net")):
+            return None
+        from libos.kernel.egress import Egress
 
-        store, authority = self.run.journal.store, self._authority
-        overlay = _is_own(folder) and overlay_works(sandbox, store.home)
-        view = authority.view("command")
-        return Stage(store, folder, tree, authority.veils, view, overlay, renamed_by(self.target))
+        return Egress(self._process, self, forward)
 
-    def _run(self, sandbox: Any, cwd: Path, mounts: Any, scratch: Path, hidden: list[str]) -> Leaf:
-        from libos.sandbox.container.command import Command
-        from libos.sandbox.container.spec import Limits, Spec
+    def _describe(self, egress: "Egress | None") -> "Spec":
+        """All but its folders, which its site has."""
+        from libos.sandbox.container.spec import Limits, Sandbox, Spec
 
         run, enclosure, amounts = self.run, self.run.spec["enclosure"], {**self._limits}
         aliases = run.spec.get("aliases", ())
         time, stdin = amounts.pop("time"), self.args.get("stdin", b"")
         env = {name: os.environ.get(name, "") for name in enclosure.get("env", ())}
         env |= {"LIBOS_GOAL": run.spec["goal"].replace("\0", "")} if run.spec["goal"] else {}
+        return Spec(
+            argv=self.args.get("argv") or ["bash", "-c", self.target],
+            cwd=run.workspace / run.spec.get("cwd", ".") if run.workspace else Path("/tmp"),
+            scratch=Path(),
+            aliases={Path(alias): Path(run.spec["workspace"]) for alias in aliases},
+            env=env | run.secrets.env | (egress.env if egress else {}),
+            expose=[*map(Path, enclosure.get("expose", ()))],
+            masked=run.protected.private,
+            files=egress.files if egress else {},
+            listeners=egress.listeners if egress else {},
+            limits=Limits(None if time == allowances.UNLIMITED else time / 1000, **amounts),
+            sandbox=Sandbox(**enclosure.get("sandbox", {})),
+            stdin=stdin.encode() if isinstance(stdin, str) else stdin,
+            inherit=self.inherit,
+            scrub=run.secrets.filter if run.secrets else None,
+        )
+
+    def _run(self, site: "Site", spec: "Spec", egress: "Egress | None") -> Leaf:
+        from libos.sandbox.container.command import Command
+
         with ExitStack() as stack:
-            egress = portal = None
+            portal = None
             if self.has_portal:
                 from libos.kernel.portal import Portal
 
-                portal = stack.enter_context(Portal(self._process, self, scratch))
-                mounts, env = [*mounts, portal.mount], env | portal.env
-            if enclosure.get("forward") or run.secrets or self._authority.reaches("net"):
-                from libos.kernel.egress import Egress
-
-                egress = Egress(self._process, self, enclosure.get("forward", ()))
+                portal = stack.enter_context(Portal(self._process, self, spec.scratch))
+                spec = replace(spec, mounts=[*spec.mounts, portal.mount], env=spec.env | portal.env)
+            if egress:
                 stack.enter_context(egress)
-            spec = Spec(
-                argv=self.args.get("argv") or ["bash", "-c", self.target],
-                cwd=cwd,
-                scratch=scratch,
-                mounts=mounts,
-                aliases={Path(alias): Path(run.spec["workspace"]) for alias in aliases},
-                env=env | run.secrets.env | (egress.env if egress else {}),
-                expose=[*map(Path, enclosure.get("expose", ()))],
-                masked=run.protected.private,
-                files=egress.files if egress else {},
-                listeners=egress.listeners if egress else {},
-                limits=Limits(None if time == allowances.UNLIMITED else time / 1000, **amounts),
-                sandbox=sandbox,
-                stdin=stdin.encode() if isinstance(stdin, str) else stdin,
-                inherit=self.inherit,
-                scrub=run.secrets.filter if run.secrets else None,
-            )
+            ready = site.ready or site.make_ready(spec)
             self._command = Command(spec)
-            if self.cancelled or run.stopped:
+            if self.cancelled or self.run.stopped:
                 self._command.stop()
-            ended = self._command.run()
+            ended = self._command.run(ready)
         for outlet in (egress, portal):
             if outlet and outlet.unwinding:
                 raise outlet.unwinding
@@ -213,7 +233,7 @@ class ExecCall(Call):
             "stderr_bytes": ended.stderr,
             "limit": ended.limit,
             "error": ended.error,
-            "hidden": hidden,
+            "hidden": [],
             "notes": [*egress.denials] if egress else [],
             "peak": ended.peak,
         }
@@ -244,9 +264,11 @@ class ExecCall(Call):
             self.run.journal.then(self._held.close)
         else:
             self._held.close()  # `gc` can't come between this job and its commit
-        if self._changes is None:
-            return
-        run, changes = self.run, self._changes
+        if self._changes:
+            self._judge(state, recorded, self._changes)
+
+    def _judge(self, state: State, recorded: bool, changes: ChangeSet) -> None:
+        run = self.run
         authority = run.authority(state, run.journal.account(state), None)
         weighing = Weighing(authority, self._writes, first=True)
         ruling, held = changesets.judge(self._writes, authority)
@@ -288,10 +310,12 @@ class ExecCall(Call):
         return ExecResult(**value)
 
 
-def _is_own(folder: Path) -> bool:
-    """A sandbox knows one user and one group. On an overlay it can't change the files of others."""
-    found = [path.stat() for path in (folder, folder / ".git") if path.exists()]
-    return {(each.st_uid, each.st_gid) for each in found} == {(os.getuid(), os.getgid())}
+def _last_commands_tree(state: State) -> str | None:
+    """What the latest command that has ended started from, or else the branch's first tree."""
+    ran = (it for it in reversed(state.steps) if it.op == "exec" and it.outcome and not it.refused)
+    at = next((step.call for step in ran), 0)
+    found = bisect_right(state.trees, at, key=lambda each: each[0])
+    return state.trees[max(found - 1, 0)][1] if state.trees else None
 
 
 class Commit(Call):
@@ -325,6 +349,7 @@ class Commit(Call):
 
     def perform(self) -> None:
         self.extras.update(tree=self._tree, commits=self.args["step"])
+        spares.follow(self.run, self._tree)
 
 
 async def execute(process: "Process", call: ExecCall) -> ExecResult:

@@ -6,7 +6,7 @@ from typing import Any
 
 from libos.capabilities.action import Action
 from libos.errors import Denied, InvalidCall
-from libos.kernel import labels
+from libos.kernel import labels, spares
 from libos.kernel.call import Call
 from libos.kernel.failures import printable
 from libos.kernel.history import INTERNAL
@@ -164,6 +164,7 @@ class FileWrite(FileCall):
             case _:
                 branch = branch.move(path, self._to, self.authority.hides)
         self.extras["tree"] = branch.tree
+        spares.follow(self.run, branch.tree)
 
 
 def _edit(path: str, data: bytes, args: dict[str, str]) -> bytes:

@@ -7,12 +7,15 @@ import json
 import os
 import resource
 import select
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, NamedTuple
 
 from libos.errors import SandboxError
 from libos.sandbox.container import cgroups, hostfs, janitor, listeners, remedy, seccomp, view
@@ -25,6 +28,7 @@ ISOLATION = (
     *("--unshare-cgroup", "--cap-drop", "ALL", "--new-session", "--die-with-parent"),
     *("--hostname", view.HOSTNAME),
 )
+SHELLS_OWN = ("UID", "EUID", "PPID")  # where /bin/sh is bash, it takes these in but can't set them
 CLONE_NEWNS = 0x20000
 MS_RDONLY, MS_NOSUID, MS_REMOUNT, MS_BIND, MS_REC, MS_SLAVE = 1, 2, 32, 1 << 12, 1 << 14, 1 << 19
 
@@ -35,89 +39,171 @@ def program() -> str:
     return found
 
 
-def start(spec: Spec, streams: Streams, stack: ExitStack) -> Running:
-    """Bubblewrap waits twice, for its options and at a gate, while limits are put on it."""
-    bwrap, as_root = program(), os.getuid() == 0
-    # Only a process in a session of its own, inside, can take the pty as its terminal.
-    argv = ["setsid", "-c", *spec.argv] if streams.interactive else spec.argv
-    group = stack.enter_context(cgroups.fresh())
-    with ExitStack() as lent:
-        fds: list[int] = []
+class _Made(NamedTuple):
+    """All that a sandbox is made from. The rest of a spec is given to it with the command."""
 
-        def lend(fd: int) -> str:
-            lent.callback(os.close, fd)
-            fds.append(fd)
-            return str(fd)
+    program: str
+    layout: hostfs.Layout
+    stamps: list[tuple[int, int, int] | None]
+    cwd: Path
+    files: list[str]
+    ports: set[int]
+    env: dict[str, str]
+    limits: tuple[int, int, int]
+    inherit: bool
+    umask: bytes
 
-        options_out, options_in = os.pipe()
-        status_out, status_in = os.pipe()
-        options = stack.enter_context(open(options_in, "wb"))
-        status = stack.enter_context(open(status_out, "rb", buffering=0))
-        command = [bwrap, "--args", lend(options_out), "--", *argv]
-        words = [*ISOLATION, "--json-status-fd", lend(status_in)]
-        gate = _gate(stack)
-        words += ["--block-fd", lend(os.dup(gate)), "--seccomp", lend(_memory(seccomp.program()))]
-        layout = hostfs.layout(spec)
-        words += [word for step in layout.steps for word in step]
-        for at, data in layout.files.items():
-            words += ["--perms", "0644", "--file", lend(_memory(data)), at]
-        for at, data in spec.files.items():
-            words += ["--ro-bind-data", lend(_memory(data)), at]
-        words += [word for step in layout.seals for word in step]
-        words += ["--chdir", str(spec.cwd)]
-        # As options, these reach neither the process list nor bubblewrap's own dynamic linker.
-        for name, value in {**view.environment(spec), **layout.env, **spec.env}.items():
-            words += ["--setenv", name, value]
 
-        def spawn() -> subprocess.Popen[bytes]:
-            if as_root:
-                _protect_devices()
-            with group.spawning() if group else contextlib.nullcontext():
-                return streams.spawn(command, env={}, pass_fds=fds)
+def _made_from(spec: Spec) -> _Made:
+    bwrap, layout, limits = program(), hostfs.layout(spec), spec.limits
+    with open("/proc/self/status", "rb", buffering=0) as status:
+        umask = status.read(256).partition(b"\nUmask:")[2][:5]
+    return _Made(
+        bwrap,
+        layout,
+        [*map(_stamp, layout.sources)],
+        spec.cwd,
+        [*spec.files],
+        {*spec.listeners},
+        {name: spec.env[name] for name in SHELLS_OWN if name in spec.env},
+        (limits.memory, limits.processes, limits.disk),
+        spec.inherit,
+        umask,
+    )
 
-        if as_root:  # on a thread that stays, as bubblewrap dies with the one that started it
+
+class Vacant:
+    """A sandbox that has no command yet, and lasts until `stack` closes.
+
+    In it the system's shell, with no variable that could make it load anything, waits for one
+    script on a pipe. That sets the environment, and puts the command in the shell's place.
+    """
+
+    def __init__(self, spec: Spec, streams: Streams, stack: ExitStack) -> None:
+        self._streams, self._stack = streams, stack
+        self._changes, self._spoilt = select.poll(), False
+        # A file system that the host mounts later would show in the sandbox, and be writable.
+        self._changes.register(self._open("/proc/self/mountinfo", "rb"), select.POLLPRI)
+        self._made = made = _made_from(spec)
+        self._group = group = cgroups.fresh(stack)
+        # Bubblewrap waits twice, for its options and at a gate, while limits are put on it.
+        with ExitStack() as self._lent:
+            self._fds: list[int] = []
+            options, for_options = self._pipe("wb")
+            gate, for_gate = self._pipe("wb")
+            self._script, for_script = self._pipe("wb")
+            self._status, for_status = self._pipe("rb")
+            words = [*ISOLATION, "--json-status-fd", for_status, "--block-fd", for_gate]
+            # Only the sandbox's init keeps this descriptor, so the command doesn't inherit it.
+            words += ["--sync-fd", for_script, *self._options(spec)]
+            shell = ["/bin/sh", "-c", f". /proc/1/fd/{for_script}", "sh"]
+            command = [made.program, "--args", for_options, "--", *shell]
+            # On a thread that stays, as bubblewrap dies with the one that started it.
             apart = stack.enter_context(ThreadPoolExecutor(1, "libos-bwrap"))
-        process = apart.submit(spawn).result() if as_root else spawn()
+            self._process = process = apart.submit(self._spawn, command).result()
+        stack.callback(_reap, process)
+        janitor.cover(stack, f"kill -KILL -{process.pid}")
+        if group:
+            group.adopt(process.pid)
+            group.limit(spec.limits.memory, spec.limits.processes + 2)
+        _send(options, "\0".join(words) + "\0")
+        cgroups.tidy()
+        if not (line := self._status.readline()):
+            raise SandboxError(remedy.bubblewrap_failed(streams.complaint()))
+        self._changes.register(self._status, select.POLLIN)
+        self._init = init = json.loads(line)["child-pid"]
+        try:
+            self._handle = os.pidfd_open(init)
+            stack.callback(os.close, self._handle)
+            janitor.cover(stack, f"kill -KILL {init}")
+            self._alive = stack.enter_context(ExitStack())
+            self._alive.callback(_end, init, self._handle)
+            _restrict(init, spec, counted=group is not None)
+            self._servers = listeners.bind(init, spec.listeners, stack)
+        except (OSError, SandboxError) as error:
+            _reap(process)
+            said = streams.complaint() or str(error)
+            raise SandboxError(remedy.bubblewrap_failed(said)) from error
+        _send(gate, "\n")
 
-    stack.callback(_reap, process)
-    stack.enter_context(janitor.covering(f"kill -KILL -{process.pid}"))
-    if group:
-        group.adopt(process.pid)
-        group.limit(spec.limits.memory, spec.limits.processes + 2)
-    with contextlib.suppress(BrokenPipeError), options:
-        options.write(os.fsencode("\0".join(words) + "\0"))
-    cgroups.tidy()
-    if not (line := status.readline()):
-        raise SandboxError(remedy.bubblewrap_failed(streams.complaint()))
-    init = json.loads(line)["child-pid"]
-    try:
-        handle = os.pidfd_open(init)
-        stack.callback(os.close, handle)
-        end = stack.enter_context(ExitStack())
-        end.callback(_end, init, handle)
-        stack.enter_context(janitor.covering(f"kill -KILL {init}"))
-        _restrict(init, spec, counted=group is not None)
-        listeners.serve(init, spec.listeners, stack)
-    except (OSError, SandboxError) as error:
-        _reap(process)
-        raise SandboxError(remedy.bubblewrap_failed(streams.complaint() or str(error))) from error
-    os.write(gate, b"\n")
+    def fits(self, spec: Spec) -> bool:
+        """Whether it still waits, and is just what `spec` would be given now."""
+        self._spoilt = self._spoilt or bool(self._changes.poll(0))
+        return not self._spoilt and _made_from(spec) == self._made
 
-    def finish(printed: bytes) -> int:
-        report = status.readall()
-        process.wait()
-        end.close()
-        # Bubblewrap reports an exit code only for a command that it did start.
+    def start(self, spec: Spec, stack: ExitStack) -> Running:
+        """Nothing of the command outlives `stack`."""
+        listeners.serve(self._servers, spec.listeners, stack)
+        stack.push(self._alive)
+        for number, data in enumerate(spec.files.values()):
+            (spec.scratch / f"file{number}").write_bytes(data)
+        env = {**view.environment(spec), **self._made.layout.env, **spec.env}
+        settings = [f"{name}={shlex.quote(env[name])}" for name in env if name not in SHELLS_OWN]
+        # Only a process in a session of its own, inside, can take the pty as its terminal.
+        argv = ["setsid", "-c", *spec.argv] if self._streams.interactive else spec.argv
+        # In braces, a script that is cut short does nothing.
+        _send(self._script, f"{{ export {' '.join(settings)}; exec {shlex.join(argv)}; }}\n")
+        kill, ended = functools.partial(_kill, self._handle), self._status.fileno()
+        return Running(
+            "bubblewrap", self._process, self._init, 1, self._group, ended, kill, self._finish
+        )
+
+    def _finish(self, printed: bytes) -> int:
+        report = self._status.readline()
+        self._alive.close()
+        # Bubblewrap reports an exit code only if it did start the shell.
         if b"exit-code" in report:
-            return int(json.loads(report.splitlines()[-1])["exit-code"])
-        if process.returncode in (KILLED, -signal.SIGKILL):
+            return int(json.loads(report)["exit-code"])
+        if self._process.wait() in (KILLED, -signal.SIGKILL):
             return KILLED
-        if printed.startswith(b"bwrap: execvp ") and not streams.interactive:
-            return 127 if b"No such file or directory" in printed else 126
         raise SandboxError(remedy.bubblewrap_failed(printed.decode(errors="replace")))
 
-    kill = functools.partial(_kill, handle)
-    return Running("bubblewrap", process, init, 1, group, status_out, kill, finish)
+    def _options(self, spec: Spec) -> list[str]:
+        layout = self._made.layout
+        words = ["--seccomp", self._lend(_memory(seccomp.program()))]
+        words += [word for step in layout.steps for word in step]
+        for at, data in layout.files.items():
+            words += ["--perms", "0644", "--file", self._lend(_memory(data)), at]
+        for number, at in enumerate(spec.files):
+            (spec.scratch / f"file{number}").touch(0o600)
+            words += ["--ro-bind", f"{spec.scratch}/file{number}", at]
+        words += [word for step in layout.seals for word in step]
+        for name, value in self._made.env.items():
+            words += ["--setenv", name, value]
+        return [*words, "--chdir", str(spec.cwd)]
+
+    def _spawn(self, command: list[str]) -> subprocess.Popen[bytes]:
+        if os.getuid() == 0:
+            _protect_devices()
+        with self._group.spawning() if self._group else contextlib.nullcontext():
+            return self._streams.spawn(command, env={}, pass_fds=self._fds)
+
+    def _pipe(self, mode: str) -> tuple[IO[bytes], str]:
+        """Our end, and the number of bubblewrap's."""
+        ours, theirs = os.pipe()[:: 1 if mode == "rb" else -1]
+        return self._open(ours, mode), self._lend(theirs)
+
+    def _open(self, file: str | int, mode: str) -> IO[bytes]:
+        return self._stack.enter_context(open(file, mode, buffering=4096))
+
+    def _lend(self, fd: int) -> str:
+        self._lent.callback(os.close, fd)
+        self._fds.append(fd)
+        return str(fd)
+
+
+def _send(pipe: IO[bytes], text: str) -> None:
+    """If bubblewrap has failed, its status says so."""
+    with contextlib.suppress(BrokenPipeError), pipe:
+        pipe.write(os.fsencode(text))
+
+
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino, found.st_ctime_ns
 
 
 @functools.lru_cache(8)
@@ -147,18 +233,6 @@ def _memory(data: bytes) -> int:
     fd = os.memfd_create("libos")
     os.pwrite(fd, data, 0)
     return fd
-
-
-def _gate(stack: ExitStack) -> int:
-    """Both ends of a pipe in one descriptor, so that this process dying doesn't open the gate."""
-    ends = os.pipe()
-    try:
-        gate = os.open(f"/proc/self/fd/{ends[0]}", os.O_RDWR)
-    finally:
-        for end in ends:
-            os.close(end)
-    stack.callback(os.close, gate)
-    return gate
 
 
 def _restrict(init: int, spec: Spec, counted: bool) -> None:

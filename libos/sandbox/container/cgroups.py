@@ -96,18 +96,14 @@ def parent(pid: int) -> Group | None:
     return group
 
 
-@contextlib.contextmanager
-def fresh() -> Iterator[Group | None]:
+def fresh(stack: contextlib.ExitStack) -> Group | None:
     above = parent(os.getpid())
     name = f"libos-{os.getpid()}-{os.urandom(4).hex()}"
     group = above and Group(f"{above.memory}/{name}", f"{above.pids}/{name}")
-    folders = set(group or ())
-    try:
-        for folder in folders:
-            os.mkdir(folder)
-        yield group
-    finally:
-        _spent.extend(folders)
+    for folder in set(group or ()):
+        os.mkdir(folder)
+        stack.callback(_spent.append, folder)
+    return group
 
 
 def tidy() -> None:

@@ -9,13 +9,35 @@ from contextlib import ExitStack
 
 from libos.errors import SandboxError
 from libos.limits import MIB
-from libos.sandbox.container import bubblewrap, oci, scratch
+from libos.sandbox.container import scratch
+from libos.sandbox.container.bubblewrap import Vacant
 from libos.sandbox.container.running import KILLED, Running
 from libos.sandbox.container.spec import Ended, Limits, Spec
 from libos.sandbox.container.streams import Streams
 from libos.sandbox.container.usage import Usage
 
 POLL_SECONDS = 0.04
+
+
+class Ready:
+    """All that can be set up before a command is known. It serves one, until `stack` closes."""
+
+    def __init__(self, spec: Spec, stack: ExitStack) -> None:
+        with _setting_up():
+            self.folders = scratch.folders(spec.scratch, stack)
+            self.streams = Streams(spec, stack)
+            self._vacant = None if spec.sandbox.image else Vacant(spec, self.streams, stack)
+
+    def fits(self, spec: Spec) -> bool:
+        return self._vacant is not None and not spec.sandbox.image and self._vacant.fits(spec)
+
+    def start(self, spec: Spec, stack: ExitStack) -> Running:
+        self.streams.serve(spec)
+        if self._vacant:
+            return self._vacant.start(spec, stack)
+        from libos.sandbox.container import oci
+
+        return oci.start(spec, self.streams, stack)
 
 
 class Command:
@@ -28,18 +50,16 @@ class Command:
         self._spent = 0.0
         self._mark = 0.0
 
-    def run(self) -> Ended:
+    def run(self, ready: Ready | None = None) -> Ended:
         """Block until the command and all that it started have ended."""
         spec, began = self._spec, time.monotonic()
         if self._limit:
             return Ended(KILLED, b"", b"", self._limit, _explain(self._limit, spec.limits), {}, "")
         with ExitStack() as stack:
-            try:
-                usage = Usage(spec, stack.enter_context(scratch.folders(spec.scratch)))
-                streams = Streams(spec, stack)
-                running = (oci if spec.sandbox.image else bubblewrap).start(spec, streams, stack)
-            except OSError as error:
-                raise SandboxError(f"Nothing ran: the sandbox can't be set up: {error}") from error
+            ready = ready or Ready(spec, stack)
+            with _setting_up():
+                usage, streams = Usage(spec, ready.folders), ready.streams
+                running = ready.start(spec, stack)
             self._supervise(running, streams, usage)
             try:
                 code = running.finish(streams.drain())
@@ -133,6 +153,14 @@ class Command:
     def _overflow(self, streams: Streams) -> str | None:
         cut = streams.out.cut or streams.err.cut
         return "output" if cut and not self._spec.inherit else None
+
+
+@contextlib.contextmanager
+def _setting_up() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SandboxError(f"Nothing ran: the sandbox can't be set up: {error}") from error
 
 
 def _explain(limit: str, limits: Limits) -> str:

@@ -34,6 +34,8 @@ class Layout(NamedTuple):
     files: dict[str, bytes]
     """Copied into the root folder, which is cheaper than a mount each."""
     env: dict[str, str]
+    sources: list[str]
+    """The host's paths that are shown or hidden. A mount stays with a file that is replaced."""
 
 
 def layout(spec: Spec) -> Layout:
@@ -54,13 +56,15 @@ def layout(spec: Spec) -> Layout:
         if not (within(alias, taken) or any(within(each, [alias]) for each in (home, *taken))):
             steps.append(("--symlink", str(folder), str(alias)))
     seals = list(host.seals)
+    sources = [*host.sources, *(str(lower) for mount in spec.mounts for lower in mount.lowers)]
     for at, secret in view.masked_in_mounts(spec).items():
         _hide(at, secret.is_dir(), steps, seals)
+        sources.append(str(secret))
     steps.sort(key=lambda step: step[-1].count("/"))
     name = host.env["USER"]
     passwd = f"{name}:x:{os.getuid()}:{os.getgid()}::{home}:/bin/sh\n"
     files = {"/etc/passwd": os.fsencode(passwd)} if "/etc/group" in host.files else {}
-    return Layout(steps, seals, {**host.files, **files}, host.env)
+    return Layout(steps, seals, {**host.files, **files}, host.env, sources)
 
 
 def _mount(mount: Mount) -> Step:
@@ -117,7 +121,7 @@ def _scan(
     env = {"PATH": ":".join(dict.fromkeys([*usable, *SYSTEM_PATH])), "USER": name}
     if rustup or os.path.isdir(home / ".rustup"):
         env["RUSTUP_HOME"] = rustup or str(home / ".rustup")
-    return Layout(steps, seals, files, env)
+    return Layout(steps, seals, files, env, [*map(str, [*seen.shown, *seen.hidden])])
 
 
 def _hide(at: Path, folder: bool, steps: list[Step], seals: list[Step]) -> None:

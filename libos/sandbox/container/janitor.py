@@ -4,34 +4,33 @@ The janitor is one idle shell in a session of its own. Its input is a pipe from 
 which it is told what to do on exit, and it exits when the kernel closes that pipe.
 """
 
-import contextlib
 import os
 import shlex
 import subprocess
 import threading
-from collections.abc import Iterator
+from contextlib import ExitStack
 
 _lock = threading.Lock()
 _chores: list[str] = []
 _shell: subprocess.Popen[bytes] | None = None
 
 
-@contextlib.contextmanager
-def covering(chore: str) -> Iterator[None]:
-    """Have the shell command `chore` run if this process dies inside the block."""
+def cover(stack: ExitStack, chore: str) -> None:
+    """Have the shell command `chore` run if this process ends before `stack` closes."""
     add(chore)
-    try:
-        yield
-    finally:
-        with _lock:
-            _chores.remove(chore)
-            _tell()
+    stack.callback(_remove, chore)
 
 
 def add(chore: str) -> None:
     """Have `chore` run when this process ends. The latest runs first."""
     with _lock:
         _chores.insert(0, chore)
+        _tell()
+
+
+def _remove(chore: str) -> None:
+    with _lock:
+        _chores.remove(chore)
         _tell()
 
 

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -17,11 +17,11 @@ from libos.errors import SandboxError
 Handler = Callable[[socket.socket], None]
 
 
-def serve(pid: int, handlers: dict[int, Handler], stack: ExitStack) -> None:
-    """Accept connections in the network namespace of `pid` until `stack` closes."""
-    if not handlers:
+def serve(sockets: list[socket.socket], handlers: dict[int, Handler], stack: ExitStack) -> None:
+    """Accept connections until `stack` closes."""
+    if not sockets:
         return
-    servers = {fd: stack.enter_context(socket.socket(fileno=fd)) for fd in _bind(pid, handlers)}
+    servers = {server.fileno(): server for server in sockets}
     closing, closed = map(stack.enter_context, socket.socketpair())
     slots = threading.Semaphore(limits.PROXY_CONNECTIONS)
     over = threading.Event()
@@ -58,22 +58,27 @@ def serve(pid: int, handlers: dict[int, Handler], stack: ExitStack) -> None:
     stack.callback(over.set)
 
 
-def _bind(pid: int, handlers: dict[int, Handler]) -> list[int]:
-    """Only a process with one thread may join a user namespace, so the binder does it."""
+def bind(pid: int, ports: Collection[int], stack: ExitStack) -> list[socket.socket]:
+    """Listen in the network namespace of `pid`.
+
+    Only a process with one thread may join a user namespace, so the binder does it.
+    """
+    if not ports:
+        return []
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:
         with theirs:
-            request = [" ".join(map(str, [pid, *handlers])).encode()]
+            request = [" ".join(map(str, [pid, *ports])).encode()]
             try:
                 socket.send_fds(_binder(), request, [theirs.fileno()])
             except ConnectionError:  # somebody has killed it
                 _binder.cache_clear()
                 socket.send_fds(_binder(), request, [theirs.fileno()])
-        said, fds, _, _ = socket.recv_fds(ours, 4096, len(handlers))
-    if len(fds) < len(handlers):
+        said, fds, _, _ = socket.recv_fds(ours, 4096, len(ports))
+    if len(fds) < len(ports):
         reason = said.decode(errors="replace") or "no answer came"
         raise SandboxError(f"its network namespace can't be given listeners: {reason}")
-    return fds
+    return [stack.enter_context(socket.socket(fileno=fd)) for fd in fds]
 
 
 @functools.cache

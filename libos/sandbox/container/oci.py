@@ -63,7 +63,7 @@ def start(spec: Spec, streams: Streams, stack: ExitStack) -> Running:
     run = [tool, "run", "--rm", "-i", f"--name={name}", *_options(spec, tool), *_mounts(spec)]
     run += ["--entrypoint=/bin/sh", "--", image, "-c", WAIT]
     remove = [tool, "rm", "--force", *(["--time=0"] if tool == "podman" else []), name]
-    stack.enter_context(janitor.covering(shlex.join(remove)))
+    janitor.cover(stack, shlex.join(remove))
     pipe = subprocess.PIPE
     holder = stack.enter_context(
         subprocess.Popen(run, 0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
@@ -84,7 +84,7 @@ def start(spec: Spec, streams: Streams, stack: ExitStack) -> Running:
         if group == cgroups.of("self"):
             group = None
         try:
-            listeners.serve(init, spec.listeners, stack)
+            listeners.serve(listeners.bind(init, spec.listeners, stack), spec.listeners, stack)
         except SandboxError as error:
             raise SandboxError(f"Nothing ran: {error}. Use podman or bubblewrap.") from error
 

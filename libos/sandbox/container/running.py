@@ -20,7 +20,7 @@ class Running(NamedTuple):
     """How many processes in the sandbox are the back end's own."""
     group: Group | None
     ended: int
-    """A descriptor that reaches its end when the command has."""
+    """A descriptor that can be read once the command has ended."""
     kill: Callable[[], None]
     finish: Callable[[bytes], int]
     """Given what was printed, end what is left and return the exit code, or raise SandboxError."""

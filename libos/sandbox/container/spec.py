@@ -70,6 +70,8 @@ class Spec:
     def __post_init__(self) -> None:
         if not self.argv or not self.argv[0]:
             raise BadInput("The command is empty.")
+        if self.argv[0].startswith("-"):  # the shell's `exec` would take it for an option
+            raise BadInput(f"The program {self.argv[0]!r} starts with '-'. Give its path instead.")
         # A NUL would end one of bubblewrap's options and begin another.
         paths = [self.cwd, *self.expose, *self.files, *self.aliases]
         paths += [mount.at for mount in self.mounts]

@@ -46,22 +46,27 @@ class Output:
 
 class Streams:
     def __init__(self, spec: Spec, stack: ExitStack) -> None:
-        self.out, self.err = Output(spec, 1), Output(spec, 2)
         on_terminal = spec.inherit and os.isatty(1)
         self.interactive = on_terminal and os.isatty(0)
         self._terminal = Terminal(self.interactive, stack) if on_terminal else None
         self._pipes: set[int] = set()
         self._stack = stack
-        self._reading = spec.inherit
-        self._pending = memoryview(b"" if spec.inherit else spec.stdin)
         pty = (self._terminal.master, self._terminal.slave) if self._terminal else None
         self._input, stdin = pty if pty and self.interactive else self._pipe()[::-1]
         ours_out, stdout = pty or self._pipe()
         ours_err, stderr = pty if pty and os.isatty(2) else self._pipe()
         self._theirs = (stdin, stdout, stderr)
-        self._outputs = {ours_err: self.err, ours_out: self.out}
-        for fd in (self._input, *self._outputs):
+        self._ours = (ours_out, ours_err)
+        for fd in (self._input, *self._ours):
             os.set_blocking(fd, False)
+        self.serve(spec)
+
+    def serve(self, spec: Spec) -> None:
+        """Take this command's input, limit and filter. The pipes may have been made before it."""
+        self.out, self.err = Output(spec, 1), Output(spec, 2)
+        self._outputs = {self._ours[1]: self.err, self._ours[0]: self.out}
+        self._reading = spec.inherit
+        self._pending = memoryview(b"" if spec.inherit else spec.stdin)
 
     def spawn(
         self, argv: list[str], env: dict[str, str] | None = None, pass_fds: Sequence[int] = ()
@@ -82,12 +87,12 @@ class Streams:
         return self._process
 
     def relay(self, ended: int, seconds: float) -> bool:
-        """Move what is ready within `seconds`. False once `ended` has been closed."""
+        """Move what is ready within `seconds`. False once `ended` can be read."""
         if not self._pending and not self._reading:
             self._close(self._input)
         if self._terminal and self._terminal.resized():
             self._process.send_signal(signal.SIGWINCH)  # an engine's client passes the size on
-        wanted = dict.fromkeys(self._outputs, select.POLLIN) | {ended: select.POLLHUP}
+        wanted = dict.fromkeys(self._outputs, select.POLLIN) | {ended: select.POLLIN}
         if self._pending:
             wanted[self._input] = wanted.get(self._input, 0) | select.POLLOUT
         elif self._reading:

@@ -1,0 +1,111 @@
+"""Where one command runs: its private folders, with the branch laid out, and its sandbox."""
+
+import os
+import shlex
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from libos.errors import LibosError
+from libos.memory import private
+from libos.memory.layers import TooHeavy
+from libos.memory.mask import Hidden
+from libos.memory.stage import Stage
+from libos.sandbox.container import janitor
+from libos.sandbox.container.command import Ready
+from libos.sandbox.container.probe import overlay_works
+from libos.sandbox.container.spec import Sandbox, Spec
+
+if TYPE_CHECKING:
+    from libos.kernel.run import Run
+
+UNFIT = (OSError, LibosError, TooHeavy)
+"""A spare that meets one of these is dropped. A command then makes its own site, and is told."""
+
+unforked = threading.Lock()
+"""Held while a spare is made. A child forked meanwhile would keep its locks and pipes open."""
+# Registered after those of the modules above, so it is taken before their locks.
+os.register_at_fork(
+    before=unforked.acquire, after_in_parent=unforked.release, after_in_child=unforked.release
+)
+
+
+class Plan(NamedTuple):
+    """With the real folder, this settles which files a command of a process sees."""
+
+    tree: str | None
+    since: str | None
+    view: str
+    movable: tuple[str, ...] = ()
+
+
+class Site:
+    def __init__(
+        self, run: "Run", plan: Plan, hidden: Hidden, sandbox: Sandbox, heaviest: int | None = None
+    ) -> None:
+        self.held = ExitStack()
+        """Closing this removes it."""
+        self.run, self.plan, self.born = run, plan, time.monotonic()
+        self.stage: Stage | None = None
+        self.ready: Ready | None = None
+        self._placed: tuple[Spec, Spec] | None = None
+        store, folder = run.journal.store, run.workspace
+        if folder is None or plan.tree is None:
+            self._own = self._scratch = private.claim(self.held, store.home)
+            self.can_wait = not sandbox.image
+            return
+        overlay = _is_own(folder) and overlay_works(sandbox, store.home)
+        self.stage = stage = self.held.enter_context(
+            Stage(
+                store,
+                folder,
+                plan.tree,
+                hidden,
+                plan.view,
+                overlay,
+                plan.movable,
+                plan.since,
+                heaviest,
+            )
+        )
+        self._own, self._scratch = stage.own, stage.scratch
+        self.can_wait = bool(stage.mounts[0].lowers)  # a copy of live files would grow stale
+
+    def place(self, spec: Spec) -> Spec:
+        if not (self._placed and self._placed[0] is spec):
+            mounts = self.stage.mounts if self.stage else []
+            self._placed = spec, replace(spec, scratch=self._scratch, mounts=mounts)
+        return self._placed[1]
+
+    def make_ready(self, placed: Spec) -> Ready:
+        self.ready = Ready(placed, self.held)
+        return self.ready
+
+    def rest(self) -> None:
+        """From now on it is in nobody's way, and leaves nothing if this OS process dies."""
+        janitor.cover(self.held, shlex.join(["rm", "-rf", str(self._own)]))
+        if self.stage:
+            self.stage.rest()
+
+    def fits(self, spec: Spec) -> bool:
+        """Whether its sandbox is just what `spec` would be given now."""
+        try:
+            return bool(self.ready and self.ready.fits(self.place(spec)))
+        except UNFIT:
+            return False
+
+    def resume(self) -> bool:
+        """Whether the same holds for its files, which then stay."""
+        try:
+            return not self.stage or self.stage.resume()
+        except UNFIT:
+            return False
+
+
+def _is_own(folder: Path) -> bool:
+    """A sandbox knows one user and one group. On an overlay it can't change the files of others."""
+    found = [path.stat() for path in (folder, folder / ".git") if path.exists()]
+    return {(each.st_uid, each.st_gid) for each in found} == {(os.getuid(), os.getgid())}
