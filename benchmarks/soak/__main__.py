@@ -30,7 +30,8 @@ def soak(folder, seconds, share, left_out=()):
             for part in (WARM_UP, 1 - WARM_UP):
                 seen.samples.clear()
                 keep_up(load, seen, seconds * part, share)
-    expect("a traceback in the server's log", "Traceback" in server.log.read_text(), False)
+    failures = server.log.read_text().partition("Traceback")[2]
+    expect(f"a traceback in the server's log {failures[:3000]}", bool(failures), False)
     return seen.samples, kernel.verify().records
 
 

@@ -19,6 +19,9 @@ def create(
     role: Annotated[list[str], option("NAME", "agent, executor, approver, auditor or admin.")],
     tenant: Annotated[str | None, option("NAME", "The only one that it can see.")] = None,
     all_tenants: Annotated[bool, flag("It sees all.")] = False,
+    separate_sessions: Annotated[
+        bool, flag("Each session is another conversation, with its own labels and past.")
+    ] = False,
     expires: Annotated[str, option("TIME", "Such as 12h.")] = "30d",
     allow: Annotated[list[str] | None, option("OP=TARGET", "A grant.")] = None,
     grants: Annotated[str | None, option("FILE", "A YAML list of grants.")] = None,
@@ -41,6 +44,7 @@ def create(
             parse_duration(expires),
             tenant=tenant,
             all_tenants=all_tenants,
+            separate_sessions=separate_sessions,
             grants=specs,
             budget={key: _amount(it) for key, it in parse_pairs("--budget", budget).items()},
             context=parse_pairs("--context", context),

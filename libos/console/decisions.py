@@ -2,26 +2,21 @@
 
 import asyncio
 import hmac
-import logging
 import re
-import threading
 import time
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from libos import limits
-from libos.console import auth, tokens
+from libos.console import auth, sessions, tokens
 from libos.console.routing import Asked, route
-from libos.errors import BadInput, Stopped
 from libos.kernel import index, lending, permits
-from libos.kernel.attached import Attached
 from libos.kernel.lending import Loan
 from libos.kernel.permits import Decision
 from libos.kernel.protocol import Body, Refused, missing
 
 _SESSION = "^[A-Za-z0-9][A-Za-z0-9_.:@-]{0,99}$"
-_turns = [threading.Lock() for _ in range(64)]  # else a session's requests would poll for it
 
 
 class Submission(permits.Submission):
@@ -72,22 +67,7 @@ async def submit(asked: Asked, body: Submission) -> Decision:
 
 
 def _submit(asked: Asked, body: Submission) -> Loan:
-    pid = str(tokens.session(asked.kernel._journal(), asked.holder, body.session))
-    try:
-        with _turns[hash(pid) % len(_turns)], _attach(asked, pid) as proc:
-            return permits.submit(proc, body)
-    except Stopped as error:
-        raise Refused(409, "Conflict", str(error)) from None
-
-
-def _attach(asked: Asked, pid: str) -> Attached:
-    try:
-        return asked.kernel.attach(pid, session=True)
-    except BadInput as error:  # such as a broken policy, which is for the operator to read
-        logging.getLogger("libos").error("The session %s can't be taken up. %s", pid, error)
-        raise Refused(
-            503, "Unavailable", "Nothing was judged. The server's log says why."
-        ) from None
+    return sessions.submit(asked.kernel, asked.holder, body.session, body)
 
 
 def _rejoin(asked: Asked, body: Submission, loan: Loan) -> Loan:
@@ -137,10 +117,7 @@ def report(asked: Asked, id: str, body: Outcome) -> Decision:
 @route("DELETE", "/v1/sessions/{name}", "agent")
 def close(asked: Asked, name: str) -> Closed:
     """End a session for good. Its permits and requests for approval go with it."""
-    if not (pid := tokens.session(asked.kernel._journal(), asked.holder, name, create=False)):
-        raise missing()
-    _attach(asked, pid).close()
-    return Closed(pid=pid)
+    return Closed(pid=sessions.close(asked.kernel, asked.holder, name))
 
 
 @route("GET", "/v1/keys", *tokens.ROLES)

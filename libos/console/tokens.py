@@ -12,16 +12,12 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-from libos.audit.values import freeze
-from libos.capabilities import narrowing
 from libos.documents import unknown
 from libos.errors import BadInput
-from libos.kernel import index, judge, labels, lifecycle, policies
+from libos.kernel import index, lifecycle, policies
 from libos.kernel.attaching import Attaching
-from libos.kernel.erasing import erased_name
 from libos.kernel.journal import Journal
 from libos.kernel.kernel import Kernel
-from libos.kernel.protocol import Refused
 from libos.kernel.state import State
 
 ROLES = ("agent", "executor", "approver", "auditor", "admin")
@@ -39,6 +35,8 @@ class Holder:
     expires: int
     state: str
     """live, paused, expired or revoked."""
+    separate_sessions: bool = False
+    """Whether the operator vouches that its sessions are conversations that share nothing."""
 
     def sees(self, context: Mapping[str, Any]) -> bool:
         return self.all_tenants or context.get("tenant") == self.tenant
@@ -52,12 +50,15 @@ def create(
     *,
     tenant: str | None = None,
     all_tenants: bool = False,
+    separate_sessions: bool = False,
     grants: lifecycle.Specs = (),
     budget: Mapping[str, Any] | None = None,
     context: Mapping[str, Any] | None = None,
 ) -> tuple[Holder, str]:
     """It `lasts` this many ms, and has the kernel's policy. The token is never given again."""
     _check(name, tenant, roles, all_tenants, bool(grants))
+    if separate_sessions and "agent" not in roles:
+        raise BadInput("--separate-sessions is for a token with the role agent.")
     if {"user", "tenant"} & {*(context or ())}:
         raise BadInput("The context's `user` is the token's name, and its `tenant` is --tenant.")
     facts = {**(context or {}), "user": name} | ({"tenant": tenant} if tenant else {})
@@ -65,7 +66,7 @@ def create(
     policy, secret = policies.for_start(kernel._policy), secrets.token_hex(32)
     journal = kernel._journal()
     token = {"hash": _hash(secret), "roles": [*dict.fromkeys(roles)], "all_tenants": all_tenants}
-    spec |= {"goal": "", "token": token | {"lasts": lasts}}
+    spec |= {"goal": "", "token": token | {"lasts": lasts, "separate": separate_sessions}}
 
     def job(record: Any) -> Holder | None:
         journal.make_durable()
@@ -125,46 +126,8 @@ def _holder(journal: Journal, state: State) -> Holder | None:
     context, expires = state.spec["context"], state.started + token["lasts"]
     how = "expired" if expires <= journal.now else "paused" if state.paused else "live"
     who = state.pid, context["user"], token["roles"], context.get("tenant"), token["all_tenants"]
-    return Holder(*who, expires, "revoked" if state.ended else how)
+    return Holder(*who, expires, "revoked" if state.ended else how, token.get("separate", False))
 
 
 def _hash(secret: str) -> str:
     return sha256(secret.encode()).hexdigest()
-
-
-def session(journal: Journal, holder: Holder, name: str, create: bool = True) -> str | None:
-    """Its pid. One that has ended keeps its name, or its keys could be used a second time."""
-    title = f"{holder.name}/{name}"
-
-    def find(_: None) -> str | None:
-        names = title, erased_name(holder.id, title)
-        rows = index.listed(journal.store, "name IN (?, ?) AND parent = ?", *names, holder.id)
-        if rows and journal.state(rows[0].pid).ended:
-            raise Refused(409, "Conflict", f"The session {name} has ended. Name another.")
-        return rows[0].pid if rows else None
-
-    def job(_: None) -> str:
-        return find(None) or _start(journal, journal.state(holder.id), title)
-
-    return journal.read(find) or (journal.write(job) if create else None)
-
-
-def _start(journal: Journal, token: State, title: str) -> str:
-    account = journal.account(token)
-    if token.ended or token.paused:
-        raise Refused(401, "Unauthenticated", f"The token's process is {token.state}.")
-    if reason := judge.shortage(account, "processes"):
-        raise Refused(403, "BudgetExceeded", reason)
-    held = [*token.grants.values()]
-    specs = [grant.spec for grant in held]
-    ids = [*lifecycle.check_grants(specs, account.ledger.grants + 1)]
-    within = {id: narrowing.pack(((grant,),)) for id, grant in zip(ids, held, strict=True)}
-    spec = {key: value for key, value in token.spec.items() if key != "token"}
-    spec |= {"name": title, "session": True, "grants": specs, "within": within, "budget": {}}
-    leaf = {"kind": "start", "parent": token.pid, "root": token.root, "top": token.top}
-    more = {"grants": ids, "policy": token.policy_digest, "budget": {}, "charges": {"processes": 1}}
-    more |= labels.marks({*token.labels}, set())
-    more |= {"restored": "token"} if token.restored else {}
-    child = journal.create(leaf | more, freeze(spec | {"parent": token.pid}))
-    journal.append(token, {"kind": "child", "child": child.pid})
-    return child.pid

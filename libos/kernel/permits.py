@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from libos import limits
 from libos.audit.keys import NO_RECORD, Key
 from libos.capabilities.action import OPS, Action
-from libos.errors import BadInput
+from libos.errors import BadInput, Denied
 from libos.kernel import lending
 from libos.kernel.lending import Loan
 from libos.kernel.process import Process
@@ -61,7 +61,7 @@ class Decision(BaseModel):
     result: Any
 
 
-def submit(proc: Process, asked: Submission) -> Loan:
+def submit(proc: Process, asked: Submission, refusal: Denied | None = None) -> Loan:
     """What is judged is read back from the digest's own text, in which 1.0 is 1."""
     if (name := _UNJUDGED.get(asked.op)) in asked.args:
         why = "would not be judged as a target. Submit each command or path as a `target`"
@@ -71,11 +71,11 @@ def submit(proc: Process, asked: Submission) -> Loan:
             raise Refused(400, "BadInput", f"Only libos gives args.{name} that value. Rename it.")
     try:
         args = json.loads(rfc8785.dumps(asked.args))
-        digest(action := Action(asked.op, asked.target, args))
+        digest(action := Action(asked.op, asked.target, args))  # 1e20 is now too large an integer
     except rfc8785.CanonicalizationError as error:
         raise Refused(400, "BadInput", f"args: {error}. Send such a number as text.") from None
     try:
-        return lending.lend(proc, asked.key, action, permit=True)
+        return lending.lend(proc, asked.key, action, permit=True, refusal=refusal)
     except BadInput as error:
         raise Refused(409, "Conflict", str(error)) from None
 
@@ -112,12 +112,18 @@ def public_key(key: Key) -> dict[str, str]:
 
 
 def _sign(loan: Loan, key: Key, until: int) -> str:
-    header = {"alg": "EdDSA", "typ": TYPE, "kid": public_key(key)["kid"]}
     claims = {"jti": f"{loan.pid}-{loan.step}", "digest": digest(loan.action), "exp": until // 1000}
     for claim, fact in (("sub", "user"), ("tenant", "tenant")):
         claims |= {claim: str(loan.context[fact])} if fact in loan.context else {}
-    text = ".".join(_base64(json.dumps(part).encode()) for part in (header, claims))
+    text = f"{_header(key)}.{_base64(json.dumps(claims).encode())}"
     return f"{text}.{_base64(_signer(key).sign(text.encode()).signature)}"
+
+
+@lru_cache(maxsize=8)
+def _header(key: Key) -> str:
+    return _base64(
+        json.dumps({"alg": "EdDSA", "typ": TYPE, "kid": public_key(key)["kid"]}).encode()
+    )
 
 
 @lru_cache(maxsize=8)

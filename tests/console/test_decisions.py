@@ -138,6 +138,47 @@ def test_a_new_session_refills_nothing_and_revoking_voids_permits(client, kernel
     kernel.verify()
 
 
+PASTS = {
+    "label": """labels: {untrusted: [{op: tool, target: read}]}
+rules: [{id: r, effect: deny, op: tool, target: pay, labelled: untrusted}]""",
+    "after": "rules: [{id: r, effect: deny, op: tool, after: {op: tool, target: read}}]",
+    "count": "rules: [{id: r, effect: deny, op: tool, over: {max: 1, per: 1h, scope: process}}]",
+}
+
+
+@pytest.mark.parametrize("past", PASTS)
+def test_another_session_sheds_no_past_unless_the_operator_says_so(client, kernel, tmp_path, past):
+    (policy := tmp_path / "past.yaml").write_text("default: permit")
+    kernel._policy, grants = policy, [{"op": "tool", "target": "*"}]
+    plain, many = (client("agent", grants=grants, separate_sessions=it) for it in (False, True))
+    for agent in (plain, many):
+        agent("actions", {"op": "tool", "target": "read", "session": "first"})
+        assert agent.pay(session="made-in-advance")["verdict"] == "permit"
+    policy.write_text(f"default: permit\n{PASTS[past]}")
+    for agent in (plain, many):
+        assert agent.pay(session="first")["rules"] == ["r"]
+    assert many.pay(session="new")["verdict"] == "permit"
+    plain("sessions/first", method="DELETE")
+    for name in ("new", "made-in-advance"):
+        refused = plain.pay(session=name)
+        assert refused["verdict"] == "deny" and "--separate-sessions" in refused["reason"]
+    kernel.verify()
+
+
+def test_a_submission_is_one_record_and_waits_for_a_session_s_owner(client, kernel):
+    agent = client("agent")
+    pid, size = agent.pay()["id"][:12], int(kernel.head().split()[1])
+    agent.pay()
+    assert int(kernel.head().split()[1]) == size + 1
+    with ThreadPoolExecutor() as pool:
+        with kernel.attach(pid, session=True):
+            waiting = pool.submit(agent.pay)
+            time.sleep(0.05)
+            assert not waiting.done()
+        assert waiting.result()["verdict"] == "permit"
+    kernel.verify()
+
+
 def test_a_paused_session_defers_until_it_goes_on(client):
     agent, admin = client("agent"), client("admin")
     path = f"processes/{agent.pay()['id'][:12]}"

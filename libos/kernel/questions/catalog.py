@@ -37,7 +37,7 @@ _TIMES = """INSERT INTO times VALUES (?1, ?2, ?2) ON CONFLICT (block) DO UPDATE
     SET earliest = min(earliest, ?2), latest = max(latest, ?2)"""
 
 
-@lru_cache(1 << 14)
+@lru_cache(2048)
 def _hash(term: str) -> int:
     return int.from_bytes(blake2b(term.encode(), digest_size=6).digest(), signed=True)
 
