@@ -79,6 +79,11 @@ def within(proc: Process) -> Iterator[None]:
         _given.reset(token)
 
 
+def given() -> Process | tuple[str, Context | None] | None:
+    """What the blocks around here say, for an adapter whose runs are no `Hold`."""
+    return ledger.proc if (ledger := _given.get()) else _named.get()
+
+
 def ungateable(what: str, why: str = "the model's provider runs it") -> BadInput:
     return BadInput(f"libos can't gate {what}: {why}. Remove it, or use a function tool instead.")
 

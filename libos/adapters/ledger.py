@@ -12,6 +12,11 @@ from libos.kernel.matching import keys_of
 from libos.kernel.process import Process
 
 
+def added(keys: dict[str, int], known: int) -> list[tuple[str, int]]:
+    """Those after the first `known`, without going through these."""
+    return [*islice(reversed(keys.items()), len(keys) - known)][::-1]
+
+
 class _Index:
     """It lasts as long as the process's state, so that a turn reads only what is new."""
 
@@ -26,9 +31,8 @@ class _Index:
         steps[key] = step or steps.get(key, 0)
 
     def update(self, keys: dict[str, int]) -> None:
-        new = [*islice(reversed(keys.items()), len(keys) - self._seen)]
-        self._seen = len(keys)
-        for key, step in reversed(new):
+        for key, step in added(keys, self._seen):
+            self._seen += 1
             if "/" in key:
                 self.add(key, step)
                 self.steps.add(step)
@@ -103,3 +107,4 @@ class Ledger:
         """That call, and those made inside it, can be made again in this run."""
         with self._lock:
             self._taken -= {each for each in self._taken if each.startswith(key)}
+            self._index.add(key)  # for a replay that stopped at it without taking it

@@ -27,11 +27,11 @@ active = _active.get
 
 
 def digest(*values: Any) -> str:
-    return sha256(canonical(_plain([*values]))).hexdigest()[:16]
+    return sha256(canonical([*map(_plain, values)])).hexdigest()[:16]
 
 
 def _plain(args: Any) -> Any:
-    if type(args) is dict and outcomes.SCALARS.issuperset(map(type, args.values())):
+    if outcomes.SCALARS.issuperset(map(type, args.values() if type(args) is dict else [args])):
         return args
     return thaw(freeze(args, "args", _fields))
 

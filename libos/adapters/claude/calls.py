@@ -1,9 +1,4 @@
-"""A hook's events as the two phases of a lent call.
-
-A key is `WHO/DIGEST/ID/N`: `ask` if Claude Code would put a deferral to a person, the digest of
-the action, and the id of the tool's use. When a later use takes up an earlier one's step, a
-checkpoint with the key `again/DIGEST/ID/KEY` says so.
-"""
+"""A hook's events as the two phases of a lent call."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,15 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
+from weakref import WeakKeyDictionary
 
 from libos.adapters.claude import tools
 from libos.adapters.claude.files import Files, Site, Use
-from libos.adapters.core import Context, Sessions
+from libos.adapters.claude.keys import AGAIN, Keys, first
+from libos.adapters.core import Sessions
 from libos.adapters.turns import digest
 from libos.capabilities.action import Action
 from libos.errors import BadInput, Unrecordable
 from libos.kernel import approvals, index, lending
 from libos.kernel.attached import Attached
+from libos.kernel.history import Step
 from libos.kernel.lending import Loan
 from libos.kernel.matching import keys_of
 from libos.kernel.people import who
@@ -40,10 +38,10 @@ EVENTS = (
     "SessionEnd",
 )
 _PROMPTING = ("default", "acceptEdits", "plan")
-_AGAIN = "again/"
 _SCHEDULING = ("CronCreate", "ScheduleWakeup")
 _NOTICE = re.compile(r"<(channel|[a-z]+(-[a-z]+)+)[ >]")  # such as <task-notification>
 _REFUSED = '"toolUseResult":"User rejected tool use"'
+_scheduled: WeakKeyDictionary[State, list[str]] = WeakKeyDictionary()  # a prompt for each step
 
 
 def check(event: Any) -> None:
@@ -73,11 +71,9 @@ class Calls:
     lent: Loan | None = None
     """The call that it let run, or for the event after a tool, that call if it is known."""
 
-    def __init__(
-        self, sessions: Sessions, named: tuple[str, Context | None], site: Site, event: Event
-    ) -> None:
-        self.kernel, self.site, self.event = sessions.kernel, site, event
-        self._sessions, self._named = sessions, named
+    def __init__(self, sessions: Sessions, site: Site, event: Event) -> None:
+        self._sessions, self.kernel, self.site, self.event = sessions, sessions.kernel, site, event
+        self.use = self.id_of(event, event) if "tool_use_id" in event else ""
 
     def __enter__(self) -> Self:
         return self
@@ -88,12 +84,12 @@ class Calls:
 
     @cached_property
     def proc(self) -> Attached:
-        return self._sessions._attach(*self._named).__enter__()
+        return self._sessions._attach(self.event["session_id"], None).__enter__()
 
     @cached_property
     def pid(self) -> str:
         """To report on a call takes no hold, which would cost more than the report."""
-        journal, name = self.kernel._journal(), f"{self._sessions._name}:{self._named[0]}"
+        journal, name = self.kernel._journal(), f"{self._sessions._name}:{self.event['session_id']}"
         if "proc" not in vars(self):
             where = "name = ? AND parent IS NULL"
             for row in journal.read(lambda _: index.listed(journal.store, where, name))[-1:]:
@@ -102,28 +98,28 @@ class Calls:
         return self.proc.pid
 
     @cached_property
-    def keys(self) -> dict[str, int]:
+    def keys(self) -> Keys:
         """With the session held, as another event could add to them."""
         run = self.proc.run
-        return run.journal.read(lambda _: {**keys_of(run.state())})
+        return run.journal.read(lambda _: Keys.of(run.state()))
 
     def answer(self) -> Reply:
         match self.event["hook_event_name"]:
             case "PreToolUse":
                 return self.before()
             case "PostToolUse" | "PostToolUseFailure":
-                return self._after()
+                return self.after()
             case "PostToolBatch":
                 for call in self.event["tool_calls"]:
                     said = f"The model was told: {show(call.get('tool_response')):.500}"
-                    self._drop(self._key_of(call), said)
+                    self._drop(self._key_of(self.id_of(self.event, call)), said)
             case "UserPromptSubmit":
                 self._drop_refused()
                 self.proc.add_goal(self.goal)
             case "SessionEnd":
                 self._drop_refused()
                 for key in self._open():
-                    self._drop(_first(key), None)
+                    self._drop(first(key), None)
         return {}
 
     @cached_property
@@ -131,42 +127,40 @@ class Calls:
         """Claude Code also submits its own notices, and the prompts that the model scheduled."""
 
         def is_scheduled(state: State) -> bool:
-            calls = (Recorded(state, step).action() for step in state.steps if step.op == "tool")
-            given = (args.get("prompt") for _, name, args in calls if name in _SCHEDULING)
-            return any(str(text).strip() in prompt for text in given if text)
+            given = _scheduled.setdefault(state, [])
+            given += [_prompt_of(state, step) for step in state.steps[len(given) :]]
+            return any(text in prompt for text in filter(None, given))
 
         prompt: str = self.event["prompt"]
         return "" if _NOTICE.search(prompt) or self._read(is_scheduled) else prompt
 
     def key_for(self, use: Use, action: str) -> tuple[str, bool]:
         """The key, and whether it is an earlier use's. An answer is given to one retry."""
-        for key in reversed(self.keys):
-            if f"/{action}/" in key and not key.startswith(_AGAIN):
-                loan = self.look(key)
-                if loan.status in ("approved", "rejected") or loan.request:
-                    taken = any(it.startswith(_AGAIN) and it.endswith(key) for it in self.keys)
-                    if not (taken or loan.status == "unknown" or self._is_asked(key, loan)):
-                        return key, True
-                break
+        key = self.keys.by_action.get(action)
+        if key and key not in self.keys.retried:
+            loan = self.look(key)
+            held = loan.status in ("approved", "rejected") or loan.request
+            if held and loan.status != "unknown" and not self._is_asked(key, loan):
+                return key, True
         attended = self.site.env.get("CLAUDE_CODE_SESSION_ATTENDED") == "1"
         asks = attended and self.event.get("permission_mode") in _PROMPTING
         kind = "ask" if asks else "hold"
-        return f"{kind}/{action}/{self.id_of(self.event)}/{len(self.keys)}", False
-
-    def files(self) -> Files:
-        return Files(self.proc, self.site, self.event)
+        return f"{kind}/{action}/{self.use}/{len(self.keys.steps)}", False
 
     def before(self) -> Reply:
-        files = self.files()
-        use = tools.use_of(files, self.event["tool_name"], self.event["tool_input"])
+        name, given = self.event["tool_name"], self.event["tool_input"]
+        files = None if name.startswith("mcp__") else Files(self.proc, self.site, self.event)
+        use = tools.use_of(files, name, given) if files else tools.served(name, given)
         key, earlier = self.key_for(use, action := digest(*use.action))
-        outright = not use.refusal and tools.is_outright(files, use)
+        outright = files and not use.refusal and tools.is_outright(files, use)
         how = {"effect": use.effect, "folder": use.folder, "refusal": use.refusal}
         loan = lending.lend(self.proc, key, use.action, implied=use.implied, surveyed=True, **how)  # type: ignore[arg-type]
         self.lent = loan if loan.go else None
+        if not files:  # one action, whose own verdict tells
+            outright = bool(loan.rules) and not loan.by
         if earlier and not loan.request and loan.status != "paused":
-            again = f"{_AGAIN}{action}/{self.id_of(self.event)}/{key}"
-            self.proc.sync(self.proc.keyed(again).checkpoint(f"retry {len(self.keys)}"))
+            again = self.proc.keyed(f"{AGAIN}{action}/{self.use}/{key}")
+            self.proc.sync(again.checkpoint(f"retry {len(self.keys.steps)}"))
         if loan.go and outright and self.event.get("permission_mode") != "plan":
             reply = decision("allow", f"libos: permitted by {', '.join(loan.rules)}.")
         elif loan.go:
@@ -174,11 +168,15 @@ class Calls:
         elif self._is_asked(key, loan):
             reply = decision("ask", f"libos: {loan.reason}")
         else:
-            return decision("deny", self._why_not(loan))
-        self._label(files, [] if use.folder else [use.action, *use.implied])
+            return self.refuse(loan)
+        if files:
+            self._label(files, [] if use.folder else [use.action, *use.implied])
         if use.input:
             reply["hookSpecificOutput"]["updatedInput"] = use.input
         return reply
+
+    def refuse(self, loan: Loan) -> Reply:
+        return decision("deny", self._why_not(loan))
 
     def _label(self, files: Files, actions: Sequence[Action]) -> None:
         """With what these may show. It is asked before a command, and after: it can make a file."""
@@ -202,7 +200,7 @@ class Calls:
             return f"This has already run, so it was not repeated. It gave: {show(loan.result)}"
         return f"{'Error' if loan.status == 'error' else 'Denied'}: {loan.reason}"
 
-    def _after(self) -> Reply:
+    def after(self) -> Reply:
         event, reply = self.event, {}
         if event["tool_name"] == "Glob" and "tool_response" in event:
             files = Files(self.proc, self.site, event)
@@ -210,7 +208,7 @@ class Calls:
             self._label(files, [])
             event = {**event, "tool_response": found}
             reply = _specific("PostToolUse", updatedToolOutput=found)
-        if not (key := self.lent.key if self.lent else self._key_of(event)):
+        if not (key := self.lent.key if self.lent else self._key_of(self.use)):
             raise BadInput(f"{event['tool_name']} ran, but libos has no record of letting it.")
         loan = self.lent or self.look(key)
         if loan.status in ("deferred", "approved", "rejected", "denied"):
@@ -235,7 +233,7 @@ class Calls:
                 refused = "".join(line for line in lines if _REFUSED in line)
             for id in re.findall(r'"tool_use_id":"([^"]+)"', refused):
                 for key in [key for key in keys if f":{quote(id, safe='')}/" in key]:
-                    self._drop(_first(key), "The user refused it, or stopped it.")
+                    self._drop(first(key), "The user refused it, or stopped it.")
 
     def _drop(self, key: str | None, said: str | None) -> None:
         """For a call that Claude Code has given up, with no word of its outcome."""
@@ -259,21 +257,29 @@ class Calls:
     def look(self, key: str) -> Loan:
         return lending.look(self.kernel, self.pid, key)
 
-    def id_of(self, call: Event) -> str:
-        return quote(f"{self.event.get('agent_id', '')}:{call['tool_use_id']}", safe=":")
+    @staticmethod
+    def id_of(event: Event, call: Event) -> str:
+        """That of a tool's use, as it stands in a key."""
+        return quote(f"{event.get('agent_id', '')}:{call['tool_use_id']}", safe=":")
 
-    def _key_of(self, call: Event) -> str | None:
-        mark = f"/{self.id_of(call)}/"
-        key = self._read(lambda it: next((k for k in reversed(keys_of(it)) if mark in k), None))
-        return key and _first(key)
+    def _key_of(self, use: str) -> str | None:
+        return self._read(lambda state: Keys.of(state).by_use.get(use))
 
     def _open(self) -> list[str]:
-        return self._read(lambda it: [k for k in keys_of(it) if it.keys[_first(k)] in it.open])
+        def job(state: State) -> list[str]:
+            keys = keys_of(state) if state.open else {}
+            return [key for key in keys if keys[first(key)] in state.open]
+
+        return self._read(job)
 
     def _read(self, job: Callable[[State], T]) -> T:
         journal, pid = self.kernel._journal(), self.pid
         return journal.read(lambda _: job(journal.state(pid)))
 
 
-def _first(key: str) -> str:
-    return key.split("/", 3)[3] if key.startswith(_AGAIN) else key
+def _prompt_of(state: State, step: Step) -> str:
+    """What that step has scheduled, if anything."""
+    if step.op != "tool":
+        return ""
+    _, name, args = Recorded(state, step).action()
+    return str(args.get("prompt") or "").strip() if name in _SCHEDULING else ""

@@ -6,18 +6,17 @@ No event says that a run was cancelled or has run out of turns, so an idle sessi
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import TypeVar, cast
 
 from libos import limits
-from libos.adapters.claude.files import Files
 from libos.adapters.core import Context, Sessions
 from libos.errors import LibosError
 from libos.kernel.attached import Attached
-from libos.kernel.lending import Loan
 from libos.kernel.process import Process
 
+T = TypeVar("T")
 Named = tuple[str, Context | None] | Process
 """A conversation, or the process of a replay."""
 log = logging.getLogger("libos")
@@ -30,14 +29,29 @@ class Held:
 
     def __init__(self) -> None:
         self.lock, self.users, self.used = threading.Lock(), 0, 0.0
-        self.lent: dict[object, Loan] = {}  # by the use of a tool, until it reports
-        self.files: dict[str, Files] = {}  # by Claude's session
 
 
 class Holds:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions, self._lock = sessions, threading.Lock()
         self._held: dict[object, Held] = {}
+
+    def _name(self, named: Named) -> object:
+        return self._sessions.kernel._journal(), repr(named)  # a test may change the store
+
+    def if_ready(self, named: Named, work: Callable[[Held], T]) -> T | None:
+        """For an event loop: None if it could have to wait for the session or the store."""
+        with self._lock:
+            held = self._held.get(self._name(named))
+            if not (held and "proc" in vars(held) and _is_quick(held) and held.lock.acquire(False)):
+                return None
+            held.users += 1
+        try:
+            return work(held)
+        finally:
+            held.lock.release()
+            with self._lock:
+                held.users, held.used = held.users - 1, time.monotonic()
 
     @contextmanager
     def using(self, named: Named) -> Iterator[Held]:
@@ -46,7 +60,7 @@ class Holds:
             held.proc = cast(Attached, named)
             yield held
             return
-        name = self._sessions.kernel._journal(), repr(named)  # a test may change the store
+        name = self._name(named)
         with self._lock:
             held = self._held.get(name) or self._held.setdefault(name, Held())
             held.users += 1
@@ -83,3 +97,12 @@ class Holds:
             del self._held[name]
         if "proc" in vars(held):
             held.proc.detach()
+
+
+def _is_quick(held: Held) -> bool:
+    run = held.proc.run
+    store, slow = run.journal.store, run.journal.sync_seconds >= limits.SLOW_SYNC_SECONDS
+    if slow or store.remote or run.replaying or held.over or not store.lock.acquire(False):
+        return False
+    store.lock.release()
+    return True

@@ -30,6 +30,6 @@ def answer(
     except ValueError as error:
         raise BadInput(f"The hook's input is not JSON: {error}.") from None
     check(event)
-    named, site = (event["session_id"], None), Site(env, (*folders,))
-    with Calls(sessions(home, policy, env.get("LIBOS_DATABASE_URL")), named, site, event) as calls:
+    governing = sessions(home, policy, env.get("LIBOS_DATABASE_URL"))
+    with Calls(governing, Site(env, (*folders,)), event) as calls:
         return json.dumps(calls.answer()).encode()

@@ -29,9 +29,13 @@ _CHANGES = {
 }
 
 
+def served(name: str, given: Input) -> Use:
+    """For an MCP server's tool. None of its paths is judged."""
+    return Use(Action("tool", name.removeprefix("mcp__").replace("__", "/", 1), given), EXTERNAL)
+
+
 def use_of(files: Files, name: str, given: Input) -> Use:
-    target = name.removeprefix("mcp__").replace("__", "/", 1) if name[:5] == "mcp__" else name
-    use = Use(Action("tool", target, given), READ if name in _HARMLESS.split() else EXTERNAL)
+    use = Use(Action("tool", name, given), READ if name in _HARMLESS.split() else EXTERNAL)
     try:
         _fill(files, use, name, given)
     except Denied as refusal:
@@ -59,7 +63,7 @@ def _fill(files: Files, use: Use, name: str, given: Input) -> None:
         _file(files, use, "fs.write", _text(given, key), do, args)
     elif name in ("Grep", "Glob"):
         _search(files, use, name, given)
-    elif name[:5] != "mcp__":
+    else:
         for path in (given[key] for key in _PATH_KEYS if isinstance(given.get(key), str)):
             use.implied += (files.action("fs.read", real) for real in files.readings(path))
 

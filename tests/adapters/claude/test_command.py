@@ -53,7 +53,7 @@ def test_parallel_calls_share_a_session_with_no_server(session, home):
 
 
 def test_a_server_answers_a_client_that_loads_no_kernel(session, home):
-    program = after("sys.modules['libos.kernel'] = sys.modules['typer'] = None")
+    program = after("sys.modules['libos.kernel'] = sys.modules['click'] = None")
     assert blocked(run(session, ls(session), program=program), "ModuleNotFoundError")
     serve = subprocess.Popen([*AGENTCTL, "serve", "--port", "0"], stderr=subprocess.PIPE)
     with serve:

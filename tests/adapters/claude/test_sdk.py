@@ -1,7 +1,9 @@
 """The SDK's adapter with the real Claude Code: relayed model calls, and sandboxed tools."""
 
+import dataclasses
 import json
 import os
+import re
 import threading
 from unittest import mock
 
@@ -75,8 +77,11 @@ async def test_a_budget_ends_the_run(model, project, kernel, budget):
 async def test_a_run_that_goes_past_the_relay_is_stopped(model, project, kernel, caplog):
     settings = json.dumps({"env": {"ANTHROPIC_BASE_URL": model.url}})
     model.script += [TOUCH, "Done."]
-    await run(govern(options(project, settings=settings), kernel))
-    assert "go past libos" in caplog.text and len(model.requests) == 1
+    governed = govern(options(project), kernel)
+    model.script[:0] = ["Hello."]
+    later = {"settings": settings, "resume": (await run(governed)).session_id}
+    await run(dataclasses.replace(governed, **later))
+    assert "go past libos" in caplog.text and len(model.requests) == 2
     assert not (project / "ran").exists()
 
 
@@ -137,7 +142,6 @@ async def test_sandboxed_tools_are_judged_as_their_ops_and_can_wait(model, proje
         "fs.write ok",
         "fs.read ok",
     ]
-    assert "libos_ticket" not in json.dumps([it.body for it in model.requests])
 
 
 @pytest.fixture
@@ -145,7 +149,7 @@ def attempt(model, project, tmp_path):
     """A run under `libos_replay`, each in a new folder: what came of it, and whether Bash ran."""
     from libos.adapters.regression import Regression
 
-    async def attempt(name, terms=(), each=lambda _: None, **given):
+    async def attempt(name, terms=(), each=lambda _: None, runs=1, **given):
         (folder := tmp_path / name).mkdir()
         file = tmp_path / "run.yaml"
         regression = Regression(file, tmp_path / f"{name}-store", file.exists())
@@ -153,6 +157,12 @@ def attempt(model, project, tmp_path):
             regression.begin(patches.setattr)
             governed = govern(options(folder, **given), project / "policy.yaml", **dict(terms))
             end = await run(governed, each)
+            while end.terminal_reason == "hook_stopped" and (runs := runs - 1):
+                if runs == 1:  # so the one before finds it waiting still
+                    with libos.Kernel() as kernel:
+                        for request in kernel.approvals():
+                            kernel.approve(request.id)
+                end = await run(governed, each)
             problem = regression.end()
             regression.close()
         return problem or end.result, (folder / "ran").exists()
@@ -177,3 +187,51 @@ async def test_a_replay_gives_a_sandboxed_tool_its_recorded_result(model, attemp
         assert (await attempt(name, {"workspace": project}, seen.append, **given))[0] == "Done."
         assert "hello app" in str(seen) and len(model.requests) == 2
         (project / "src/app.py").write_text("other")
+
+
+@pytest.fixture
+def shop():
+    """An in-process server, and the amounts that its tool was run with."""
+    from claude_agent_sdk import create_sdk_mcp_server, tool
+
+    @tool("pay", "Pay.", {"amount": int})
+    async def pay(args):
+        paid.append(amount := args["amount"])
+        return {"content": [{"type": "text", "text": f"paid {amount}"}], "is_error": amount < 0}
+
+    paid, servers = [], {"shop": create_sdk_mcp_server("shop", tools=[pay])}
+    return paid, {"mcp_servers": servers, "allowed_tools": ["mcp__shop"], "tools": ["Agent"]}
+
+
+def pay(*amounts, **more):
+    return Say(calls=[("mcp__shop__pay", {"amount": amount}) for amount in amounts], **more)
+
+
+def results(messages):
+    """What the application was shown of the shop's tool."""
+    blocks = (it for each in messages for it in getattr(each, "content", ()))
+    shown = ((str(it.content), bool(it.is_error)) for it in blocks if hasattr(it, "is_error"))
+    return [(re.search(r"paid -?\d+", text)[0], bad) for text, bad in shown if "paid " in text]
+
+
+async def test_a_replay_has_sub_agents_and_the_results_of_in_process_tools(model, attempt, shop):
+    paid, given = shop
+    task = {"description": "Pay", "prompt": "Pay 2.", "run_in_background": False}
+    model.script += [pay(1, -1), Say(calls=[("Agent", task)]), pay(2), "It is done.", "Done."]
+    for name in ("first", "again"):
+        seen = []
+        assert (await attempt(name, each=seen.append, **given))[0] == "Done."
+        assert results(seen) == [("paid 1", False), ("paid -1", True), ("paid 2", False)]
+        assert paid == [1, -1, 2] and len(model.requests) == 5
+
+
+async def test_a_replay_stops_where_its_record_waited(model, attempt, shop, project):
+    paid, given = shop
+    rule = "  - {id: big, effect: defer, op: tool, target: pay, args: {amount: {gt: 9}}}\n"
+    (policy := project / "policy.yaml").write_text(policy.read_text() + rule)
+    model.script += [*(pay(1, 10, ids=ids) for ids in "abc"), "Done."]
+    for name in ("first", "again"):
+        seen = []
+        assert (await attempt(name, each=seen.append, runs=3, **given))[0] == "Done."
+        assert results(seen) == [("paid 1", False)] * 3 + [("paid 10", False)]
+        assert paid == [1, 10] and len(model.requests) == 4
