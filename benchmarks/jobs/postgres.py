@@ -5,15 +5,18 @@ import os
 import signal
 import time
 
+import psycopg
+
 import libos
 from benchmarks.lap import laps, pay
 from benchmarks.runtimes import on_libos
 from benchmarks.runtimes.on_libos import ASYNC, BLOCKING, PLAIN
 from benchmarks.table import faster, within
-from benchmarks.timing import expect, only, race
+from benchmarks.timing import expect, only, race, timed
 from tests.postgres import Server
 
 CALLS, LEASE = 1200, 2
+FLOOR = "two bare commits"
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -24,10 +27,11 @@ def run(folder):
         os.environ["LIBOS_DATABASE_URL"] = server.url()
         address = server.url().partition("&")[0]
         with on_libos.sides(folder) as ours, on_dbos.sides(folder, address) as dbos:
-            one = race(laps(ours | dbos, agents=1, calls=100), rounds=7)
+            one = race(laps(ours | dbos, agents=1, calls=100) | {FLOOR: floor(address)}, rounds=7)
             many = race(laps(ours | dbos, agents=100, calls=10), rounds=3)
         work = "Durable call on PostgreSQL"
         yield faster(f"{work}, blocking", only(one, [BLOCKING]), only(one, dbos), 2)
+        yield faster("Its two commits alone, without libos", only(one, [FLOOR]), only(one, dbos))
         yield faster(f"{work}, async", only(one, [PLAIN, ASYNC]), only(one, dbos), 2)
         yield faster(f"{work}, 100 at once", only(many, [PLAIN, ASYNC]), only(many, dbos), 10)
         cpu = race({count: lambda count=count: cpu_time(folder, count) for count in (1, 8)}, 3)
@@ -35,6 +39,22 @@ def run(folder):
         os.environ["LIBOS_LEASE"] = f"{LEASE}s"
         slowest = max(takeover(folder, f"payer {n}") for n in range(2))
         yield within("Takeover from a frozen kernel", slowest, LEASE, "its lease", 2)
+
+
+def floor(address):
+    """The least that an intent and an outcome can cost: a prepared INSERT each, through libpq."""
+    (db := psycopg.connect(address, autocommit=True)).execute("CREATE TABLE bare (leaf BYTEA)")
+    db.pgconn.prepare(b"add", b"INSERT INTO bare VALUES ($1)")
+
+    def commits():
+        return [db.pgconn.exec_prepared(b"add", [bytes(300)], [1]) for _ in range(200)]
+
+    def side():
+        seconds, results = timed(commits)
+        expect("rows", sum(result.command_tuples for result in results), 200)
+        return seconds / 100
+
+    return side
 
 
 def cpu_time(folder, kernels):

@@ -21,7 +21,6 @@ from libos.errors import BadInput, StoreError
 
 PAGE = 1000  # records read at a time
 _LAST = "SELECT position, mac FROM records ORDER BY position DESC LIMIT 1"
-_HEAD = "INSERT INTO head VALUES (1, ?) ON CONFLICT (one) DO UPDATE SET note = excluded.note"
 _FROM = f"""SELECT position, CAST(leaf AS BLOB), mac, node FROM records
     WHERE position >= ? ORDER BY position LIMIT {PAGE}"""
 
@@ -173,7 +172,7 @@ class Log(Records):
                 settle(self.store)
                 self._unsettled = False
             note = self.key.signer.sign_head(self.tree.size, self.tree.root())
-            self.store.write(_HEAD, ((note.encode(),),))
+            self.store.put_head(note.encode())
             self.signed = self.tree.size
 
     def mark(self) -> tuple[int, list[bytes], bytes, int, Key]:

@@ -24,16 +24,23 @@ MIGRATIONS = (
         AS $$ BEGIN RAISE insufficient_privilege USING MESSAGE = 'the log is append-only'; END $$;
     CREATE TRIGGER append_only BEFORE UPDATE OF position, previous, leaf, node, mac
         OR DELETE OR TRUNCATE ON records EXECUTE FUNCTION refuse();
-    -- It raises no error when another writer came first, as the server would log the statements.
-    CREATE FUNCTION follow(place BIGINT, seal BYTEA, statements TEXT) RETURNS BOOLEAN
-        LANGUAGE plpgsql AS $$ BEGIN
-            LOCK TABLE turn IN EXCLUSIVE MODE;
-            IF (SELECT position = place AND mac = seal FROM records ORDER BY position DESC LIMIT 1)
-                THEN EXECUTE statements; RETURN true;
-            END IF;
-            RETURN false;
-        END $$;
     CREATE TABLE head (one INTEGER PRIMARY KEY CHECK (one = 1), note BYTEA NOT NULL);
+    -- It raises no error when another writer came first, as the server would log the statements.
+    CREATE FUNCTION follow(place BIGINT, seal BYTEA, added records[], signed BYTEA, rest TEXT)
+        RETURNS BOOLEAN SET plan_cache_mode = force_generic_plan LANGUAGE plpgsql AS $$ BEGIN
+            IF place IS NOT NULL THEN
+                LOCK TABLE turn IN EXCLUSIVE MODE;
+                IF (SELECT position = place AND mac = seal FROM records
+                    ORDER BY position DESC LIMIT 1) IS NOT TRUE THEN RETURN false;
+                END IF;
+            END IF;
+            INSERT INTO records SELECT * FROM unnest(added);
+            IF signed IS NOT NULL THEN
+                INSERT INTO head VALUES (1, signed) ON CONFLICT (one) DO UPDATE SET note = signed;
+            END IF;
+            IF rest IS NOT NULL THEN EXECUTE rest; END IF;
+            RETURN true;
+        END $$;
     CREATE TABLE blobs (digest {_NAME} PRIMARY KEY, data BYTEA NOT NULL);
     ALTER TABLE blobs ALTER data SET STORAGE EXTERNAL;
     CREATE TABLE leases (owner {_NAME} PRIMARY KEY, until TIMESTAMPTZ NOT NULL,

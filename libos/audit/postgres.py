@@ -8,29 +8,26 @@ One that expects to have missed nothing sends just the second message, and the s
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, count
-from typing import Any
+from itertools import count
+from typing import Any, TypeVar
 from unicodedata import combining, normalize
 
 import orjson
 
 from libos import limits
 from libos.audit.keys import sync_path
+from libos.audit.link import Link
 from libos.audit.migrations import MIGRATIONS, migrate
-from libos.audit.server import Connection, Server, psycopg
+from libos.audit.server import Server, psycopg
 from libos.audit.store import DATABASE, Disconnected, Place, Store, Words
 from libos.errors import StoreError
 
-_FAILED = psycopg.pq.ExecStatus.FATAL_ERROR
-_PREPARED = 500  # statements of one connection
+T = TypeVar("T")
 _MESSAGE_BYTES = 8 * limits.MIB
-_ROWS = 16
-_RECORDS = "INSERT INTO records VALUES " + ",".join(["(?, ?, ?, ?, ?, ?)"] * _ROWS)
 _TERMS = """ARRAY(SELECT DISTINCT coalesce((ts_lexize('stems', word))[1], word)
     FROM unnest(string_to_array(?1, ' ')) word ORDER BY 1)"""
-_FOLLOW = b"PREPARE follow AS SELECT follow($1, $2, $3)"
 _ABOUT = """SELECT id, born <> 'born'::regclass::oid, pid, backend_start
     FROM about, pg_stat_get_activity(pg_backend_pid())"""
 _END = "SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity(%s) WHERE backend_start = %s"
@@ -51,15 +48,15 @@ class PostgresStore(Store):
     remote = True
 
     def __init__(self, place: Place) -> None:
-        self._db: Connection | None = None
+        self._link: Link | None = None
         self._open = self._begun = self._broken = self._announces = self._copied = False
         super().__init__(place)
         self.server = Server(place.url)
-        self._names: dict[str, bytes] = {}  # of prepared statements
-        self._waiting: list[bytes] = []
+        self._records: list[Sequence[Any]] = []  # that wait to be sent, as does
+        self._head: bytes | None = None
         self._pins, self._collections, self._outrun = 0, 0, False
-        self._size, self.id, self._cost = 0, "", 0.0
-        self._after: bytes | None = None  # the log's end, while the server has yet to confirm it
+        self.id, self._cost = "", 0.0
+        self._after: tuple[int, bytes] | None = None  # the log's end, yet to be confirmed
         self._session: list[Any] = []  # the server's process for the latest connection
         try:
             with self.lock:
@@ -75,7 +72,7 @@ class PostgresStore(Store):
         except OSError as error:
             raise StoreError(f"{self.home} can't be made: {error.strerror}.") from None
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> Link:
         with ExitStack() as unless:
             db = unless.enter_context(self.server.connect())
             version = self.server.version(db) or (0 if self.id else migrate(self.server, db)[1])
@@ -92,77 +89,65 @@ class PostgresStore(Store):
                 raise self.tampered("it was dropped or replaced")
             if self.down and self._session:  # a message may still be on its way to it
                 db.execute(_END, self._session)
-            db.execute(_FOLLOW)
+            link = Link(db)
             if self._pins:  # which went with the last connection
                 db.execute(f"SELECT pg_advisory_lock_shared({_PIN})")
                 self._outrun = db.execute(_COLLECTIONS).fetchall() != [(self._collections,)]
             unless.pop_all()
         self._session = session
-        self._db, self.id, self._names, self.down = db, id, {}, False
-        self._link, self._quote = db.pgconn, psycopg.pq.Escaping(db.pgconn).escape_literal
-        self._loader = psycopg.adapt.Transformer(db)
-        return db
+        self._link, self.id, self.down = link, id, False
+        return link
 
-    def _connected(self) -> None:
+    def _connected(self) -> Link:
         if self._broken:
             raise StoreError(f"A transaction on {self.place} has failed.")
         try:
-            if self._db is None:
-                self._connect()
+            return self._link or self._connect()
         except psycopg.Error as error:
             raise self._fail(error) from None
 
-    def _add(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        self._connected()
-        if (name := self._names.get(sql)) is None:
-            if len(self._names) >= _PREPARED:
-                self._confirm()
-                self._names.clear()
-                self._waiting += [b"DEALLOCATE ALL", _FOLLOW]
-            name = self._names[sql] = b"s%d" % len(self._names)
-            self._waiting.append(b"PREPARE %s AS %s" % (name, _translate(sql).encode()))
-        for row in rows:
-            values = b",".join(map(self._literal, row))
-            self._waiting.append(b"EXECUTE %s(%s)" % (name, values) if row else b"EXECUTE " + name)
-            self._size += len(values)
-
-    def _literal(self, value: Any) -> bytes:
-        if isinstance(value, int):
-            return b"%d" % value
-        if isinstance(value, str):  # its text has no NUL
-            return self._quote(value.replace("\0", "\ufffd").encode(errors="backslashreplace"))
-        return b"NULL" if value is None else b"E'\\\\x%s'" % bytes(value).hex().encode()
-
-    def _confirm(self, alone: bool = False) -> None:
-        """Send what is waiting, to be run only if the log ends where it was taken to."""
-        if self._after:
-            self._connected()
-            statements = self._quote(b";".join(self._waiting))
-            follow, self._after = b"EXECUTE follow(%s,%s)" % (self._after, statements), None
-            self._waiting = [follow] if alone else [b"BEGIN", follow]
-            if self._send() != [(True,)]:
-                self._broken = True
-                raise Overtaken(f"Another writer came first to the store at {self.place}.")
-
-    def _send(self) -> list[Any]:
-        """The rows of the last statement. A cursor would double the time that this takes."""
-        self._connected()
-        message, self._waiting, self._size = b";".join(self._waiting), [], 0
-        self._begun = self._open
+    def _exchange(self, trip: Callable[..., T], *arguments: Any) -> T:
         try:
-            result = self._link.exec_(message)
-            if result.status == _FAILED:
-                raise psycopg.errors.error_from_result(result)
-            if not result.ntuples:
-                return []
-            self._loader.set_pgresult(result)
-            return self._loader.load_rows(0, result.ntuples, tuple)
-        except BaseException as error:
-            if isinstance(error, psycopg.Error):
-                raise self._fail(error) from None
+            return trip(self._connected(), *arguments)
+        except psycopg.Error as error:
+            raise self._fail(error) from None
+        except StoreError:
+            raise
+        except BaseException:
             self.down = True
             self.close()
             raise
+
+    def _follow(self, commit: bool) -> None:
+        """Send the records, with all else that waits."""
+        parts = self._after, self._records, self._head
+        self._after, self._records, self._head = None, [], None
+        if not self._exchange(Link.follow, *parts, commit):
+            self._broken = True
+            raise Overtaken(f"Another writer came first to the store at {self.place}.")
+
+    def _flush(self) -> Link:
+        """Put all that has been planned so far into the link's next message."""
+        link = self._connected()
+        if self._open and not self._begun:
+            self._begun = True
+            if self._after is None:
+                link.waiting.insert(0, _BEGIN[self.writing])
+            else:
+                waiting, link.waiting = link.waiting, [b"BEGIN"]
+                self._exchange(Link.send)
+                link.waiting = waiting
+                self._follow(commit=False)
+        records, head, self._records, self._head = self._records, self._head, [], None
+        if records:
+            super().put_records(records)
+        if head:
+            super().put_head(head)
+        return link
+
+    def _send(self, sql: str, rows: Sequence[Sequence[Any]]) -> list[Any]:
+        self._flush().add(sql, rows)
+        return self._exchange(Link.send)
 
     def _fail(self, error: psycopg.Error) -> StoreError:
         """Closing is the one sure way to know what is prepared, and that nothing is held."""
@@ -189,9 +174,7 @@ class PostgresStore(Store):
         with self.lock:
             for _ in self.attempts():
                 try:
-                    self._confirm()
-                    self._add(sql, rows)
-                    return self._send()
+                    return self._send(sql, rows)
                 except Disconnected:
                     if self._open:
                         raise
@@ -203,9 +186,10 @@ class PostgresStore(Store):
     def write(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         if not self.writing:
             raise RuntimeError("A write outside the store's lock")
-        self._add(sql, rows)
-        if self._size > _MESSAGE_BYTES:
-            self._confirm() if self._after else self._send()
+        (link := self._connected()).add(sql, rows)
+        if link.size > _MESSAGE_BYTES:
+            self._flush()
+            self._exchange(Link.send)
 
     def put_blobs(self, blobs: Mapping[str, bytes]) -> None:
         """Without the log's lock, and in one order, lest two writers wait for each other."""
@@ -217,11 +201,10 @@ class PostgresStore(Store):
                 self._run(sql, sorted(blobs.items()))
 
     def put_records(self, rows: Sequence[Sequence[Any]]) -> None:
-        """One statement for many rows costs the server half as much."""
-        whole = len(rows) - len(rows) % _ROWS
-        for at in range(0, whole, _ROWS):
-            self.write(_RECORDS, [[*chain(*rows[at : at + _ROWS])]])
-        super().put_records(rows[whole:])
+        self._records += rows
+
+    def put_head(self, note: bytes) -> None:
+        self._head = note
 
     def put_progress(self, rows: Sequence[tuple[int, int, str]]) -> None:
         sql = """UPDATE processes SET last = a, steps = greatest(steps, b)
@@ -244,13 +227,11 @@ class PostgresStore(Store):
                 "freed files that were not on record yet. Nothing was recorded. Try again."
             )
         self._open, self.writing = True, write
-        self._waiting.append(_BEGIN[write])
 
     def begin_after(self, position: int, seal: bytes) -> None:
         """Start to write. Raises Overtaken later unless that record is the last."""
         self.begin(write=True)
-        self._waiting.pop()  # `follow` takes the lock
-        self._after = b"%d,%s" % (position, self._literal(seal))
+        self._after = position, seal
 
     @contextmanager
     def taking_over(self) -> Iterator[None]:
@@ -258,14 +239,17 @@ class PostgresStore(Store):
         id, trigger = os.urandom(8).hex(), b"ALTER TABLE records %s TRIGGER append_only"
         self._copied = False
         with self.transaction(write=True):
-            self._waiting += [trigger % b"DISABLE", b"DROP TABLE born;CREATE TABLE born ()"]
+            self._connected().waiting += [
+                trigger % b"DISABLE",
+                b"DROP TABLE born;CREATE TABLE born ()",
+            ]
             self.write("DELETE FROM leases", [()])
             self.query("UPDATE about SET id = ?, born = to_regclass('born')", [id])
             self.id, self.home = id, self.home.with_name(id)
             self.home.mkdir(mode=0o700)
             sync_path(self.home.parent)
             yield
-            self._waiting.append(trigger % b"ENABLE")
+            self._connected().waiting.append(trigger % b"ENABLE")
 
     @contextmanager
     def pinned(self) -> Iterator[None]:
@@ -282,10 +266,8 @@ class PostgresStore(Store):
             with self.lock, suppress(StoreError):
                 self._pins -= 1
                 self._outrun &= self._pins > 0
-                if self._db and not self._pins:
-                    self._confirm()
-                    self._add("SELECT pg_advisory_unlock_all()", [()])
-                    self._send()
+                if self._link and not self._pins:
+                    self._send("SELECT pg_advisory_unlock_all()", [()])
 
     def is_pinned_elsewhere(self) -> bool:
         return self.query(f"SELECT pg_try_advisory_xact_lock({_PIN})") != [(True,)]
@@ -298,24 +280,23 @@ class PostgresStore(Store):
         self._announces = True
 
     def commit(self) -> None:
+        link, began = self._connected(), time.monotonic()
         if self._announces:
-            self._waiting.append(f"NOTIFY {self.server.schema}".encode())
-        began = time.monotonic()
-        if self._after:
-            self._confirm(alone=True)
+            link.waiting.append(f"NOTIFY {self.server.schema}".encode())
+        if self._after or (self._begun and self._records):
+            self._follow(commit=self._begun)
         else:
-            self._waiting.append(b"COMMIT")
-            self._send()
+            self._flush().waiting.append(b"COMMIT")
+            self._exchange(Link.send)
         self._begun, self._cost = False, time.monotonic() - began
 
     def end(self) -> None:
-        unfinished, self._waiting, self._after = self._begun or self._waiting, [], None
+        link, unfinished = self._link, self._begun or self._broken
+        self._after, self._records, self._head = None, [], None
         self._open = self._begun = self._broken = self._announces = self.writing = False
-        if unfinished and self._db:
-            self._names.clear()
-            self._waiting = [b"ROLLBACK;DEALLOCATE ALL", _FOLLOW]
+        if link and (unfinished or link.waiting):
             with suppress(StoreError):  # which has closed the connection
-                self._send()
+                self._exchange(Link.reset)
 
     def in_transaction(self) -> bool:
         return self._open
@@ -347,19 +328,12 @@ class PostgresStore(Store):
 
     def close(self) -> None:
         with self.lock:
-            db, self._db, self._waiting, self._size = self._db, None, [], 0
+            link, self._link = self._link, None
             self._broken = self._open  # or the rest of it would run without the log's lock
-            if db:
-                db.close()
+            if link:
+                link.db.close()
 
     __del__ = close
-
-
-def _translate(sql: str) -> str:
-    """SQLite's CROSS JOIN only fixes the order of a join."""
-    numbers = count(1)
-    numbered = re.sub(r"\?([0-9]*)", lambda found: f"${found[1] or next(numbers)}", sql)
-    return numbered.replace("CROSS JOIN", "JOIN")
 
 
 def _split(space: str | None, text: str) -> str:

@@ -204,6 +204,10 @@ class Store(ABC):
     def put_records(self, rows: Sequence[Sequence[Any]]) -> None:
         self.write("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", rows)
 
+    def put_head(self, note: bytes) -> None:
+        sql = "INSERT INTO head VALUES (1, ?) ON CONFLICT (one) DO UPDATE SET note = excluded.note"
+        self.write(sql, ((note,),))
+
     def put_progress(self, rows: Sequence[tuple[int, int, str]]) -> None:
         self.write("UPDATE processes SET last = ?, steps = max(steps, ?) WHERE pid = ?", rows)
 

@@ -60,8 +60,7 @@ class Cutter:
         with suppress(OSError), client, socket.socket(socket.AF_UNIX) as server:
             server.connect(str(self._server))
             while data := (source := select.select([client, server], [], [])[0][0]).recv(1 << 20):
-                ends = data.endswith(b"COMMIT\0") or data[5:].startswith(b"EXECUTE follow")
-                commits = source is client and ends and b"\\x7b" in data
+                commits = source is client and b"\0follow\0" in data and b'"kind":' in data
                 self._commits += commits
                 cuts = commits and not self._commits % self._every
                 if self._delivered or not cuts:

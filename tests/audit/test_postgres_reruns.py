@@ -91,8 +91,8 @@ def test_a_lone_writer_sends_one_message_and_still_misses_nothing(monkeypatch):
     from libos.audit.postgres import PostgresStore
 
     monkeypatch.setattr(libos.limits, "TICK_SECONDS", 5)
-    policy, sent, overtaken, send = libos.Policy.parse(CAP), [], [], PostgresStore._send
-    monkeypatch.setattr(PostgresStore, "_send", lambda self: sent.append(1) or send(self))
+    policy, sent, overtaken, send = libos.Policy.parse(CAP), [], [], PostgresStore._exchange
+    monkeypatch.setattr(PostgresStore, "_exchange", lambda *trip: sent.append(1) or send(*trip))
     monkeypatch.setattr(Overtaken, "__init__", lambda *_: overtaken.append(1))
     with libos.Kernel(policy) as ours, libos.Kernel(policy) as theirs:
         with theirs.attach("rival", [pay]) as rival, ours.attach("payer", [pay]) as proc:
