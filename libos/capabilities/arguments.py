@@ -60,12 +60,9 @@ def plain_name(steps: list[str]) -> str | None:
     return steps[0] if len(steps) == 1 and steps[0] not in _OPENERS else None
 
 
-def reader(field: str) -> Callable[[Any], Any]:
+def only(data: Any, steps: list[str]) -> Any:
     """For a field that has one value."""
-    if "." not in field:
-        return lambda data: data.get(field, MISSING)
-    steps = field.split(".")
-    return lambda data: values[0] if len(values := reach(data, steps)) == 1 else MISSING
+    return values[0] if len(values := reach(data, steps)) == 1 else MISSING
 
 
 def _json(value: Any) -> list[Any]:

@@ -46,6 +46,8 @@ def glob_contains(outer: str, inner: str) -> bool:
 class Pattern:
     """Matches everything. Each kind of pattern narrows it."""
 
+    literal: str | None = None  # a text that it is known to match, which spares a call
+
     def matches(self, text: str) -> bool:
         return True
 
@@ -70,7 +72,7 @@ class NameGlob(Pattern):
 
     def __init__(self, pattern: str, wide: bool) -> None:
         _refuse_braces(pattern)
-        self.text = pattern
+        self.text, self.literal = pattern, pattern if is_literal(pattern) else None
         self._exact = _glob(pattern)
         self._folded = _glob(fold(pattern)) if wide else None
 
@@ -91,7 +93,8 @@ class ToolGlob(NameGlob):
     """A bare name matches that tool on every server."""
 
     def matches(self, text: str) -> bool:
-        return super().matches(text if "/" in self.text else text.rpartition("/")[2])
+        name = text if "/" in self.text else text.rpartition("/")[2]
+        return self._exact(name) or (self._folded is not None and self._folded(fold(name)))
 
     def contains(self, other: Pattern) -> bool:
         if not isinstance(other, ToolGlob):

@@ -96,11 +96,12 @@ class Ledger:
             self._fold_authority(kind, leaf["pid"], leaf)
         if self.holds or "holds" in leaf:
             leaf = {"charges": self._fold_holds(kind, leaf["pid"], leaf), **leaf}
-        if "charges" in leaf:
+        if charges := leaf.get("charges"):
             account: Account | None = self.accounts[leaf["pid"]]
-            while account:
-                for name, amount in leaf["charges"].items():
-                    account.spent[name] = account.spent.get(name, 0) + amount
+            while account is not None:
+                spent = account.spent
+                for name in charges:
+                    spent[name] = spent.get(name, 0) + charges[name]
                 account = account.above
         if "risk" in leaf:
             for name, score in leaf["risk"].items():

@@ -34,8 +34,11 @@ class Selector:
     def selects(self, op: str, target: str, folder: bool) -> bool:
         """Whether one of its ops and a canonical target are meant, whatever the arguments."""
         patterns, exceptions = self.patterns[op]
-        for pattern in patterns:  # noqa: SIM110 - a generator would double a grant's cost
-            if selects(pattern, exceptions, target, self.wide, folder):
+        for pattern in patterns:  # a generator would double a grant's cost
+            if exceptions or folder:
+                if selects(pattern, exceptions, target, self.wide, folder):
+                    return True
+            elif target == pattern.literal or pattern.matches(target):
                 return True
         return False
 

@@ -20,7 +20,7 @@ EFFECTS = ("deny", "defer", "permit")
 """The strongest first."""
 
 CACHED_CHARS = 512  # a longer target is looked up afresh, so that the cache stays small
-_CACHED_TARGETS = 4096
+CACHED_TARGETS = 4096
 _EFFORT = 16  # patterns tried at load for each target that is spelt out, on average
 
 Selection = tuple[tuple[str, tuple[Node, ...]], ...]
@@ -53,7 +53,7 @@ class Index:
             op: Clues((group.pattern, group) for group in groups)
             for op, groups in self._groups.items()
         }
-        self.cached = lru_cache(_CACHED_TARGETS)(self.select)
+        self.cached = lru_cache(CACHED_TARGETS)(self.select)
         self.spelt = {op: self._select_ahead(op, rules) for op in OPS if op not in ("exec", "net")}
         """By op, the selection for canonical targets that rules spell out."""
 
@@ -95,35 +95,41 @@ class Matcher(Generic[T]):
         self.ops = frozenset(op for clause, _ in items for op in clause.selector.ops)
         effects = [("deny" if it.selector.wide else "permit", it) for it, _ in items]
         self._index = Index(effects, len(items))
-        self._cached = lru_cache(_CACHED_TARGETS)(self._nodes)
+        self._cached = lru_cache(CACHED_TARGETS)(self._nodes)
 
     def _nodes(self, op: str, written: str, incidental: bool = False) -> tuple[str, list[Node]]:
         target = canonical(OPS[op], written)
         selected = () if target is None else self._index.select(op, target, False, incidental)
         return target or written, [node for _, nodes in selected for node in nodes]
 
-    def matching(self, facts: Facts) -> Sequence[tuple[T, Facts]]:
-        """Each with the facts that it was matched on, whose target is canonical."""
-        op, written = facts[0], facts[1]
+    def matching(self, facts: Facts, incidental: bool | None = None) -> Sequence[tuple[T, Facts]]:
+        """Each with the facts that it was matched on, whose target is canonical.
+
+        `incidental` is given for one of the commands that a line has been split into.
+        """
+        op, written, args, context, now, situation = facts
         if op not in self.ops:
             return ()
         try:
-            if op == "exec":
-                commands = parts(written, facts[2])
-                return [it for each in commands for it in self._on(self._nodes(op, *each), facts)]
-            found = (self._cached if len(written) <= CACHED_CHARS else self._nodes)(op, written)
-            return self._on(found, facts) if found[1] else ()
+            if op != "exec":
+                look_up = self._cached if len(written) <= CACHED_CHARS else self._nodes
+                target, nodes = look_up(op, written)
+                if target != written:
+                    facts = op, target, args, context, now, situation
+            elif incidental is None:
+                return [
+                    found
+                    for command, incidental in parts(written, args)
+                    for found in self.matching((op, command, *facts[2:]), incidental)
+                ]
+            else:
+                nodes = self._nodes(op, written, incidental)[1]
+            hits: list[int] = []
+            for node in nodes:
+                node.collect(args, facts, hits)
         except Exception:
             wide = (it for it in self.items if it[0].selector.wide and op in it[0].selector.ops)
             return [(item, facts) for _, item in wide]
-
-    def _on(self, found: tuple[str, list[Node]], facts: Facts) -> Sequence[tuple[T, Facts]]:
-        target, nodes = found
-        if target != facts[1] or type(target) is not str:
-            facts = facts[0], target, *facts[2:]
-        hits: list[int] = []
-        for node in nodes:
-            node.collect(facts[2], facts, hits)
         if len(hits) < 2:
             return ((self.items[hits[0]][1], facts),) if hits else ()
         return [(self.items[at][1], facts) for at in sorted(set(hits))]

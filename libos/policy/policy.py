@@ -199,7 +199,7 @@ class Policy(Ruleset):
     def _rising(self) -> list[Score]:
         layers = [*self.layers, *(self.shadow.layers if self.shadow else ())]
         scores = {layer.score.name: layer.score for layer in layers}
-        return [score for score in scores.values() if score.denied or score.weights.ops]
+        return [score for score in scores.values() if score.can_rise]
 
     @cached_property
     def historic(self) -> bool:
@@ -213,21 +213,10 @@ class Policy(Ruleset):
         Returns the scores that rose.
         """
         risen: dict[str, list[int]] = {}
-        for kept in self._rising if actions else ():
-            _, _, _, _, now, situation = actions[0]
-            name, weight = kept.name, 0
-            score = kept.at(scores := situation.risk, now)
-            if denied:
-                weight = kept.denied
-            else:
-                situation.score = score / 1000
-                for facts in actions:
-                    for more, _ in kept.weights.matching(facts):
-                        weight += more
-            if weight:
-                since = scores[name][0] if name in scores else now
-                risen[name] = [since if since > now else now, score + weight]
-                situation.risk = {**scores, **risen}
+        for score in self._rising if actions else ():
+            if higher := score.rise(actions, denied):
+                risen[score.name], situation = higher, actions[0][5]
+                situation.risk = {**situation.risk, **risen}
         return risen
 
     def risk(self, scores: Scores, now: int) -> float:

@@ -260,6 +260,8 @@ def _came_from(steps: list[str], sources: list[str], scope: Hashable) -> Test:
         return any(trusts(facts, each) for each in spellings)
 
     def argument(facts: Facts) -> bool:
+        if name and type(value := facts[2].get(name)) is str:
+            return trusts(facts, value)
         values = (facts[2].get(name),) if name else reach(facts[2], steps)
         if not name and words and len(values) > limits.GOAL_VALUES:  # each may scan all of it
             return False

@@ -44,9 +44,11 @@ class Node:
     def collect(self, args: Mapping[str, Any], facts: Facts, hits: list[int]) -> None:
         """Adds the positions of rules that fire: at least as many as it has room for."""
         certain, branches, rest = self._plan or self.split()
-        hits += certain
-        for branch in branches:
-            branch(args, facts, hits)
+        if certain:
+            hits += certain
+        if branches:
+            for branch in branches:
+                branch(args, facts, hits)
         room = self._room
         for position, checks, guard, terms in rest:
             for field, texts, low, high, test in checks:

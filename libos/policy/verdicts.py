@@ -88,25 +88,27 @@ class Ruleset:
 
     def _first(self, selected: Selection, facts: Facts, named: bool, default: str) -> Decision:
         op, target, args, _, _, _ = facts
+        hits: list[int] = []
         for effect, nodes in selected:
-            hits: list[int] = []
             for node in nodes:
                 node.collect(args, facts, hits)
-            if op == "net" and effect == "deny" and (named or not is_private(target)):
-                hits = [at for at in hits if self._ids[at] != PRIVATE_NET]
-            if hits and op == "fs.write" and args.get("inert") is True:
-                hits = [at for at in hits if self._ids[at] != GIT]
             if not hits:
                 continue
+            if op == "net" and effect == "deny" and (named or not is_private(target)):
+                hits = [at for at in hits if self._ids[at] != PRIVATE_NET]
+            elif op == "fs.write" and args.get("inert") is True:
+                hits = [at for at in hits if self._ids[at] != GIT]
             if len(hits) == 1:
                 ids = [self._ids[hits[0]]]
-            else:
+            elif hits:
                 hits = sorted(set(hits))[: limits.DECIDING_RULES]
                 if effect == "defer" and len(hits) == limits.DECIDING_RULES:
                     hits = sorted({*hits, *(at for at, _ in self._demanding.matching(facts))})
                 ids = [*map(self._ids.__getitem__, hits)]
+            else:
+                continue
             reason = "" if effect == "permit" else _reason(self.judging[hits[0]], facts)
-            return Decision(effect, ids, reason)
+            return tuple.__new__(Decision, (effect, ids, reason))  # half the cost of calling it
         if default == "permit":
             return Decision(default, [], "")
         whose = "the system policy" if self.reader.system else "the policy"

@@ -6,7 +6,7 @@ from decimal import ROUND_CEILING, Decimal
 from hashlib import sha256
 from typing import Any
 
-from libos.capabilities.arguments import MISSING, number, reach, reader
+from libos.capabilities.arguments import MISSING, number, only, reach
 from libos.capabilities.globs import fold
 from libos.policy.clauses import Clause
 from libos.policy.index import Matcher
@@ -71,7 +71,8 @@ class Over:
         self.key = _key([*map(_key_part, by), *([_SCOPES[scope]] if scope != "store" else [])])
 
     def exceeded(self, facts: Facts) -> bool:
-        amount, key, now, situation = self.amount(facts), self.key(facts), facts[4], facts[5]
+        amount, key = self.amount(facts), self.key(facts)
+        _, _, _, _, now, situation = facts
         if amount is None or key is None:
             return True
         if situation.again and now - situation.again < self.per:
@@ -79,7 +80,7 @@ class Over:
         elif situation.pending:
             amount += situation.pending.get((self.id, key), 0)
         window = situation.windows.get(self.id)
-        if window:
+        if window is not None:
             amount += window.total(key, now) + (self.erased(facts) if window.has_erased else 0)
         return amount > self.most
 
@@ -98,11 +99,11 @@ def _amount(
 ) -> Callable[[Facts], int | None]:
     if measure is None:
         return lambda _: UNIT
-    steps, read = field.split("."), reader(field)
+    steps = field.split(".")
     if "." not in field and field != "*":
         return lambda facts: measure(facts[2].get(field, MISSING))
     if "*" not in steps:
-        return lambda facts: measure(read(facts[2]))
+        return lambda facts: measure(only(facts[2], steps))
 
     def total(facts: Facts) -> int | None:
         amounts = [*map(measure, reach(facts[2], steps))]
@@ -132,11 +133,13 @@ def _key_part(name: str) -> Callable[[Facts], str | None]:
     if name == "target":
         # A file's name may not be UTF-8, and a key has to be stored.
         return lambda facts: fold(facts[1]).encode(errors="backslashreplace").decode()
-    at = 3 if name.startswith("context.") else 2
-    read = reader(name.removeprefix("context." if at == 3 else "args."))
+    of_context = name.startswith("context.")
+    field = name.removeprefix("context." if of_context else "args.")
+    steps, nested = field.split("."), "." in field
 
     def part(facts: Facts) -> str | None:
-        value = read(facts[at])
+        data = facts[3] if of_context else facts[2]
+        value = only(data, steps) if nested else data.get(field)
         text = value if type(value) is str else as_text(value)
         return text and fold(text.strip())
 
