@@ -13,9 +13,7 @@ from libos.errors import BadInput, Tampered
 
 INCLUSION = "c2sp.org/tlog-proof@v1\n"
 _SIZE, _HASH = "(0|[1-9][0-9]{0,17})", "[A-Za-z0-9+/]{43}="
-_OPENING = (
-    f"(?:{re.escape(INCLUSION)}extra ((?:[A-Za-z0-9+/]{{4}})*+[A-Za-z0-9+/=]{{0,4}})\nindex|old)"
-)
+_OPENING = f"(?:{re.escape(INCLUSION)}extra ([A-Za-z0-9+/]*+={{0,2}})\nindex|old)"
 
 
 class Proof(NamedTuple):

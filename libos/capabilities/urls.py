@@ -22,10 +22,11 @@ def clean_url(text: str) -> str | None:
         url = URL(text)
     except ValueError:
         return None
-    if url.protocol[:-1] not in _PORTS:
+    scheme, named, port = url.protocol, url.hostname, url.port
+    if scheme[:-1] not in _PORTS or not (host := named.rstrip(".")):
         return None
-    port = f":{url.port}" if url.port else ""
-    return f"{url.protocol}//{url.hostname.rstrip('.')}{port}{url.pathname}{url.search}"
+    spelt = f"{scheme}//{host}{':' if port else ''}{port}{url.pathname}{url.search}"
+    return spelt if host == named else clean_url(spelt)  # `0x7f.1..` is now an address
 
 
 def split_url(url: str) -> tuple[str, str, str, str]:
@@ -54,7 +55,7 @@ class UrlPattern(Pattern):
         host = found["host"] if found else ""
         stem = "any" if host == "*" else host.removeprefix("*.")
         url = found and clean_url(f"http://{stem}{found['path'] or '/'}")
-        if not found or not url:
+        if not found or not url or "*" in origin_of(url):  # %2A is decoded to one
             raise BadInput(
                 f"{pattern!r} is not a URL pattern; write it like https://example.com or "
                 "https://*.example.com/v1/**, with no user or query"

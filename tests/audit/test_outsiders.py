@@ -96,6 +96,7 @@ def test_proofs_are_checked_and_bad_requests_are_explained(case):
             proofs.check(proof, key, kept)
     for ask, why in (
         (lambda: proofs.check(consistency, key, None), "--head"),
+        (lambda: proofs.Proof.parse(f"{proofs.INCLUSION}extra Z=Ay\nindex 2\n\nn"), "not a proof"),
         (lambda: proofs.Proof.parse("old 3\nx\n\nnote"), "not a proof"),
         (lambda: kernel.prove(case.clerk), "Give one of"),
         (lambda: kernel.prove(case.clerk, 99), "no step 99"),

@@ -92,7 +92,7 @@ class Guard:
         note = f"The result is {size:,} bytes, and the limit is {most:,}."
         if not is_tools or "content" not in result:
             raise Fault(wire.REFUSED, note)
-        blocks = result["content"] if isinstance(result["content"], list) else []
+        blocks = wire.items(result, "content")
         text = "\n".join(str(block["text"]) for block in blocks if "text" in part(block))
         if structured := "structuredContent" in result:
             text = text or wire.dump(result["structuredContent"]).decode()

@@ -98,8 +98,8 @@ class Judged:
         """A response can carry requests of the server's, and each has to pass."""
         result = part(response, "result")
         requests = [*part(result, "inputRequests").values()]
-        if isinstance(urls := part(response, "error", "data").get("elicitations"), list):
-            requests += [{"method": "elicitation/create", "params": each} for each in urls]
+        urls = wire.items(part(response, "error", "data"), "elicitations")
+        requests += [{"method": "elicitation/create", "params": each} for each in urls]
         if len(requests) > limits.MCP_SERVER_REQUESTS:
             raise Fault(
                 INTERNAL, f"The server {link.name} asks over {limits.MCP_SERVER_REQUESTS} things."

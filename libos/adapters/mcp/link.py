@@ -103,8 +103,7 @@ class Link:
         items, request = list[Json](), {**request}
         for _ in range(limits.MCP_PAGES):
             result = wire.result_of(await self.ask(request))
-            page = result.get(key)
-            items += [each for each in page if part(each)] if isinstance(page, list) else ()
+            items += filter(part, wire.items(result, key))
             if not (cursor := result.pop("nextCursor", None)):
                 return result | {key: items}
             request = amend(request, cursor=cursor)

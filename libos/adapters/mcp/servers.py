@@ -90,7 +90,7 @@ class Servers:
         if method == "initialize":
             version = min(str(each.get("protocolVersion")) for each in results.values())
             return merged | {"protocolVersion": version, "serverInfo": wire.LIBOS}
-        lists = [each.get("supportedVersions") or [] for each in results.values()]
+        lists = [wire.items(each, "supportedVersions") for each in results.values()]
         shared = [version for version in lists[0] if all(version in each for each in lists)]
         return merged | {
             "supportedVersions": shared,
@@ -144,10 +144,7 @@ class Servers:
         counts = Counter(name for each in names.values() for name in {*each})
         prefixes = () if self.only else tuple(f"{link.name}__" for link in self.links)
         return {
-            f"{link.name}__{name}" if counts[name] > 1 or name.startswith(prefixes) else name: (
-                link,
-                name,
-            )
+            f"{link.name}__" * (counts[name] > 1 or name.startswith(prefixes)) + name: (link, name)
             for link, each in names.items()
             for name in each
         }

@@ -104,6 +104,11 @@ def part(value: Any, *keys: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
+def items(value: Json, key: str) -> list[Any]:
+    """The list at that key, or an empty one."""
+    return found if isinstance(found := value.get(key), list) else []
+
+
 def amend(message: Json, **params: Any) -> Json:
     return {**message, "params": {**part(message, "params"), **params}}
 
