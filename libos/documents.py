@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
@@ -25,6 +26,12 @@ _WORDS = {
 # Decimal only: `010` and `0x1f` are more often account numbers than quantities, so they stay text.
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99}|(?=\.))(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _ODD_SPACE = re.compile(r"(?:^|[ \n])([\xa0\u2000-\u200a\u202f\u3000])")
+# Pasted from a page or a word processor, these would make a deny that matches nothing.
+_PASTED = re.compile(r"[\u200b\u2060\ufeff]|\A[\u2018\u201c\u201e].*[\u2019\u201c\u201d]\Z")
+_COMMENT = r"(?<![^\s,{\[])(?://[^\n]*+|/\*(?s:.*?)(?:\*/|\Z))"
+_JSON = re.compile(rf'(?:\s|{_COMMENT})*+\{{(?:\s|{_COMMENT})*+"')
+_JSON_PIECE = re.compile(rf""""(?:[^"\\]|\\.?)*+"?|'[^'\n]*+'?|({_COMMENT})""")
+_PAIR = re.compile(r"\\\\|\\u(?i:(d[89ab][0-9a-f]{2}))\\u(?i:(d[c-f][0-9a-f]{2}))")
 
 
 def read_text(path: Path) -> str:
@@ -45,10 +52,17 @@ def unknown(what: str, word: object, known: Iterable[str]) -> str:
     """The message for a word that is not one of `known`."""
     from difflib import get_close_matches
 
-    choices = list(known)
-    close = get_close_matches(str(word).lower(), choices, n=1)
-    advice = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(choices)}"
-    return f"unknown {what} {word!r}; {advice}" if choices else f"unknown {what} {word!r}"
+    choices, said = [*islice(known, 1000)], f"unknown {what} {word!r:.200}"
+    close = get_close_matches(str(word)[:200].lower(), choices, n=1)
+    listed = ", ".join(choices[:40]) + ", ..." * bool(choices[40:])
+    advice = f"did you mean {close[0]!r}?" if close else f"use one of {listed}"
+    return f"{said}; {advice}" if choices else said
+
+
+def strays(spec: Iterable[Any], known: Collection[str], where: Location = ()) -> list[Problem]:
+    """A problem for each key that is not one of `known`."""
+    odd = islice((key for key in spec if key not in known), limits.DOCUMENT_PROBLEMS + 1)
+    return [((*where, str(key)), unknown("key", key, known)) for key in odd]
 
 
 def describe(location: Location, message: str) -> str:
@@ -65,8 +79,8 @@ class Document:
         self.data: Any = None
         # Each container is kept beside its lines so that its id can't be reused.
         self._lines: dict[int, tuple[object, dict[Any, int]]] = {}
-        self._anchors: dict[str, tuple[Any, int, int]] = {}
-        self._nodes = self._deepest = 0
+        self._anchors: dict[str, tuple[Any, int, int, int]] = {}
+        self._nodes = self._chars = self._deepest = 0
         self._faults: list[str] = []
         self._has_lines = isinstance(text, str)
         if not isinstance(text, str):
@@ -74,7 +88,9 @@ class Document:
             return
         import yaml
 
-        raw = text.encode(errors="surrogatepass")
+        # So that the work of compiling it is in proportion to its size, whatever its aliases.
+        self._room = min(limits.DOCUMENT_NODES, limits.ALIASED_NODES + len(text))
+        raw = (_as_yaml(text) if _JSON.match(text) else text).encode(errors="surrogatepass")
         try:
             # Events, because the C composer recurses and so can overflow the stack.
             self._events: Iterator[Any] = yaml.parse(raw, yaml.CSafeLoader)
@@ -89,7 +105,7 @@ class Document:
             line = raw.count(b"\n", 0, error.position) + 1
             raise BadInput(f"{name}:{line}: {error.reason}. Save it as plain UTF-8.") from None
         if self._faults:
-            raise BadInput("\n".join(self._faults))
+            raise _listing(self._faults)
 
     def line(self, location: Location) -> int:
         return self._find(location)[0]
@@ -100,8 +116,9 @@ class Document:
 
     def error(self, problems: Iterable[Problem]) -> BadInput:
         """One error that lists these problems in the order of their lines."""
-        ordered = sorted(problems, key=lambda problem: self.line(problem[0]))
-        return BadInput("\n".join(dict.fromkeys(self.problem(*problem) for problem in ordered)))
+        first = islice(problems, limits.DOCUMENT_PROBLEMS + 1)
+        ordered = sorted(first, key=lambda problem: self.line(problem[0]))
+        return _listing([self.problem(*problem) for problem in ordered])
 
     def validate(self, model: type[M]) -> M:
         from pydantic import ValidationError
@@ -118,7 +135,8 @@ class Document:
         if detail["type"] == "extra_forbidden":
             return location, unknown("key", location[-1], _keys(model, location[:-1]))
         if detail["type"] in ("model_type", "dict_type"):
-            return location, "must be a mapping of `key: value` lines"
+            empty = ", but the file is empty" * (self.data is None)
+            return location, f"must be a mapping of `key: value` lines{empty}"
         return location, detail["msg"].removeprefix("Value error, ")
 
     def _find(self, location: Location) -> tuple[int, Location]:
@@ -136,21 +154,22 @@ class Document:
         if kind == "AliasEvent":
             if event.anchor not in self._anchors:
                 raise self._refuse(event, f"no anchor &{event.anchor}; put a pattern in quotes")
-            value, nodes, height = self._anchors[event.anchor]
-            self._count(event, nodes, depth + height)
+            value, nodes, chars, height = self._anchors[event.anchor]
+            self._count(event, nodes, chars, depth + height)
             return value
         if event.tag is not None:
             raise self._refuse(event, f"tags such as {event.tag} aren't read; put it in quotes")
-        before, outer, self._deepest = self._nodes, self._deepest, depth
-        self._count(event, 1, depth)
+        nodes, chars, outer, self._deepest = self._nodes, self._chars, self._deepest, depth
+        self._count(event, 1, 0, depth)
         if kind == "ScalarEvent":
-            value = event.value if event.style else _scalar(self._text(event))
+            value = self._text(event) if event.style else _scalar(self._text(event))
         elif kind == "SequenceStartEvent":
             value = self._list(depth + 1)
         else:
             value = self._mapping(depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = value, self._nodes - before, self._deepest - depth
+            size = self._nodes - nodes, self._chars - chars, self._deepest - depth
+            self._anchors[event.anchor] = value, *size
         self._deepest = max(outer, self._deepest)
         return value
 
@@ -189,7 +208,13 @@ class Document:
     def _text(self, event: Any) -> str:
         """YAML reads a no-break space as a letter, so one that indents joins a key or a value."""
         text: str = event.value
-        if not event.style and (odd := _ODD_SPACE.search(text)):
+        self._chars += len(text)
+        if event.style or text.isascii():
+            return text
+        if odd := _PASTED.search(text):
+            what = "curly quotes" if odd[0][1:] else f"an invisible U+{ord(odd[0]):04X}"
+            raise self._refuse(event, f"{text!r:.80} has {what}; type it again, in plain quotes")
+        if odd := _ODD_SPACE.search(text):
             line = (event.end_mark if odd.start(1) else event.start_mark).line + 1
             raise BadInput(
                 f"{self.name}:{line}: a no-break or other special space (U+{ord(odd[1]):04X}) "
@@ -197,13 +222,16 @@ class Document:
             )
         return text
 
-    def _count(self, event: Any, nodes: int, depth: int) -> None:
+    def _count(self, event: Any, nodes: int, chars: int, depth: int) -> None:
         self._nodes += nodes
+        self._chars += chars
         self._deepest = max(self._deepest, depth)
         if depth > limits.DOCUMENT_DEPTH:
             raise self._refuse(event, f"nested more than {limits.DOCUMENT_DEPTH} deep; flatten it")
-        if self._nodes > limits.DOCUMENT_NODES:
-            raise self._refuse(event, f"over {limits.DOCUMENT_NODES:,} values, counting aliases")
+        if self._nodes > self._room:
+            raise self._refuse(event, f"over {self._room:,} values, counting aliases")
+        if self._chars > limits.DOCUMENT_BYTES:
+            raise self._refuse(event, f"over {limits.DOCUMENT_BYTES:,} letters, counting aliases")
 
     def _refuse(self, event: Any, message: str) -> BadInput:
         return BadInput(f"{self.name}:{event.start_mark.line + 1}: {message}")
@@ -221,6 +249,23 @@ class Document:
         if "```" in nearby:
             return f"{message}; remove the ``` lines"
         return message
+
+
+def _listing(lines: list[str]) -> BadInput:
+    most = limits.DOCUMENT_PROBLEMS
+    more = [f"Only {most} problems are listed."] * (len(lines) > most)
+    return BadInput("\n".join([*dict.fromkeys(lines[:most]), *more]))
+
+
+def _as_yaml(json: str) -> str:
+    """YAML takes JSON, but for editors' comments and the escape of an emoji as two halves."""
+
+    def whole(found: re.Match[str]) -> str:
+        pair = bytes.fromhex("".join(found.groups(""))).decode("utf-16-be")
+        return f"\\U{ord(pair):08x}" if pair else found[0]
+
+    bare = _JSON_PIECE.sub(lambda it: "\n" * it[1].count("\n") if it[1] else it[0], json)
+    return _PAIR.sub(whole, bare)
 
 
 def _scalar(text: str) -> Any:

@@ -5,9 +5,11 @@ MIB = 1024 * KIB
 GIB = 1024 * MIB
 
 # Images and policies
-DOCUMENT_BYTES = 32 * MIB
+DOCUMENT_BYTES = 32 * MIB  # of the file, and of its texts with aliases expanded
 DOCUMENT_DEPTH = 32
 DOCUMENT_NODES = 4_000_000  # with aliases expanded
+ALIASED_NODES = 20_000  # of those, besides one for each character of the file
+DOCUMENT_PROBLEMS = 100  # that are listed for one file
 POLICY_RULES = 200_000
 POLICY_FILES = 100  # with all that it includes
 POLICY_WATCHED = 2000  # sources of labels and trust, stages, `after`s, `over`s and weights, in all
@@ -20,20 +22,26 @@ WHEN_WORK = 1_000_000_000  # turns of its loops, times the bytes that each turn 
 WHEN_TURNS = 10_000  # fixed by cel-cpp, which ends an evaluation with an error after so many
 WHERE_WORK = 1_000_000  # values that a trusted source's `where` may go through in one result
 GOAL_VALUES = 1000  # of one argument, that `from` looks for in the goal
+AFTER_LINE_CHARS = 65_536  # of a line that is compared word by word, since shlex is quadratic
 DECIDING_RULES = 8  # ids in one decision, since they go into every record
 
 # The tools for writing policies
 DIFF_RIVALS = 16  # rules tried, from each list of likely ones, as the cover of one rule
+DIFF_SPLITS = 64  # cases that one rule's lists and ranges are split into
+DIFF_COMPARISONS = 300_000  # made in all, for one set of rules, to show that others don't meet them
+DIFF_NEIGHBOURS = 24  # rules that a guess takes its values from
 DIFF_GUESSES = 400  # for one finding
 DIFF_STEPS = 60_000  # decided in all, after which findings stay unknown
 NEAR_MISSES = 8
 REMEDIES = 5  # besides a change to the policy
+REMEDY_GUESSES = 200
 REMEDY_EDITS = 8  # in one change to the policy
 CASE_STEPS = 100_000  # in one file, counting repeats
 DIFF_REPEATS = 1000  # of one step, to reach a limit
 LEARNED_IMAGES = 8  # that get rules of their own
 LEARNED_COMMAND_CHARS = 120  # of a command that is spelt out
 LEARNED_PATTERNS = 24  # in one list, beyond which less evidence will do
+LEARNED_FORMS = 4  # of one tool's arguments, that get a rule each
 LEARNED_VALUES = 8  # of one argument
 
 # Command lines: past these, what a line runs is unknown
@@ -67,6 +75,8 @@ NODE_LINES = 10_000  # of its log, kept until `serve` fetches them
 TREE_DEPTH = 32  # levels of children
 GRANT_SOURCES = 1000  # grants of its ancestors that one grant of a child may rest on
 SPAWN_GRANTS = 1000  # in one `spawn` or `restrict`
+ASKED_CHARS = 256 * KIB  # of the grants or the image that an agent writes
+ASKED_REGEXES = 64  # in those
 MAILBOX_MESSAGES = 10_000  # sent to one process and not yet received
 FOLLOWED_STEPS = 100  # in one piece of `follow`
 EVICT_SECONDS = 0.5  # a process that has only waited for this long gives up its memory
@@ -118,15 +128,22 @@ EXEC_OUTPUT_BYTES = 8 * MIB  # of each stream
 EXEC_RAISE = 4  # how many times that an agent may ask for, unless its budget says otherwise
 EXEC_LISTED_PATHS = 100  # in a result: of those hidden, not kept, or waiting for approval
 EXEC_LISTED_DENIALS = 20
+SPARES = 8  # sandboxes that one OS process has made ready ahead
+SPARE_SECONDS = 120  # after which one is dropped
+SPARE_WEIGHT = 1000  # files, or as many times 32 KiB, that are written out for one
 
 # Network
 CONNECT_SECONDS = 15  # for each address, and for the TLS handshake
 CONNECT_ADDRESSES = 4  # of one name, that are tried
 SILENCE_SECONDS = 600  # after which a peer counts as lost
 HTTP_HEAD_BYTES = 64 * KIB
+POOLED_CONNECTIONS = 16  # idle ones, of one process or command
+REUSE_SECONDS = 30
+REUSE_TO_WRITE_SECONDS = 1  # a server that hangs up as a write is sent makes its outcome unknown
 FETCH_SECONDS = 120  # for one hop
 FETCH_BYTES = 32 * MIB  # of a response, once decompressed
 FETCH_REDIRECTS = 10
+SCRUBBED_BYTES = 8  # of an encoding of a secret, as a shorter one would turn up in innocent data
 PROXY_CONNECTIONS = 256  # of one command, at once; more wait in the backlog
 PROXY_UPLOAD_BYTES = 1 * GIB
 PROXY_RECORDED_BYTES = 1 * MIB  # of one body; of a larger one, also its size and digest

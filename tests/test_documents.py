@@ -1,3 +1,4 @@
+import json
 import time
 
 import pytest
@@ -48,6 +49,13 @@ def test_special_spaces_within_text_are_kept():
     assert data == {"a": "5\xa0km", "b": "\xa0x", "c": "\u3000y\n"}
 
 
+def test_json_as_programs_and_editors_save_it():
+    data = {"a": ["😀", r"\ud83d\ude00", "it's // text /* too"], "b": "https://a.test"}
+    assert Document(json.dumps(data, indent="\t"), "f").data == data
+    commented = '// top\n{"a": ["x", // it\'s one\n "y"], /* "b": 1, */ "c": 2,}'
+    assert Document(commented, "f").data == {"a": ["x", "y"], "c": 2}
+
+
 def test_aliases_and_merges():
     data = Document("a: &x {p: 1, q: 2}\nb: *x\nc: {q: 3, <<: *x}", "f").data
     assert data == {"a": {"p": 1, "q": 2}, "b": {"p": 1, "q": 2}, "c": {"p": 1, "q": 3}}
@@ -76,6 +84,9 @@ def test_every_problem_is_listed_with_its_line():
         ("tools:\n  - a\n   \xa0- b\nname: a", "f.yaml:3: .*no-break"),
         ("tools:\n\u3000name: a", r"f.yaml:2: .*U\+3000"),
         ("```yaml\nname: a\n```", "remove the ```"),
+        ("name: \u201cpay\u201d", "f.yaml:1: .*curly quotes"),
+        ("\nname: pay\u200b", r"f.yaml:2: .*invisible U\+200B"),
+        ('{/* a\n*/ "name": 5}', "f.yaml:2: name"),
         ("name: *x", "f.yaml:1: .*in quotes"),
         ("name: !!python/name:os.getcwd ''", "f.yaml:1: tags"),
         ("name: a\n---\nname: b", "f.yaml:2: a second document"),
@@ -85,7 +96,7 @@ def test_every_problem_is_listed_with_its_line():
         ("\nname: a\0", "f.yaml:2: .*UTF-8"),
         ("name: \ud800", "f.yaml:1: .*UTF-8"),
         ("tools: [a,\nname: b", "from line 1"),
-        ("", "f.yaml:1: must be a mapping"),
+        ("", "f.yaml:1: must be a mapping.*empty"),
     ],
 )
 def test_bad_yaml_names_its_line(text, expected):

@@ -23,7 +23,10 @@ class CommandPattern(Pattern):
     def __init__(self, pattern: str, wide: bool) -> None:
         if "*" in pattern:
             raise BadInput(f"{pattern!r}: give a command's leading words, or * alone")
-        if re.search(r"""[|&;<>()`'"\n]|\\$""", re.sub(r"""\\.|'[^']*'|"[^"\\]*\"""", "", pattern)):
+        bare = re.sub(r"""\\.|'[^']*'|"[^"\\]*\"""", "", pattern)
+        if re.search(r"[^\S \t\n]", bare):
+            raise BadInput(f"{pattern!r} has a no-break or other special space; use a plain one")
+        if re.search(r"""[|&;<>()`'"\n]|\\$""", bare):
             raise BadInput(f"{pattern!r}: give the words of one command; each is judged by itself")
         words = shlex.split(pattern)
         assignments = list(takewhile(re.compile(f"{NAME}=").match, words))

@@ -1,7 +1,8 @@
 """Globs over names and paths. No match takes more than pattern length times text length.
 
 A *wide* pattern is one for which matching is the safe answer: the target of a deny or defer rule,
-or the `except` of a grant or permit. It also matches in any case and Unicode form.
+or the `except` of a grant or permit. It also matches in any case and Unicode form, and
+takes a no-break space for a plain one.
 """
 
 import re
@@ -20,7 +21,9 @@ _WILD = re.compile(r"[*?\[\]]")
 
 
 def fold(text: str) -> str:
-    return text.lower() if text.isascii() else normalize("NFC", normalize("NFD", text).casefold())
+    if text.isascii():
+        return text.lower()
+    return normalize("NFC", normalize("NFD", text).casefold()).replace("\xa0", " ")
 
 
 def clean(path: str) -> str:

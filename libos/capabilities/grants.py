@@ -4,13 +4,14 @@ from collections.abc import Container, Iterable, Mapping
 from copy import deepcopy
 from typing import Any, NamedTuple
 
+from libos import limits
 from libos.capabilities.action import OPS, Action
 from libos.capabilities.commands import Command, parts
 from libos.capabilities.durations import parse_duration
 from libos.capabilities.hosts import names
 from libos.capabilities.selectors import KEYS, Selector
 from libos.capabilities.targets import canonical, refusal
-from libos.documents import Problem, describe, unknown
+from libos.documents import Problem, describe, strays
 from libos.errors import BadInput
 
 _KEYS = (*KEYS, "uses", "expires")
@@ -158,14 +159,28 @@ def _find_line(
     return grant if isinstance(grant, str) else grant._replace(spends=(*spends,))
 
 
+def check_asked(written: object) -> None:
+    """For grants or an image of an agent's, which are compiled while the store is locked."""
+
+    def regexes(value: object) -> int:
+        if isinstance(value, Mapping):
+            own = value.get("regex", ())
+            return (len(own) if isinstance(own, list | tuple) else 1) + regexes([*value.values()])
+        return sum(map(regexes, value)) if isinstance(value, list | tuple) else 0
+
+    if len(str(written)) > limits.ASKED_CHARS:
+        raise BadInput(f"That is over {limits.ASKED_CHARS:,} characters. Shorten it.")
+    if regexes(written) > limits.ASKED_REGEXES:
+        raise BadInput(f"That has over {limits.ASKED_REGEXES} regular expressions. Use fewer.")
+
+
 def _compile(spec: Mapping[str, Any]) -> _Compiled:
     key = repr(dict(spec))  # unlike equality, this tells 1 from True
     if cached := _compiled.get(key):
         return cached
     plain = deepcopy(dict(spec))
     selector = Selector(plain, wide=False)
-    problems = list(selector.problems)
-    problems += [((str(k),), unknown("key", k, _KEYS)) for k in plain if k not in _KEYS]
+    problems = selector.problems + strays(plain, _KEYS)
     if "uses" in plain and not (type(plain["uses"]) is int and plain["uses"] >= 0):
         problems.append((("uses",), "must be a whole number; leave it out for no limit"))
     lifetime = None

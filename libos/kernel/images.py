@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -75,7 +76,7 @@ def parse(document: Document) -> Image:
             if key in Image.model_fields and key not in ("grants", "policy"):
                 del document.data[key]
     image = document.validate(Image)
-    if problems := [*_problems(image)]:
+    if problems := [*islice(_problems(image), limits.DOCUMENT_PROBLEMS + 1)]:
         raise document.error(problems)
     return image
 

@@ -7,17 +7,13 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from libos import limits
 from libos.capabilities.urls import origin_of
 from libos.errors import NetError
 from libos.network.messages import CHUNK_BYTES, HOP_BY_HOP, Headers, Pairs, Request
 from libos.network.routes import Route
 from libos.network.secrets import Secrets
 from libos.network.wire import Switch, Wire, decode, is_readable
-
-POOLED = 16
-REUSE_SECONDS = 30
-# A server that closes an idle connection just as a write is sent would make its outcome unknown.
-REUSE_TO_WRITE_SECONDS = 1
 
 _COMPRESSED = ("gzip", "x-gzip", "deflate")
 Idle = list[tuple[Route, float, Wire]]
@@ -45,7 +41,7 @@ class Pool:
     def give(self, route: Route, wire: Wire) -> None:
         with self._lock:
             self._idle.append((route, time.monotonic(), wire))
-            if len(self._idle) > POOLED:
+            if len(self._idle) > limits.POOLED_CONNECTIONS:
                 self._idle.pop(0)[2].sock.close()
 
 
@@ -68,7 +64,7 @@ class Exchange:
     def open(self, route: Route, pool: Pool, seconds: float) -> Iterator[Iterator[bytes]]:
         """Sets `status` and `headers`, and gives the body as it arrives."""
         reads, deadline = self.request.reads, time.monotonic() + seconds
-        idle = pool.take(route, REUSE_SECONDS if reads else REUSE_TO_WRITE_SECONDS)
+        idle = pool.take(route, limits.REUSE_SECONDS if reads else limits.REUSE_TO_WRITE_SECONDS)
         while True:
             wire = idle or Wire(route.open(self._switch))
             wire.deadline = deadline

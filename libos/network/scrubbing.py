@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from urllib.parse import quote, quote_plus
 
-ENCODED_BYTES = 8  # a shorter encoding would turn up in innocent data
+from libos import limits
 
 
 def spellings(value: str) -> set[bytes]:
@@ -31,7 +31,7 @@ def spellings(value: str) -> set[bytes]:
         # Inside longer base64 it starts at one of three offsets, and shares its outer digits.
         for offset, shared in enumerate((0, 2, 3)):
             encoded.add(encode(bytes(offset) + raw)[shared : (offset + len(raw)) * 4 // 3])
-    return {raw, *(each for each in encoded if len(each) >= ENCODED_BYTES)}
+    return {raw, *(each for each in encoded if len(each) >= limits.SCRUBBED_BYTES)}
 
 
 class Filter:

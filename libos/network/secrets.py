@@ -11,7 +11,7 @@ from typing import Any
 from libos.capabilities.arguments import texts
 from libos.capabilities.hosts import is_loopback
 from libos.capabilities.urls import UrlPattern
-from libos.documents import Problem, describe, read_text, unknown
+from libos.documents import Problem, describe, read_text, strays
 from libos.errors import BadInput
 from libos.network.scrubbing import Filter, spellings
 
@@ -42,7 +42,7 @@ def _problems(name: Any, spec: Any) -> Iterator[Problem]:
     if not isinstance(spec, Mapping):
         yield (), "must be a mapping such as {hosts: [api.example.com]}"
         return
-    yield from (((str(key),), unknown("key", key, _KEYS)) for key in spec if key not in _KEYS)
+    yield from strays(spec, _KEYS)
     for key in ("env", "file"):
         if key in spec and not (isinstance(spec[key], str) and spec[key]):
             yield (key,), "must be text"

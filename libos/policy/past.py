@@ -6,6 +6,7 @@ from contextlib import suppress
 from copy import copy
 from typing import Any
 
+from libos import limits
 from libos.capabilities.arguments import reach
 from libos.capabilities.globs import fold
 from libos.policy.clauses import Clause
@@ -14,7 +15,6 @@ from libos.policy.index import Matcher
 from libos.policy.provenance import Goal, as_text
 from libos.policy.situation import NOTHING, Facts
 
-SPLIT_CHARS = 65_536  # of a line, since shlex is quadratic
 FAILED = object()
 """Stands for the result of a call that ended in an error, or has not ended."""
 
@@ -173,7 +173,7 @@ class Past:
 
 def _is_all_of(command: str, line: str | None) -> bool:
     """The status of `pytest || true` or `! pytest` says nothing of pytest's."""
-    if line is None or len(line) > SPLIT_CHARS:
+    if line is None or len(line) > limits.AFTER_LINE_CHARS:
         return line in (None, command)
     with suppress(ValueError):
         return shlex.split(line) == shlex.split(command)

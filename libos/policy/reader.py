@@ -130,7 +130,7 @@ class Reader(RuleReader):
         for at, id in enumerate(disabled if isinstance(disabled, list) else [disabled]):
             if isinstance(id, str) and id in self.owners:
                 self._disabled.add(id)
-            else:
+            elif len(self.problems) <= limits.DOCUMENT_PROBLEMS:
                 self.problems.append((("disable", at), unknown("rule", id, self.owners)))
             if self._source.shadow and not self._main.shadow:
                 self.problems.append((("disable", at), "an included shadow file can't drop a rule"))
@@ -186,6 +186,8 @@ class Reader(RuleReader):
             return
         file = "" if self._source is self._main else f" of {self._source.document.name}"
         for at, spec in enumerate(specs):
+            if len(self.problems) > limits.DOCUMENT_PROBLEMS:
+                raise self._source.document.error(self.problems)
             if not isinstance(spec, dict):
                 self.problems.append((("rules", at), "must be a mapping with id, effect and op"))
                 continue

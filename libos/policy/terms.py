@@ -13,7 +13,7 @@ from libos.capabilities.arguments import MISSING, number, plain_name, reach, tex
 from libos.capabilities.durations import parse_duration
 from libos.capabilities.globs import NameGlob
 from libos.capabilities.selectors import KEYS, Selector
-from libos.documents import Location, Problem, unknown
+from libos.documents import Location, Problem, strays, unknown
 from libos.errors import BadInput
 from libos.policy.clauses import Clause, Term, guard_of
 from libos.policy.conditions import Condition
@@ -50,7 +50,7 @@ class Terms:
             self.problems.append((where, str(error)))
 
     def keys(self, where: Location, spec: Mapping[str, Any], known: Sequence[str]) -> None:
-        self.problems += [((*where, k), unknown("key", k, known)) for k in spec if k not in known]
+        self.problems += strays(spec, known, where)
 
     def mappings(self, where: Location, given: Any) -> Iterator[tuple[Location, dict[str, Any]]]:
         """One mapping, or a list of them."""

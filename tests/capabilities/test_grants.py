@@ -5,6 +5,7 @@ import pytest
 from libos.capabilities.action import Action
 from libos.capabilities.durations import parse_duration
 from libos.capabilities.grants import Grant, find
+from libos.capabilities.urls import clean_url
 from libos.errors import BadInput
 
 PAY = Action("tool", "pay", {"amount": 5})
@@ -78,6 +79,16 @@ def test_arguments(field, test, inside, outside):
     assert not granted.matches(Action("tool", "t"))
 
 
+def test_a_url_has_one_spelling():
+    assert clean_url("http://0xc0.0.2.1../") == "http://192.0.2.1/"
+    assert clean_url("http://../") is None
+
+
+def test_a_no_break_space_does_not_get_round_an_exception():
+    granted = grant(op="fs.read", target="**", **{"except": "My\xa0Notes"})
+    assert not granted.matches(Action("fs.read", "My Notes/a"))
+
+
 def test_a_folder_is_granted_if_anything_in_it_is():
     granted = grant(op="fs.read", target="a/*/*.md", **{"except": "a/secret/**"})
     folders = [".", "a", "a/b", "a/b/c", "b", "a/secret", "a/SECRET"]
@@ -126,6 +137,9 @@ def test_a_near_miss_says_why():
         ({"op": "fs.read", "target": "*.{a,b}"}, "braces"),
         ({"op": "net", "target": "https://a.test/?q"}, "not a URL pattern"),
         ({"op": "net", "target": "10.0.0.0/8"}, "ranges"),
+        ({"op": "net", "target": "%2Aa.test"}, "not a URL pattern"),
+        ({"op": "net", "target": "\u3002"}, "not a URL pattern"),
+        ({"op": "exec", "target": "git\xa0push"}, "no-break"),
         ({"op": "exec", "target": "git *"}, "leading words"),
         ({"uses": True}, "uses: must be a whole number"),
         ({"uses": -1}, "uses: must be a whole number"),

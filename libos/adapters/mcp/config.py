@@ -117,7 +117,7 @@ def read(file: str | Path, live: bool = True) -> Config:
     path = Path(file).absolute()
     if os.environ.get(FRONTING) == os.path.realpath(path):
         raise BadInput(f"{file} lists the gateway itself. Keep its servers in another file.")
-    document = Document(re.sub(r"(?m)^[ \t]*//.*", "", read_text(Path(file))), os.fspath(file))
+    document = Document(read_text(Path(file)), os.fspath(file))
     data, problems = document.data, list[Problem]()
     key = "mcpServers" if isinstance(data, dict) and "mcpServers" in data else "servers"
     if isinstance(data, dict):

@@ -20,9 +20,6 @@ from libos.policy.tools.containment import Shape, contains, disjoint
 from libos.policy.tools.parts import Part, Spec, entries, labels_of, normal, rests_on, tests_of
 from libos.policy.windows import SCOPES
 
-SPLITS = 64  # cases that one rule's lists and ranges are split into
-COMPARISONS = 300_000  # that one shelf makes in all, to show that rules don't meet
-
 Carries = Callable[[str, str, bool], bool]
 """Whether a label, a trusted value, a stage or a risk score that the inner part's policy gives is
 also given by the outer part's; with True, the other way round."""
@@ -79,7 +76,7 @@ class Shelf:
     """Parts, filed so that the few which could cover a piece are found at once."""
 
     def __init__(self, parts: Iterable[Part], carries: Carries = lambda *_: True) -> None:
-        self.carries, self._effort = carries, COMPARISONS
+        self.carries, self._effort = carries, limits.DIFF_COMPARISONS
         self.by_op: dict[str, list[Piece]] = defaultdict(list)
         self._twins: dict[tuple[str, str, str], list[Piece]] = defaultdict(list)
         groups: dict[str, dict[Pattern, list[Piece]]] = {op: defaultdict(list) for op in OPS}
@@ -118,14 +115,14 @@ class Shelf:
                     return rival.part
                 rivals.append(rival)
         cases, first = [piece.tests], None
-        for tests in islice(cases, SPLITS if len(rivals) > 1 else 0):
+        for tests in islice(cases, limits.DIFF_SPLITS if len(rivals) > 1 else 0):
             if found := next((it for it in rivals if _all_implied(tests, it.tests)), None):
                 first = first or found.part
             elif halves := _split(tests, rivals):
                 cases += halves
             else:
                 return None
-        return first if len(cases) <= SPLITS else None
+        return first if len(cases) <= limits.DIFF_SPLITS else None
 
     def misses(self, piece: Piece) -> bool:
         """Whether none of its parts selects any of the piece."""

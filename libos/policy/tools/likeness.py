@@ -19,8 +19,6 @@ from libos.policy.tools.generalizing import (
 )
 from libos.policy.tools.spelling import flow, one_or_list
 
-FORMS = 4  # of one tool's arguments, that get a rule each
-
 Spec = dict[str, Any]
 _MAILBOX = r"[\w.+-]+"
 _PROSE_NAME = re.compile(
@@ -98,7 +96,7 @@ def forms_of(calls: list[Mapping[str, Any]], tight: bool) -> list[Spec]:
     alike = defaultdict(list)
     for args in calls:
         alike[frozenset(str(key) for key, value in args.items() if value is not None)].append(args)
-    groups = [*alike.values()] if len(alike) <= FORMS else [calls]
+    groups = [*alike.values()] if len(alike) <= limits.LEARNED_FORMS else [calls]
     found = {flow(tests): tests for tests in (tests_for(each, tight) for each in groups)}
     return [found[key] for key in sorted(found)]
 

@@ -26,8 +26,6 @@ from libos.policy.tools.spelling import flow, literal, one_or_list
 from libos.policy.trial import facts_of
 from libos.policy.windows import UNIT
 
-GUESSES = 200
-
 Guess = tuple[str, dict[str, Any], Moment]
 
 
@@ -41,7 +39,7 @@ def remedies(policy: Policy, moment: Moment, rules: Sequence[Rule]) -> list[Reme
     """`rules` are those that decided or nearly did."""
     found: dict[str, Remedy] = {}
     guesses = (guess for rule in rules for guess in _guesses(policy, moment, rule))
-    for text, change, other in islice(guesses, GUESSES):
+    for text, change, other in islice(guesses, limits.REMEDY_GUESSES):
         kind = ascii([(key, [*it] if isinstance(it, dict) else 0) for key, it in change.items()])
         if kind not in found and other.decide(policy).verdict == "permit":
             found[kind] = Remedy(text, change)

@@ -21,8 +21,6 @@ from libos.policy.tools.specimens import put
 from libos.policy.trial import Trial, parts_of
 from libos.policy.verdicts import STRICTNESS
 
-NEIGHBOURS = 24  # rules that a guess takes its values from
-
 
 class Step(NamedTuple):
     op: str
@@ -58,7 +56,7 @@ class Search:
         if self._effort <= 0:
             return None
         self._shelf = self._shelf or Shelf(part for side in self._sides for part in side.rules)
-        streams = [self._guesses(piece, self._shelf) for piece in gaps[:NEIGHBOURS]]
+        streams = [self._guesses(piece, self._shelf) for piece in gaps[: limits.DIFF_NEIGHBOURS]]
         found, left = None, limits.DIFF_GUESSES
         for gap, guesses in cycle(zip(gaps, streams, strict=False)):
             if (guess := next(guesses, None)) and (run := self._run(guess, label)):
@@ -150,8 +148,11 @@ class Search:
 
     def _guesses(self, piece: Piece, shelf: Shelf) -> Iterator[Witness]:
         pick, chance = self._random.choice, self._random.random
-        others = (*shelf.near(piece), *shelf.by_op[piece.op][: NEIGHBOURS * 8])
-        near = [piece, *islice((it for it in others if not apart(piece, it)), NEIGHBOURS)]
+        others = (*shelf.near(piece), *shelf.by_op[piece.op][: limits.DIFF_NEIGHBOURS * 8])
+        near = [
+            piece,
+            *islice((it for it in others if not apart(piece, it)), limits.DIFF_NEIGHBOURS),
+        ]
         parts = [*dict.fromkeys(it.part for it in near)]
         targets, pools = targets_of(piece, near), Pools(parts)
         causes = self._causes(parts)
@@ -163,7 +164,7 @@ class Search:
                 pools.draw("args", piece, self._random),
             )
             if piece.op == "exec" and turn > limits.DIFF_GUESSES / 4 and chance() < 0.2:
-                allowed = [it.shape.text for it in shelf.by_op["exec"][:NEIGHBOURS]]
+                allowed = [it.shape.text for it in shelf.by_op["exec"][: limits.DIFF_NEIGHBOURS]]
                 step = step._replace(
                     target=f"{pick([*allowed, 'x']).strip('*') or 'x'}; {step.target}"
                 )
@@ -186,7 +187,7 @@ class Search:
                         named = side.declared.get(kind, {})
                         own = [it for key in named if name in ("", key) for it in named[key]]
                         own += [it for it in side.rules if kind == "risk" and "weight" in it.spec]
-                        for each in own[:NEIGHBOURS]:
+                        for each in own[: limits.DIFF_NEIGHBOURS]:
                             visit(each)
                             found[each] = None
             found.update(dict.fromkeys([*part.earlier(), *[part] * ("over" in part.spec)]))
