@@ -25,15 +25,19 @@ class Protected:
         self, workspace: Path | None, secret: list[Path], loaded: Iterable[str | Path]
     ) -> None:
         """`secret` has the store, and the files that brokered secrets come from."""
-        self._secret = secret
+        self._workspace, self._secret, self._files = workspace, secret, [*loaded]
         self.sealed: tuple[str, ...] = ()
-        self._loaded: set[str] = set()
         if workspace is None:
             return
         if any(map(workspace.is_relative_to, self.private)):
             raise BadInput(f"The workspace {workspace} is inside libos's store. Name another.")
         self.sealed = tuple(f"{path}/" for path in _within(workspace, [*secret, *self.private]))
-        self._loaded = set(_within(workspace, [*loaded, *_modules()]))
+
+    @cached_property
+    def _loaded(self) -> set[str]:
+        """Looking through the host's modules takes milliseconds, which only a write has to wait."""
+        files = [*self._files, *_modules()]
+        return {*_within(self._workspace, files)} if self._workspace else set()
 
     @cached_property
     def private(self) -> list[Path]:
@@ -53,7 +57,7 @@ class Protected:
 def protected_for(
     workspace: Path | None, home: Path, sealed: list[str], guarded: list[str]
 ) -> Protected:
-    """Looking through the host's modules takes a millisecond, so processes share the result."""
+    """Processes that start together share one."""
     moment = len(sys.modules), time.monotonic() // 1
     return _shared(workspace, (home, *map(Path, sealed)), (*guarded,), moment)
 
