@@ -14,7 +14,7 @@ from libos.audit.values import canonical, freeze, thaw
 from libos.capabilities.budget import parse_budget
 from libos.capabilities.grants import Grant
 from libos.errors import BadInput, Diverged, LibosError, Stopped
-from libos.kernel import failures
+from libos.kernel import failures, spares
 from libos.kernel.enclosure import check_present
 from libos.kernel.journal import Journal
 from libos.kernel.judge import Authority
@@ -296,4 +296,5 @@ def releasing(run: Run, fields: Leaf | None, said: Leaf | None) -> Callable[[Non
         return state
 
     run.released = True
+    spares.dismiss(run)
     return job
