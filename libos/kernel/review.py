@@ -12,7 +12,7 @@ from typing import Any
 from libos.audit.records import Leaf
 from libos.capabilities.action import Action
 from libos.capabilities.globs import clean
-from libos.kernel import judge, labels, tracking
+from libos.kernel import index, judge, labels, tracking
 from libos.kernel.history import IDEMPOTENT
 from libos.kernel.journal import Journal
 from libos.kernel.recorded import Recorded
@@ -308,7 +308,7 @@ def span(
 
 def _hears_others(journal: Journal, root: str, start: int, stop: int) -> bool:
     """Then its labels depend on what the policy would have made of their runs too."""
-    rows = journal.rows("pid = ?1 OR (parent IS NOT NULL AND root = ?1)", root)
+    rows = journal.rows(index.FAMILY, root)
     family = {"", *(row.pid for row in rows)}
     hearing = (leaf for _, leaf, _ in journal.log.stream(start, stop) if "heard" in leaf)
     return any(leaf["pid"] in family and not family.issuperset(leaf["heard"]) for leaf in hearing)

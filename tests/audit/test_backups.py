@@ -227,7 +227,7 @@ def test_a_child_that_a_restored_program_spawns_again_asks_too(elsewhere, tmp_pa
 
 
 def test_a_restored_token_is_paused_and_then_its_new_sessions_ask(elsewhere, tmp_path):
-    from libos.console import tokens
+    from libos.console import sessions, tokens
 
     with libos.Kernel() as kernel:
         grants = [{"op": "tool", "target": "pay"}]
@@ -237,5 +237,4 @@ def test_a_restored_token_is_paused_and_then_its_new_sessions_ask(elsewhere, tmp
     with libos.Kernel(home=elsewhere.home, database=elsewhere.url) as kernel:
         assert tokens.holder_of(journal := kernel._journal(), token).state == "paused"
         kernel.resume(holder.id)
-        pid = tokens.session(journal, holder, "later")
-        assert kernel._read(pid, lambda _, state: state.restored)
+        assert sessions.enter(journal, holder, "later")[0].restored
