@@ -31,7 +31,7 @@ def kernel(tmp_path):
 @pytest.fixture
 def agent(client):
     grants = [{"op": ["tool", "exec", "fs.read"]}]
-    return client("agent", "executor", name="eve", grants=grants)
+    return client("agent", "executor", name="eve", grants=grants, separate_sessions=True)
 
 
 def submit(agent, op, target, session="default", **args):
