@@ -31,11 +31,11 @@ def rows(folder, full, small):
         medians = race(sides, rounds=21)
         work = f"A proof of inclusion among {size:,} records"
         yield within(work, medians["large"], medians["small"], about, 2)
-        seconds, exported = timed(
-            large.export, large.newest(1, True).processes[0].pid, folder / "b"
-        )
-        expect("verified", libos.Kernel(evidence=folder / "b").verify().records, exported.records)
-        yield Row("Exporting one run from that store", duration(seconds))
+        runs = {"oldest": large.after("", 1)[0], "newest": large.newest(1, True).processes[0]}
+        for which, run in runs.items():
+            seconds, exported = timed(large.export, run.pid, bundle := folder / which)
+            expect("verified", libos.Kernel(evidence=bundle).verify().records, exported.records)
+            yield Row(f"Exporting the {which} run from that store", duration(seconds))
 
 
 def verify(kernel, size):

@@ -14,6 +14,7 @@ from libos.audit.bundle import carries, line
 from libos.audit.log import PAGE
 from libos.audit.proofs import Prover, claimed
 from libos.audit.records import STUB, Leaf
+from libos.audit.succession import key_records
 from libos.audit.verify import Progress
 from libos.errors import BadInput
 from libos.kernel.inspector import signed_head
@@ -32,25 +33,23 @@ class Exported(NamedTuple):
 
 
 class Selection:
-    """One pass over the log, for a process, all below it, and the part of those it came from."""
+    """A pass over the log, for a process, all below it, and the part of those it came from."""
 
     def __init__(self, journal: Journal, pid: str, payloads: bool) -> None:
         self._journal, self._pid, self._payloads = journal, pid, payloads
-        self._root = journal.read(lambda _: journal.state(pid).root)
+        root = journal.read(lambda _: journal.state(journal.state(pid).root))
+        self._root, self.size = root.pid, root.first  # no record before that is of the family
         self._openings: dict[str, tuple[int, Leaf]] = {}  # of its whole family
         self._positions: dict[str, array[int]] = {}
         self._erased: set[str] = set()
-        self.keys, self.size = [0], 1
 
-    def read(self, most: int | None = PAGE) -> bool:
+    def read(self) -> bool:
         """Whether there is more."""
         log = self._journal.log
-        stop = min(log.tree.size, self.size + (most or log.tree.size))
+        stop = min(log.tree.size, self.size + PAGE)
         for position, leaf, _ in log.stream(self.size, stop):
             pid = leaf.get("pid", "")
-            if leaf["kind"] == "key":
-                self.keys.append(position)
-            elif leaf.get("root", pid) == self._root:
+            if leaf.get("root", pid) == self._root:
                 self._openings.setdefault(pid, (position, leaf))
                 self._positions.setdefault(pid, array("q")).append(position)
                 if leaf["kind"] == "erase":
@@ -109,17 +108,19 @@ def export(journal: Journal, pid: str, file: Path, payloads: bool, progress: Pro
         shares, size = selection.shares(), selection.size
         positions = selection.positions(shares)
         blobs = _blobs(journal, shares, positions)
-        statement = {"kind": "export", "of": pid, "size": size, "processes": shares}
+        statement: Leaf = {"kind": "export", "of": pid, "size": size, "processes": shares}
         statement["blobs"] = bundle.digest_of(blobs)
 
         def record(_: None) -> str:
-            selection.read(None)  # the key may have changed since
-            more = {"time": journal.now, "keys": selection.keys}
-            journal.log.append(statement | more, None, None)
+            # An index finds them, but a bundle that lacked one would not verify.
+            found = key_records(journal.store)
+            keys = [0, *(at for at, leaf in found if journal.log.leaf(at) == leaf)]
+            statement.update(time=journal.now, keys=keys)
+            journal.log.append({**statement}, None, None)
             return signed_head(journal)
 
         note = journal.write(record)
-        positions = sorted([*positions, *selection.keys, claimed(note).size - 1])
+        positions = sorted([*positions, *statement["keys"], claimed(note).size - 1])
         for count, text in enumerate(_lines(journal, note, statement, positions, blobs)):
             draft.write(text)
             if draft.tell() > limits.BUNDLE_BYTES:
