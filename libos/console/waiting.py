@@ -1,6 +1,5 @@
 """What waits for a person, and what each request would do to files. No live file is read."""
 
-import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -36,12 +35,6 @@ def open_in(pid: str, journal: Journal) -> list[Found]:
     state = journal.state(pid)
     steps = approvals.waiting(state, is_orphaned(journal, state))
     return [(state, step) for step in sorted(steps, key=lambda step: step.number)]
-
-
-def implied(state: State, step: Step) -> list[tuple[str, str, Any]]:
-    """The other actions that were judged with it, such as each file of a folder that moves."""
-    also = Recorded(state, step).notes.get("also", ())
-    return [(op, os.fsdecode(target), args) for op, target, args in also]
 
 
 def patches(journal: Journal, state: State, step: Step, request: Request) -> list[str]:

@@ -10,7 +10,7 @@ from libos.console.logins import READERS
 from libos.console.markup import Html, badge, h, link, word
 from libos.console.pages import frame
 from libos.console.visits import Visit, page
-from libos.kernel.index import Row
+from libos.kernel.index import FAMILY, Row
 from libos.kernel.journal import Journal
 from libos.kernel.protocol import Body
 
@@ -25,7 +25,7 @@ def _lineage(journal: Journal, row: Row) -> list[Row]:
     """The run that it is at last a fork of, and all forks of that, each after its source."""
     origin = journal.state(row.pid).origin
     found: dict[str, Row] = {}
-    for it in journal.rows("pid = ?1 OR (parent IS NOT NULL AND root = ?1)", row.root):
+    for it in journal.rows(FAMILY, row.root):
         if it.pid == origin or journal.log.leaf(it.first).get("source") in found:
             found[it.pid] = it
     return [*found.values()]

@@ -12,7 +12,7 @@ from libos.console.waiting import waiting
 from libos.errors import LibosError
 from libos.kernel import listing
 from libos.kernel.index import Row
-from libos.kernel.journal import Journal
+from libos.kernel.questions.terms import Reader
 
 _SECTIONS = {
     "/processes": "Processes",
@@ -75,12 +75,8 @@ def state_of(visit: Visit, row: Row) -> str:
 
 def run(visit: Visit, row: Row, tab: str, *content: Any) -> Html:
     """The top of each page about one process."""
-
-    def is_invented(journal: Journal) -> bool:
-        leaf = journal.log.leaf(row.first)  # only a fork has to be folded
-        return "invented" in leaf or ("source" in leaf and bool(journal.state(row.pid).invented))
-
     state = state_of(visit, row)
+    invented = visit.read(lambda journal: Reader(journal).is_invented(row.pid))
     warning = "This is no record of what happened: its past has a result that was made up."
     tabs = [
         link(name, f"/processes/{row.pid}{to}", current=to == tab) for to, name in _TABS.items()
@@ -96,7 +92,7 @@ def run(visit: Visit, row: Row, tab: str, *content: Any) -> Html:
     return join(
         [
             h("div", title, id="title", data_live=True),
-            visit.read(is_invented) and h("p.problem", warning),
+            invented and h("p.problem", warning),
             h("nav.tabs", tabs, aria_label="Run"),
             content,
         ]

@@ -33,6 +33,7 @@ from libos.kernel import approvals
 from libos.kernel.approvals import Request
 from libos.kernel.journal import Journal
 from libos.kernel.protocol import Body
+from libos.kernel.recorded import Recorded, implied
 
 _TITLES = {"approval": "Approval", "question": "Question", "unknown": "Unknown outcome"}
 _DONE = {"approve": "Approved", "remember": "Approved and remembered", "reject": "Rejected"}
@@ -98,7 +99,7 @@ def _shown(visit: Visit, pid: str, id: str) -> tuple[Request, Html, bool] | None
             if step.request_id(pid) == id:
                 request = approvals.describe(state, step)
                 diff = waiting.patches(journal, state, step, request)
-                return request, diff, waiting.implied(state, step)
+                return request, diff, implied(Recorded(state, step).notes)
         return None
 
     visit.row(pid)

@@ -10,6 +10,7 @@ from libos.audit.values import thaw
 from libos.capabilities.action import Action
 from libos.kernel import tracking
 from libos.kernel.failures import printable
+from libos.kernel.recorded import implied
 from libos.kernel.state import ENDS
 
 if TYPE_CHECKING:
@@ -82,10 +83,7 @@ class Reader:
         own = Action(leaf["op"], notes.get("resolved") or notes["target"], notes.get("args", args))
         if leaf["op"] == "model":
             return [own._replace(args={"new": [*map(thaw, notes["new"])]})]
-        others = (
-            Action(op, at.decode(errors="replace"), its) for op, at, its in notes.get("also", ())
-        )
-        return [own, *others]
+        return [own, *implied(notes)]
 
     def facts(self, position: int, leaf: Leaf, payload: bytes | None = None) -> "Facts":
         kind = leaf["kind"]

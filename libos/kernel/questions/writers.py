@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from libos.audit.records import Leaf
-from libos.kernel import tracking
+from libos.kernel import index, tracking
 from libos.kernel.history import NEVER
 from libos.kernel.journal import Journal
 from libos.kernel.questions.catalog import Catalog
@@ -42,7 +42,7 @@ class Blame:
 
 
 def family(journal: Journal, root: str) -> Iterator[list[Record]]:
-    for row in journal.rows("pid = ?1 OR (parent IS NOT NULL AND root = ?1)", root):
+    for row in journal.rows(index.FAMILY, root):
         yield journal.chain(row.pid, row.last)
 
 
