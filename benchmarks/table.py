@@ -25,11 +25,13 @@ def faster(work, ours, peers, target=None):
     return row._replace(target=f"≥ {target}{TIMES}", result=verdict(ratio >= target))
 
 
-def within(work, large, small, about_small, target):
+def within(work, large, small, about_small, target=None):
     """libos against itself, where the ratio is a slowdown."""
-    ratio, against = large / small, f"{duration(small)} ({about_small})"
-    limit = f"≤ {target}{TIMES}"
-    return Row(work, duration(large), against, times(ratio), limit, verdict(ratio <= target))
+    ratio = large / small
+    row = Row(work, duration(large), f"{duration(small)} ({about_small})", times(ratio))
+    if target is None:
+        return row
+    return row._replace(target=f"≤ {target}{TIMES}", result=verdict(ratio <= target))
 
 
 def verdict(met):

@@ -1,21 +1,29 @@
-"""Import time in a new interpreter. `import libos` defers its work, so `Kernel` is timed too."""
+"""Importing libos and printing agentctl's help, as whole programs, beside an idle interpreter."""
 
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
-from benchmarks.table import Row, duration
-from benchmarks.timing import race
+from benchmarks.table import within
+from benchmarks.timing import race, timed
 
-STATEMENTS = ("import libos", "from libos import Kernel")
+IDLE = "`python -c pass`"
+PROGRAMS = {
+    IDLE: [sys.executable, "-c", "pass"],
+    "`import libos`": [sys.executable, "-c", "import libos"],
+    "`agentctl --help`": [Path(sys.executable).with_name("agentctl"), "--help"],
+    "`from libos import Kernel`": [sys.executable, "-c", "from libos import Kernel"],
+}
+TARGETS = {"`import libos`": 8, "`agentctl --help`": 8}
 
 
 def run(folder):
-    medians = race({each: partial(sample, each, folder) for each in STATEMENTS}, rounds=9)
-    for statement, seconds in medians.items():
-        yield Row(f"`{statement}`", duration(seconds))
+    medians = race({name: partial(sample, it, folder) for name, it in PROGRAMS.items()}, rounds=15)
+    floor = medians.pop(IDLE)
+    for name, seconds in medians.items():
+        yield within(f"{name}, from start to exit", seconds, floor, IDLE, TARGETS.get(name))
 
 
-def sample(statement, folder):
-    source = f"from time import perf_counter as now; t = now(); {statement}; print(now() - t)"
-    return float(subprocess.check_output([sys.executable, "-c", source], cwd=folder))
+def sample(command, folder):
+    return timed(partial(subprocess.check_output, command, cwd=folder))[0]
