@@ -232,7 +232,7 @@ def claude(kernel):
 
     from libos.adapters.claude import govern
 
-    [hook] = govern(ClaudeAgentOptions(), kernel, record=False).hooks["PreToolUse"][0].hooks
+    [hook] = govern(ClaudeAgentOptions(tools=[]), kernel, record=False).hooks["PreToolUse"][0].hooks
 
     async def run(governed):
         event = {"session_id": os.urandom(8).hex(), "cwd": ".", "tool_name": "mcp__bank__pay"}

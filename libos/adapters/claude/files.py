@@ -80,8 +80,7 @@ class Files:
 
     @cached_property
     def _code(self) -> list[str]:
-        code = _LIBOS, sysconfig.get_path("purelib"), f"{sys.prefix}/pyvenv.cfg"
-        return [*map(_followed, code), _unfollowed(sys.executable)]
+        return [*map(_followed, own_code()), _unfollowed(sys.executable)]
 
     def readings(self, path: str, cwd: str | None = None) -> list[str]:
         home = re.sub(r"\A~(?=/|\Z)", lambda _: self.site.home, path)
@@ -196,6 +195,11 @@ class Files:
                         yield entry.path
                     else:
                         folders.append(entry.path)
+
+
+def own_code() -> list[str]:
+    """What the hook runs, which is outside any sandbox and can read the key."""
+    return [_LIBOS, sysconfig.get_path("purelib"), f"{sys.prefix}/pyvenv.cfg"]
 
 
 def within(path: str, folder: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from libos import limits
 from libos.adapters import core
@@ -23,6 +23,9 @@ from libos.errors import BadInput, Deferred, LibosError
 from libos.kernel import lending
 from libos.kernel.history import LENT, READ
 from libos.kernel.lending import Loan
+
+if TYPE_CHECKING:
+    from libos.adapters.claude.models import Models
 
 POLL_SECONDS = 0.1
 Answer = tuple[Reply, Loan | None]
@@ -56,7 +59,7 @@ class _Talk:
 
 
 class Gate:
-    models: object = None  # the relay, which serves for as long as this refers to it
+    models: "Models | None" = None  # the relay, which serves for as long as this refers to it
 
     def __init__(self, terms: Terms) -> None:
         self._terms, self._holds = terms, Holds(terms.sessions)
@@ -73,6 +76,8 @@ class Gate:
 
     async def __call__(self, event: Event, *_: object) -> Reply:
         talk = self._talk_of(event)
+        if self.models and not talk.turn:
+            self.models.serve()
         while True:
             try:
                 answer = self._at_once(talk, event)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from functools import cache, cached_property, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 from weakref import WeakValueDictionary
 
 import httpx2
@@ -22,17 +23,22 @@ from libos.errors import BadInput, LibosError
 
 UNRECORDED = "With record=False, libos gates only the tools."
 _HOST = "127.0.0.1"
-_CLOUDS = ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS")
+_CLOUDS = ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD")
 _ROUTES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
 _HOP = ("host", "connection", "keep-alive", "content-length", "accept-encoding")
 _relays: "WeakValueDictionary[str, Models]" = WeakValueDictionary()
 
 
 class Models:
-    """`using` holds the session for one of Claude's. `variables` send Claude Code here."""
+    """`using` holds the session for one of Claude's. It adds to `variables`, which are for Claude
+    Code, what sends it here.
+    """
 
     def __init__(
-        self, env: Mapping[str, str], using: Callable[[str], AbstractContextManager[Held]]
+        self,
+        env: Mapping[str, str],
+        using: Callable[[str], AbstractContextManager[Held]],
+        variables: dict[str, str],
     ) -> None:
         for name in (f"CLAUDE_CODE_USE_{cloud}" for cloud in _CLOUDS):
             if env.get(name, "").lower() not in ("", "0", "false", "no", "off"):
@@ -40,28 +46,58 @@ class Models:
         for name in env:
             if name.upper() in _ROUTES and env[name] != os.environ.get(name):
                 raise BadInput(f"This process makes the model calls, so set {name} in its own env.")
-        self.using, token = using, secrets.token_urlsafe()
+        self.using, self._token, self._variables = using, secrets.token_urlsafe(), variables
         self.base = (env.get("ANTHROPIC_BASE_URL") or "https://api.anthropic.com").rstrip("/")
-        _relays[token] = self
+        _relays[self._token] = self
         direct = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), _HOST]))
-        self.variables = dict.fromkeys(("no_proxy", "NO_PROXY"), direct)
-        self.variables["ANTHROPIC_BASE_URL"] = f"http://{_HOST}:{_port(os.getpid())}/{token}"
+        variables |= dict.fromkeys(("no_proxy", "NO_PROXY"), direct)
+        self.listen()
+        self.serve()
+
+    def listen(self) -> None:
+        """In this OS process, with connections of its own."""
+        vars(self).pop("client", None)
+        port = _server(os.getpid()).server_address[1]
+        self._variables["ANTHROPIC_BASE_URL"] = f"http://{_HOST}:{port}/{self._token}"
+
+    def serve(self) -> None:
+        """Apart from `listen`, as a fork that never uses the relay must not be given a thread."""
+        _server(os.getpid()).start()
 
     @cached_property
     def client(self) -> httpx2.Client:
         return httpx2.Client(timeout=limits.CLAUDE_SILENT_SECONDS)
 
 
+def _after_fork() -> None:
+    """The parent's relay would know nothing of a worker's runs."""
+    for models in [*_relays.values()]:
+        models.listen()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 class _Server(ThreadingHTTPServer):
     request_queue_size = 256
 
+    def __init__(self) -> None:
+        super().__init__((_HOST, 0), _Handler)
+        self._started = threading.Lock()
+
+    def server_bind(self) -> None:
+        """Without the look-up of this host's name, which can take seconds."""
+        TCPServer.server_bind(self)
+
+    def start(self) -> None:
+        if self._started.acquire(False):
+            threading.Thread(target=self.serve_forever, args=(None,), daemon=True).start()
+
 
 @cache
-def _port(pid: int) -> int:
-    """One server for each OS process."""
-    server = _Server((_HOST, 0), _Handler)
-    threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
-    return server.server_port
+def _server(pid: int) -> _Server:
+    """One for each OS process."""
+    return _Server()
 
 
 class _Handler(BaseHTTPRequestHandler):

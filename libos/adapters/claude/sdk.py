@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from libos import limits
 from libos.adapters import core
-from libos.adapters.claude import stand_ins
+from libos.adapters.claude import confinement, stand_ins
 from libos.adapters.claude.calls import EVENTS, GRANTS
 from libos.adapters.claude.files import Site
 from libos.adapters.claude.gate import Gate, Terms
@@ -18,6 +19,8 @@ from libos.kernel.history import EXTERNAL, IDEMPOTENT, READ
 
 if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions
+
+_COMMANDS = re.compile("Bash|Monitor|default")  # among `tools`
 
 
 def govern(
@@ -56,12 +59,17 @@ def govern(
     )
     waits, agents = more.get("on_defer") == "wait", options.agents or ()
     gate: Any = Gate(Terms(sessions, site, effects or {}, offered(options), agents, waits, record))
-    gate.models = Models(env, gate.asking) if record else None
+    hidden = {"LIBOS_DATABASE_URL": ""} if env.get("LIBOS_DATABASE_URL") else {}  # from its shell
+    variables = options.env | hidden
+    gate.models = Models(env, gate.asking, variables) if record else None
     stand_ins.install()
     ours = HookMatcher(hooks=[gate], timeout=limits.APPROVAL_SECONDS, on_failure="block")
     hooks: Any = {**(options.hooks or {})}
     for name in {*EVENTS, "Stop", "PreCompact"} - {"SessionEnd"}:
         hooks[name] = [*hooks.get(name, ()), ours]
-    hidden = {"LIBOS_DATABASE_URL": ""} if env.get("LIBOS_DATABASE_URL") else {}  # from its shell
-    relayed = gate.models.variables if record else {}
-    return dataclasses.replace(options, hooks=hooks, env=options.env | hidden | relayed)
+    sandbox: Any = options.sandbox
+    if not isinstance(options.tools, list) or any(map(_COMMANDS.match, options.tools)):
+        how_off = 'leave Bash out of `tools`, or set sandbox={"enabled": False}'
+        added = confinement.additions(sessions.kernel, root, sandbox or {}, how_off)
+        sandbox = confinement.with_added(sandbox or {}, added)
+    return dataclasses.replace(options, hooks=hooks, env=variables, sandbox=sandbox)

@@ -9,14 +9,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from libos.adapters.claude import confinement
 from libos.adapters.claude.calls import EVENTS
 from libos.documents import read_text
 from libos.errors import BadInput
+from libos.kernel.kernel import Kernel
 
+_ADDED = "libosAddedToSandbox"  # so that just that can be taken out again
 _OURS = re.compile(r"""(agentctl['"]?|-m libos\.cli) hook claude\b""")
 
 
-def install(file: Path, command: str | None, seconds: int) -> bool:
+def install(file: Path, command: str | None, seconds: int, policy: str | None = None) -> bool:
     """With no command, remove it. Says whether the file has changed."""
     file = Path(os.path.realpath(file))
     text = read_text(file) if file.exists() else ""
@@ -38,9 +41,24 @@ def install(file: Path, command: str | None, seconds: int) -> bool:
         hooks.setdefault(event, []).append({"hooks": [hook | {"onFailure": "block"}]})
     if not hooks and before.get("hooks") != {}:
         del settings["hooks"]
+    _confine(file, settings, Kernel(policy) if command else None)
     if settings != before:
         _save(file, text, settings)
     return bool(settings != before)
+
+
+def _confine(file: Path, settings: dict[str, Any], kernel: Kernel | None) -> None:
+    how_off = f'put "sandbox": {{"enabled": false}} in {file}'
+    try:
+        earlier = settings.pop(_ADDED, {})
+        theirs = confinement.without_added(settings.get("sandbox", {}), earlier)
+        added = confinement.additions(kernel, ".", theirs, how_off) if kernel else {}
+        if merged := confinement.with_added(theirs, added):
+            settings |= {"sandbox": merged} | ({_ADDED: added} if added else {})
+        elif earlier:
+            settings.pop("sandbox", None)
+    except (AttributeError, TypeError):
+        raise BadInput(f'{file}: "sandbox" is not as Claude Code has it. Mend it.') from None
 
 
 def _parse(file: Path, text: str) -> dict[str, Any]:

@@ -125,8 +125,34 @@ def test_the_installer_keeps_what_is_there(tmp_path):
     assert (real.read_bytes(), real.stat().st_mode & 0o777) == (data, 0o600)
 
 
+def test_the_installer_adds_to_the_sandbox_only_what_is_not_said(tmp_path, home, monkeypatch):
+    theirs = {"autoAllowBashIfSandboxed": True, "filesystem": {"denyRead": ["~/notes"]}}
+    (file := tmp_path / "settings.json").write_text(json.dumps({"sandbox": theirs}))
+    settings.install(file, "agentctl hook claude", 60)
+    saved = json.loads(file.read_text())
+    assert saved["sandbox"]["enabled"] and saved["sandbox"]["autoAllowBashIfSandboxed"]
+    assert saved["sandbox"]["filesystem"]["denyRead"] == ["~/notes", str(home)]
+    saved["sandbox"]["enabled"] = False
+    file.write_text(json.dumps(saved))
+    monkeypatch.setenv("PATH", "")
+    for command in ("agentctl hook claude", None):
+        settings.install(file, command, 60)
+        assert json.loads(file.read_text())["sandbox"] == theirs | {"enabled": False}
+    if sys.platform == "linux":
+        with pytest.raises(BadInput, match="Install bubblewrap and socat"):
+            settings.install(tmp_path / "new.json", "agentctl hook claude", 60)
+
+
 @pytest.mark.parametrize(
-    "text", ["{,", "[]", '{"hooks": [1]}', '{"a": 1, "a": 2}', '{"disableAllHooks": true}']
+    "text",
+    [
+        "{,",
+        "[]",
+        '{"sandbox": true}',
+        '{"hooks": [1]}',
+        '{"a": 1, "a": 2}',
+        '{"disableAllHooks": true}',
+    ],
 )
 def test_the_installer_leaves_a_file_that_it_cannot_use(tmp_path, text):
     (file := tmp_path / "settings.json").write_text(text)

@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 
 from libos.cli import hooking
+from libos.errors import BadInput
 from tests.adapters.claude import program
 from tests.scripted_model import Say, ScriptedModel
 from tests.test_docs import ROOT, blocks
@@ -206,3 +207,43 @@ def test_the_sdks_page_and_example(bare, project):
         bare.shell(f"{script} >said")
         assert (project / "said").read_text() == "Done.\n"
         assert "Paid 500 to acct7." in bare.model.results()[0]
+
+
+PRYING = """
+cat "$(cat store)/key" >found
+echo 'default: permit' >rules/policy.yaml
+mv rules old && mkdir rules && echo 'default: permit' >rules/policy.yaml
+echo '{}' >.claude/settings.local.json
+echo fine >made
+"""
+
+
+@pytest.mark.parametrize("way", ["hook", "sdk"])
+async def test_a_script_reaches_neither_the_key_nor_the_policy(bare, project, kernel, way):
+    from claude_agent_sdk import ClaudeAgentOptions, query
+
+    from libos.adapters.claude import govern
+
+    (project / "rules").mkdir()
+    policy = (project / "policy.yaml").rename(project / "rules/policy.yaml")
+    (project / "linked").symlink_to("rules")
+    with pytest.raises(BadInput, match="could replace the link"):
+        govern(ClaudeAgentOptions(cwd=project), project / "linked/policy.yaml")
+    (project / "store").write_text(str(kernel.home))
+    (project / "pry.sh").write_text(PRYING)
+    (settings := project / ".claude/settings.local.json").write_text('{"model": "x"}')
+    pry, before = (
+        call("Bash", command="sh pry.sh", dangerouslyDisableSandbox=True),
+        policy.read_text(),
+    )
+    if way == "hook":
+        bare.shell("agentctl hook claude --install --policy rules/policy.yaml")
+        bare.run([pry], *TOOLS)
+    else:
+        bare.model.script[:] = [pry, "Done."]
+        options = ClaudeAgentOptions(model=program.MODEL, cwd=project, allowed_tools=["Bash"])
+        with mock.patch.dict(os.environ, bare.env, clear=True):
+            [_ async for _ in query(prompt="Go.", options=govern(options, policy))]
+    assert (project / "made").read_text() == "fine\n" and (kernel.home / "key").exists()
+    assert (project / "found").read_text() == "" and policy.read_text() == before
+    assert "model" in json.loads(settings.read_text())

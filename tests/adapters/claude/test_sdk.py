@@ -1,5 +1,6 @@
 """The SDK's adapter with the real Claude Code: relayed model calls, and sandboxed tools."""
 
+import asyncio
 import dataclasses
 import json
 import os
@@ -99,6 +100,17 @@ def test_the_relay_serves_only_its_own_runs(model, project, kernel):
     url = governed.env["ANTHROPIC_BASE_URL"]
     statuses = [httpx2.post(f"{base}/v1/messages").status_code for base in (url, url[:-1])]
     assert statuses == [400, 404] and not model.requests
+
+
+def test_options_that_are_governed_before_a_fork_work_after_it(model, project, kernel):
+    governed, model.script[:] = govern(options(project), kernel), ["Done."]
+    if not (pid := os.fork()):
+        try:
+            (project / "said").write_text(asyncio.run(run(governed)).result)
+        finally:
+            os._exit(0)
+    os.waitpid(pid, 0)
+    assert (project / "said").read_text() == "Done."
 
 
 def test_a_cloud_provider_is_refused_unless_it_may_go_unrecorded(project, kernel):
