@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,8 @@ from benchmarks.table import Row, duration, faster, within
 from benchmarks.timing import expect, only, race, timed
 
 COUNTS, RUNS, ROUNDS = (10_000, 100_000), 10, 11
+PAUSE_SECONDS = 0.05
+LEAD_IN = 4  # untimed, to use up the sandboxes that were made ready while other sides ran
 GRANTS = [{"op": ["exec", "fs.read", "fs.write"]}]
 NETWORK = {"op": "net", "target": "https://example.com"}
 SRT = Path(sys.prefix, "node_modules/@anthropic-ai/sandbox-runtime/dist/index.js")
@@ -56,20 +59,38 @@ def in_process(files, home, work):
         for side in sides.values():
             expect("a file", side(f"ls {name(7)}"), f"{name(7)}\n")
         medians = race({way: partial(sample, side) for way, side in sides.items()}, ROUNDS)
-        check_log(kernel, len(ours) * (1 + RUNS * (1 + ROUNDS)))
-    offline, peer = only(medians, ["blocking", "async"]), medians["bubblewrap"]
-    yield within(work, max(offline.values()), peer, "bare bubblewrap", 2)
-    if lacks:
-        yield Row("The same", peer=f"srt needs {Path(lacks[0]).name}", result="not compared")
-        return
-    yield faster("The same", offline, only(medians, ["srt"]), 3)
-    yield faster("The same, with the proxy", only(medians, ["network"]), only(medians, ["srt"]))
+        paused = race({way: partial(after_pauses, side) for way, side in sides.items()}, ROUNDS)
+        check_log(kernel, len(ours) * (1 + (LEAD_IN + 2 * RUNS) * (1 + ROUNDS)))
+    pauses = f"The same, each after a pause of {duration(PAUSE_SECONDS)}"
+    for about, figures, target in ((work, medians, 2), (pauses, paused, 0.5)):
+        offline = only(figures, ["blocking", "async"])
+        yield within(about, max(offline.values()), figures["bubblewrap"], "bare bubblewrap", target)
+        if lacks:
+            yield Row("The same", peer=f"srt needs {Path(lacks[0]).name}", result="not compared")
+        else:
+            srt = only(figures, ["srt"])
+            yield faster("The same", offline, srt, 3)
+            yield faster("The same, with the proxy", only(figures, ["network"]), srt)
+
+
+def after_pauses(side):
+    """As an agent thinks between commands. The pauses are not in the time."""
+    samples = []
+    for _ in range(RUNS):
+        time.sleep(PAUSE_SECONDS)
+        seconds, printed = timed(side, "true")
+        expect("output", printed, "")
+        samples.append(seconds)
+    return sum(samples) / RUNS
 
 
 def sample(side):
-    """Back to back, so that what one run leaves for the kernel to do is in the time."""
+    """Back to back, so that what one run leaves to be done, or makes ready, is in the time."""
+    for _ in range(LEAD_IN):
+        side("true")
     seconds, printed = timed(lambda: [side("true") for _ in range(RUNS)])
     expect("output", printed, [""] * RUNS)
+    time.sleep(PAUSE_SECONDS)  # so that what it leaves to be done is not in the next side's time
     return seconds / RUNS
 
 

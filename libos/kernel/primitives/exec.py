@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -266,6 +267,10 @@ class ExecCall(Call):
             self._held.close()  # `gc` can't come between this job and its commit
         if self._changes:
             self._judge(state, recorded, self._changes)
+        if self._spec:
+            tree, veils = self.extras.get("tree", state.tree), self._authority.veils
+            ran = partial(spares.ran, self.run, self._plan, veils, self._spec, tree)
+            self.run.journal.then(ran)
 
     def _judge(self, state: State, recorded: bool, changes: ChangeSet) -> None:
         run = self.run
