@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
@@ -33,13 +34,14 @@ def snapshot(
     cache = statcache.location(store.home, folder)
     last_view, rows = statcache.load(cache) or (None, {})
     before = {path: Remembered(*row) for path, row in rows.items()}
-    taking = _Snapshot(store, folder, hidden, before, view is not None and view == last_view)
     try:
-        with disk.opened(folder, ".") as handle:
+        with ThreadPoolExecutor(1, "libos-snapshot") as writer, disk.opened(folder, ".") as handle:
+            trees, same_view = Trees(store, writer), view is not None and view == last_view
+            taking = _Snapshot(store, trees, folder, hidden, before, same_view)
             survey = taking.survey(handle, ".", same_rules=True)
-        indexes = taking.trees.update(EMPTY, taking.indexes)
-        seen = {INDEXES: Entry("folder", digest=indexes)} if indexes else {}
-        tree = taking.trees.commit(Root(taking.copy(survey), taking.trees.update(EMPTY, seen)))
+            indexes = trees.update(EMPTY, taking.indexes)
+            seen = {INDEXES: Entry("folder", digest=indexes)} if indexes else {}
+            tree = trees.commit(Root(taking.copy(survey), trees.update(EMPTY, seen)))
     except OSError as error:
         raise BadInput(f"The workspace {folder} can't be read: {error}") from error
     if taking.after != before or view != last_view:
@@ -60,6 +62,7 @@ class _Snapshot:
     def __init__(
         self,
         store: Store,
+        trees: Trees,
         folder: Path,
         hidden: Callable[[str, bool], bool],
         before: dict[str, Remembered],
@@ -69,7 +72,7 @@ class _Snapshot:
         self.before, self.same_view = before, same_view
         self.after: dict[str, Remembered] = {}
         self.indexes: dict[str, Entry] = {}
-        self.trees = Trees(store)
+        self.trees = trees
         self.ignores = Ignores(folder)
         self.home = os.path.relpath(os.path.realpath(store.root), folder)
         self.started = time.time_ns()

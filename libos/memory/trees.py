@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor, Future
 from hashlib import sha256
 from weakref import WeakKeyDictionary
 
@@ -17,11 +18,13 @@ _decoded: WeakKeyDictionary[Store, dict[bytes, Node]] = WeakKeyDictionary()
 class Trees:
     """Reads tables and makes new ones, which are all stored once `commit` returns.
 
-    Blobs are stored in the order they were made, so a stored node implies all beneath it.
+    Blobs are stored in the order they were made, so a stored node implies all beneath it. With a
+    `writer`, which can't be used inside a transaction, one batch is stored while the next is made.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, writer: Executor | None = None) -> None:
+        self._store, self._writer = store, writer
+        self._writing: Future[None] | None = None
         self._cache = _decoded.setdefault(store, {})
         self._pending: dict[str, bytes] = {}
         self._pending_bytes = 0
@@ -85,12 +88,12 @@ class Trees:
         self._pending[digest.hex()] = data
         self._pending_bytes += len(data)
         if self._pending_bytes > limits.BLOB_BATCH_BYTES:
-            self._flush()
+            self._flush(self._writer)
         return digest
 
     def commit(self, root: Root) -> str:
         tree = self._save(root).hex()
-        self._flush()
+        self._flush(None)
         return tree
 
     def _update(
@@ -157,8 +160,13 @@ class Trees:
             self._cache.clear()
         self._cache[digest] = node
 
-    def _flush(self) -> None:
-        self._store.put_blobs(self._pending)
+    def _flush(self, writer: Executor | None) -> None:
+        if self._writing:
+            self._writing.result()
+        if writer:
+            self._writing = writer.submit(self._store.put_blobs, self._pending)
+        else:
+            self._store.put_blobs(self._pending)
         self._pending, self._pending_bytes = {}, 0
 
 
