@@ -46,13 +46,14 @@ def name(number):
     return f"src{folder // PER_FOLDER}/part{folder % PER_FOLDER}/file{number}.bin"
 
 
-def fill(files, count):
+def fill(files, count, text=None):
     """Every file differs, so that the store saves nothing by sharing."""
     source = random.Random(0)
     for number in range(count):
         if number % PER_FOLDER == 0:
             (files / name(number)).parent.mkdir(parents=True)
-        (files / name(number)).write_bytes(source.randbytes(BYTES // count))
+        data = b"file %d\n%s" % (number, text) if text else source.randbytes(BYTES // count)
+        (files / name(number)).write_bytes(data)
     (files / ".gitignore").write_text("*.o\n*.log\nbuild/\nnode_modules/\n")
     os.sync()
 
