@@ -180,11 +180,15 @@ class OnLoop:
                 finishing.add_done_callback(lambda _: self._deliver(batch))
 
     def _finish(self, batch: Batch, patient: bool) -> bool:
-        if committed := self._journal.drain(patient):
-            for job, _ in batch:
-                if job.unsynced:
-                    self._journal.sync(job)
-        return committed
+        journal = self._journal
+        if not journal.drain(patient):
+            return False
+        for job, _ in batch:
+            if job.unsynced:
+                if not (patient or journal.sync_seconds):  # the disk may turn out to be slow
+                    return False
+                journal.sync(job)
+        return True
 
     def _deliver(self, batch: Batch) -> None:
         for job, done in batch:
@@ -196,8 +200,23 @@ class OnLoop:
             self.loop.call_soon(self._flush)
 
     async def wait(self, future: "Future[None]", timeout: float | None = None) -> bool:
-        done, _ = await asyncio.wait([asyncio.wrap_future(future)], timeout=timeout)
-        return bool(done)
+        """As `asyncio.wait`, but with no system call when the loop's own thread ends the wait."""
+        loop, woken = self.loop, self.loop.create_future()
+
+        def wake(_: object = None) -> None:
+            if asyncio._get_running_loop() is not loop:
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(wake)
+            elif not woken.done():
+                woken.set_result(future.done())
+
+        timer = None if timeout is None else loop.call_later(timeout, wake)
+        future.add_done_callback(wake)
+        try:
+            return bool(await woken)
+        finally:
+            if timer:
+                timer.cancel()
 
     async def idle(self, ticks: int) -> None:
         for _ in range(ticks):

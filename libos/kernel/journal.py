@@ -51,7 +51,7 @@ class Journal(Folds):
         self.queue: deque[Job] = deque()
         self.dispatchers: dict[Any, Any] = {}  # by event loop, for attached processes' children
         self.opened = time.time_ns()
-        self.sync_seconds = 0.0  # a moving average
+        self.sync_seconds = 0.0  # a moving average of what callers wait
         self.transactions = 0
         self.unsigned_since: float | None = None  # of outcomes that no intent has followed
         self.ticking = False
@@ -97,13 +97,13 @@ class Journal(Folds):
             queue.extendleft(reversed(jobs))
             return False
 
-    def sync(self, job: Job) -> None:
+    def sync(self, job: Job, typical: bool = True) -> None:
         """For a job that is `unsynced`. Whoever comes first syncs for all that have committed."""
         with self.store.syncing:
             if job.unsynced:
                 jobs = [self._unsynced.popleft() for _ in range(len(self._unsynced))]
                 try:
-                    self.sync_seconds += (self.store.sync() - self.sync_seconds) / 4
+                    self.sync_seconds += typical * (self.store.sync() - self.sync_seconds) / 4
                 except BaseException as error:
                     self._fail(jobs, error)
                 finally:
@@ -132,7 +132,7 @@ class Journal(Folds):
                 self._transact([Job(bool, None)], write=False, patient=False)
             ticking = self.ticking
         for job in [*self._unsynced][-1:]:
-            self.sync(job)
+            self.sync(job, typical=False)  # of a tick's worth of commits
         return ticking
 
     def _sign(self) -> Job:
