@@ -7,7 +7,7 @@ STORE_TESTS := $(patsubst %,tests/audit/test_%.py,evident keys backups) \
 	$(patsubst %,tests/kernel/test_%.py,approvals at_most_once budgets embedding erasure faithful \
 		index killed labels lending mail objects search serving trees windows)
 
-.PHONY: setup lint packages test quick demo bench
+.PHONY: setup lint packages test quick fuzz demo bench
 
 setup: .venv/installed
 
@@ -33,6 +33,10 @@ test: setup
 
 quick: setup
 	$(BIN)/pytest -n 2 -m 'not slow'
+
+fuzz: setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[fuzz]'
+	$(BIN)/python -m tests.fuzz $(ONLY)
 
 demo: setup
 	$(BIN)/python examples/demo/demo.py $(if $(FOLDER),"$(FOLDER)")

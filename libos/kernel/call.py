@@ -42,6 +42,7 @@ class Call:
     is_async = False  # `perform` gives an awaitable at once; otherwise it needs a thread
     outlives = False  # even if it is aborted, it has something to put on record
     plain = False  # its jobs read nothing from the store, and cost little to run again
+    heavy = False  # its jobs can take long, so they are kept off an event loop
     folder = False  # its target is a folder whose entries are judged one by one
     staged = False  # it is a command that sees no more than a branch
     unsplit = False  # its first action is a whole command line

@@ -167,6 +167,7 @@ class OnLoop:
         with self._lock:
             batch, self._waiting = self._waiting, []
         quick = journal.sync_seconds < limits.SLOW_SYNC_SECONDS and not journal.store.down
+        quick = quick and not any(_is_heavy(job.argument) for job, _ in batch)
         if quick := quick and journal.store.lock.acquire(False):
             try:
                 quick = self._finish(batch, patient=False)
@@ -229,6 +230,10 @@ class OnLoop:
         """
         async with self._turnstiles.setdefault(scope, asyncio.Lock()):
             await self.idle(limits.SETTLE_TICKS)
+
+
+def _is_heavy(call: Call) -> bool:
+    return call.heavy or len(call.ending or call.frozen) > limits.MIB
 
 
 Caller = Blocking | OnLoop

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from libos.audit.records import Leaf
-from libos.capabilities.grants import Grant
+from libos.capabilities.grants import Grant, check_asked
 from libos.documents import Document, read_text, unknown
 from libos.errors import BadInput, Denied
 from libos.kernel import enclosure, images, labels, registry, settings
@@ -32,6 +32,8 @@ class Source:
     """An image that has been read and checked. None of its code has run until `load`."""
 
     def __init__(self, document: Document, path: Path, trusted_before: int | None) -> None:
+        if trusted_before is None:
+            check_asked(document.data)
         self.image, self._document, self._path = images.parse(document), document, path
         self.name = self.image.name or path.stem
         self.default_budget = images.budget_of(self.image)
@@ -154,6 +156,7 @@ def find(run: Run, state: State, image: str | Mapping[str, Any]) -> Source:
 
 
 def _written(text: str | Mapping[str, Any], name: str, beside: Path) -> Source:
+    check_asked(text)
     source = Source(Document(text, name), beside, None)
     source.name = source.image.name or Path(name).stem
     return source

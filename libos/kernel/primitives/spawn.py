@@ -13,7 +13,7 @@ from libos.audit.values import freeze
 from libos.capabilities import allowances, narrowing
 from libos.capabilities.action import Action
 from libos.capabilities.budget import parse_budget
-from libos.capabilities.grants import Grant
+from libos.capabilities.grants import Grant, check_asked
 from libos.capabilities.ledger import Account
 from libos.errors import BadInput, BudgetExceeded, Conflict, Denied, InvalidCall, ProcessError
 from libos.kernel import children, judge, labels, lifecycle, quarantine
@@ -36,6 +36,7 @@ def _grants(specs: Any, first: int, now: int) -> dict[str, Grant]:
     if not isinstance(specs, list | tuple) or len(specs) > limits.SPAWN_GRANTS:
         raise InvalidCall(f"grants must be a list of at most {limits.SPAWN_GRANTS} grants.")
     try:
+        check_asked(specs)
         return lifecycle.check_grants(specs, first, now)
     except BadInput as error:
         raise InvalidCall(str(error)) from None
