@@ -39,8 +39,9 @@ def claude(
     if user:
         file = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude", "settings.json")
     line = _command(policy or os.environ.get("LIBOS_POLICY"), add_dir or []) if install else None
-    changed = settings.install(file, line, hook.HOOK_SECONDS + 10)
+    changed = settings.install(file, line, hook.HOOK_SECONDS + 10, policy)
     said = f"The hook is {'now' if changed else 'already'} in {file}."
+    said += " Commands run in Claude Code's sandbox, unless that file turns it off."
     if uninstall:
         said = f"The hook is {'no longer' if changed else 'not'} in {file}."
     emit({"file": str(file.absolute()), "installed": install, "changed": changed}, said)
