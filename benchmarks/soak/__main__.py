@@ -5,8 +5,10 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from itertools import repeat
 from pathlib import Path
+from types import SimpleNamespace
 
 from benchmarks import table
 from benchmarks.runtimes.served import served
@@ -17,39 +19,62 @@ from tests.quiet import QUIET
 from tests.scripted_model import ScriptedModel
 
 WARM_UP = 0.2  # of the time
+COMPARISON = 0.1  # of the time, added at its end
 
 
 def soak(folder, seconds, share, left_out=()):
-    """The samples after the warm-up, and the log's length. It uses this `share` of a core."""
+    """The rows, and a line about the work that was done. It uses this `share` of a core.
+
+    Times are set against a new server's, in turns, as the machine may be busier by the end.
+    """
     with ScriptedModel(repeat("ok", 1_000_000)) as model:
         os.environ.update(model.env, OPENAI_API_KEY="none")
-        with served(folder / "store") as (kernel, server):
-            load, seen = Load(folder / "work", kernel, server.port), trends.Trends(server)
-            for name in left_out:
-                del load.operations[name]
-            for part in (WARM_UP, 1 - WARM_UP):
-                seen.samples.clear()
-                keep_up(load, seen, seconds * part, share)
+        with loaded(folder / "soaked", left_out) as soaked:
+            keep_up([soaked], seconds * WARM_UP, share)
+            keep_up([soaked], seconds * (1 - WARM_UP), share)
+            sizes = soaked.samples.sizes
+            with loaded(folder / "new", left_out) as new:
+                keep_up([new], 0, share)
+                keep_up([soaked, new], seconds * COMPARISON, share)
+    rows = [*trends.growth(sizes), *trends.slowing(soaked.samples.times, new.samples.times)]
+    rounds, records = len(sizes["Memory"]), soaked.kernel.verify().records
+    return rows, f"{rounds:,} rounds after the warm-up. The log's {records:,} records verify."
+
+
+@contextmanager
+def loaded(folder, left_out):
+    folder.mkdir()
+    with served(folder / "store") as (kernel, server):
+        load = Load(folder / "work", kernel, server.port)
+        for name in left_out:
+            del load.operations[name]
+        yield SimpleNamespace(kernel=kernel, load=load, samples=trends.Samples(server))
     failures = server.log.read_text().partition("Traceback")[2]
     expect(f"a traceback in the server's log {failures[:3000]}", bool(failures), False)
-    return seen.samples, kernel.verify().records
 
 
-def keep_up(load, seen, seconds, share):
-    """Whole rounds, so that every operation has as many samples."""
+def keep_up(servers, seconds, share):
+    """Take new samples, in one whole round or more."""
+    for server in servers:
+        server.samples.clear()
     began = said = time.monotonic()
-    while not seen.samples or time.monotonic() < began + seconds:
-        start, used = time.monotonic(), seen.cpu_time() + time.process_time()
-        for name, operation in load.operations.items():
-            seen.measure(name, operation)
-            load.hang_up()
-        used = seen.cpu_time() + time.process_time() - used
-        time.sleep(max(start + used / share - time.monotonic(), 0))
-        seen.look()
+    while not server.samples.sizes or time.monotonic() < began + seconds:
+        for server in servers:
+            one_round(server.load, server.samples, share)
         if time.monotonic() > said + 30:
-            said = time.monotonic()
-            now = [f"{kind} {it[-1]:,}" for (kind, name), it in seen.samples.items() if not name]
-            print(f"  {said - began:.0f} of {seconds:.0f} s: {', '.join(now)}", file=sys.stderr)
+            said, sizes = time.monotonic(), servers[0].samples.sizes
+            now = ", ".join(f"{kind} {it[-1]:,}" for kind, it in sizes.items())
+            print(f"  {said - began:.0f} of {seconds:.0f} s: {now}", file=sys.stderr)
+
+
+def one_round(load, samples, share):
+    began, used = time.monotonic(), samples.cpu_time() + time.process_time()
+    for name, operation in load.operations.items():
+        samples.measure(name, operation)
+        load.hang_up()
+    used = samples.cpu_time() + time.process_time() - used
+    time.sleep(max(began + used / share - time.monotonic(), 0))
+    samples.look()
 
 
 def main():
@@ -66,10 +91,8 @@ def main():
     os.environ.update(QUIET)
     with tempfile.TemporaryDirectory(prefix="libos-soak-", dir=given.dir) as folder:
         left_out = SANDBOXED if given.no_sandbox else ()
-        samples, records = soak(Path(folder).resolve(), given.minutes * 60, given.share, left_out)
-    rows, rounds = [*trends.rows(samples)], len(samples["Memory", ""])
-    print(f"{rounds:,} rounds after the warm-up. The log's {records:,} records verify.\n")
-    print(table.markdown(rows))
+        rows, done = soak(Path(folder).resolve(), given.minutes * 60, given.share, left_out)
+    print(f"{done}\n\n{table.markdown(rows)}")
     return int(any(row.result != table.verdict(True) for row in rows))
 
 
