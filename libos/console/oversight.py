@@ -37,8 +37,9 @@ class AfterStep(Body):
     after: int = Field(0, ge=0, description="The last step of the page before.")
 
 
-def sees(asked: Asked, pid: str) -> bool:
-    return is_seen(asked.kernel, asked.holder, pid)
+def _sees(asked: Asked, pid: str) -> bool:
+    """Of a process that is known to exist."""
+    return asked.holder.all_tenants or is_seen(asked.kernel, asked.holder, pid)
 
 
 def is_seen(kernel: Kernel, holder: Holder, pid: str) -> bool:
@@ -56,7 +57,7 @@ def is_seen(kernel: Kernel, holder: Holder, pid: str) -> bool:
 
 
 def visible(asked: Asked, pid: str) -> str:
-    if not sees(asked, pid):
+    if not is_seen(asked.kernel, asked.holder, pid):
         raise missing()
     return pid
 
@@ -64,14 +65,14 @@ def visible(asked: Asked, pid: str) -> str:
 @route("GET", "/v1/requests", "approver", "auditor", "admin")
 def requests(asked: Asked) -> list[Request]:
     """What waits for a person, oldest first: approvals, questions and unknown outcomes."""
-    return [each for each in asked.kernel.approvals() if sees(asked, each.pid)]
+    return [each for each in asked.kernel.approvals() if _sees(asked, each.pid)]
 
 
 @route("POST", "/v1/requests/{id}", "approver", "admin")
 def answer(asked: Asked, id: str, body: Answer) -> Answered:
     """Answer a request, in the name of the token."""
     kernel, by = asked.kernel, asked.holder.name
-    pid = visible(asked, next((each.pid for each in kernel.approvals() if each.id == id), ""))
+    visible(asked, kernel.asker(id) or "")
     if body.answer == "approve":
         kernel.approve(id, by=by, note=body.note)
     elif body.answer == "reject":
@@ -82,7 +83,7 @@ def answer(asked: Asked, id: str, body: Answer) -> Answered:
         kernel.answer(id, body.value, by=by)
     else:
         raise Refused(409, "Conflict", "A reply needs text as its `value`.")
-    return Answered(open=any(each.id == id for each in kernel.approvals(pid)))
+    return Answered(open=bool(kernel.asker(id)))
 
 
 @route("GET", "/v1/processes", "auditor", "admin")
@@ -90,7 +91,7 @@ def processes(asked: Asked, query: AfterProcess) -> list[Summary]:
     """A page of processes, oldest first. An empty one is the last."""
     found, after = list[Summary](), query.after and visible(asked, query.after)
     while len(found) < API_PAGE and (page := asked.kernel.after(after, API_PAGE)):
-        found += (each for each in page if sees(asked, each.pid))
+        found += (each for each in page if _sees(asked, each.pid))
         after = page[-1].pid
     return found[:API_PAGE]
 

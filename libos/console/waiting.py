@@ -7,12 +7,12 @@ from typing import Any
 
 from libos import limits
 from libos.console.visits import Visit
-from libos.kernel import approvals, index
+from libos.kernel import index
 from libos.kernel.approvals import Request
 from libos.kernel.history import INTERNAL, Step
-from libos.kernel.inspector import asking, is_orphaned
+from libos.kernel.inspector import asking
 from libos.kernel.journal import Journal
-from libos.kernel.listing import among, json_list
+from libos.kernel.listing import among, json_list, open_requests
 from libos.kernel.recorded import Recorded
 from libos.kernel.state import State
 from libos.memory import changes, compare
@@ -26,15 +26,9 @@ def waiting(visit: Visit, after: tuple[int, int] = (0, 0)) -> Iterator[Found]:
     """By the start of the process, then by step. Only those that are taken are folded."""
     for row in visit.read(lambda j: index.listed(j.store, among("pid"), json_list(asking(j)))):
         if row.first >= after[0] and visit.sees(row.root):
-            for state, step in visit.read(partial(open_in, row.pid)):
+            for state, step in visit.read(partial(open_requests, row.pid)):
                 if (row.first, step.number) > after:
                     yield state, step
-
-
-def open_in(pid: str, journal: Journal) -> list[Found]:
-    state = journal.state(pid)
-    steps = approvals.waiting(state, is_orphaned(journal, state))
-    return [(state, step) for step in sorted(steps, key=lambda step: step.number)]
 
 
 def patches(journal: Journal, state: State, step: Step, request: Request) -> list[str]:

@@ -1,5 +1,6 @@
 """Looking at trees and at large stores, at a cost that follows what is shown."""
 
+import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,8 +12,8 @@ from libos import limits
 from libos.errors import BadInput
 from libos.kernel import approvals, index, reports
 from libos.kernel.approvals import Request
-from libos.kernel.history import READ, RUNNING
-from libos.kernel.inspector import Inspector, is_orphaned
+from libos.kernel.history import READ, RUNNING, Step
+from libos.kernel.inspector import Inspector, asking, is_orphaned
 from libos.kernel.journal import Journal
 from libos.kernel.lifecycle import has_owner, is_schedulable
 from libos.kernel.reports import Report, StepReport, Summary
@@ -105,6 +106,16 @@ class Listing(Inspector):
         journal = self._existing()
         return journal.read(lambda _: index.find_pid(journal.store, pid))
 
+    def asker(self, id: str) -> str | None:
+        """The process in which the request with this whole id is open."""
+        journal = self._existing()
+
+        def job(_: None) -> str | None:
+            found = (it for pid in asking(journal, id) for it in open_requests(pid, journal))
+            return next((it.pid for it, step in found if step.request_id(it.pid) == id), None)
+
+        return journal.read(job) if re.fullmatch("[0-9a-f]{12}", id) else None
+
     def stranded(self, pid: str) -> str | None:
         """The process to resume, if nothing else is going to run this one."""
 
@@ -157,6 +168,12 @@ class Listing(Inspector):
         return self.show(pid)
 
 
+def open_requests(pid: str, journal: Journal) -> list[tuple[State, Step]]:
+    state = journal.state(pid)
+    steps = approvals.waiting(state, is_orphaned(journal, state))
+    return [(state, step) for step in sorted(steps, key=lambda step: step.number)]
+
+
 def json_list(names: Iterable[str | None]) -> str:
     return orjson.dumps([*names]).decode()
 
@@ -203,9 +220,9 @@ def _requests_below(journal: Journal, state: State) -> list[Request]:
     pids |= {row.pid for row in _orphans(journal, "top = ?", state.top)}
     return [
         approvals.describe(each, step)
-        for each in map(journal.state, pids)
-        if _descends(journal, each, state.pid)
-        for step in approvals.waiting(each, is_orphaned(journal, each))
+        for pid in pids
+        if _descends(journal, journal.state(pid), state.pid)
+        for each, step in open_requests(pid, journal)
     ]
 
 

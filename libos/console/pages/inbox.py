@@ -32,6 +32,7 @@ from libos.errors import BadInput
 from libos.kernel import approvals
 from libos.kernel.approvals import Request
 from libos.kernel.journal import Journal
+from libos.kernel.listing import open_requests
 from libos.kernel.protocol import Body
 from libos.kernel.recorded import Recorded, implied
 
@@ -95,7 +96,7 @@ def _shown(visit: Visit, pid: str, id: str) -> tuple[Request, Html, bool] | None
     """A request, all that its answer is an answer to, and whether that is whole."""
 
     def job(journal: Journal) -> tuple[Request, list[str], list[Any]] | None:
-        for state, step in waiting.open_in(pid, journal):
+        for state, step in open_requests(pid, journal):
             if step.request_id(pid) == id:
                 request = approvals.describe(state, step)
                 diff = waiting.patches(journal, state, step, request)
