@@ -207,6 +207,7 @@ SKILL_DESCRIPTION_CHARS = 1024  # fixed by the specification, as the form of a n
 
 # The MCP gateway
 MCP_MESSAGE_BYTES = 32 * MIB  # one message, from either side
+MCP_DEPTH = 200  # of one message
 MCP_BACKLOG_BYTES = 2 * MCP_MESSAGE_BYTES  # what a peer may leave unread
 MCP_RESULT_BYTES = 4 * MIB
 MCP_WAIT_SECONDS = 45  # for an approval; most clients give up on a call after 60

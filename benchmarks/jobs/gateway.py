@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 
 from benchmarks.lap import laps
 from benchmarks.runtimes import on_libos
@@ -40,15 +41,16 @@ def client(words, env=None):
             server.stdin.flush()
             return json.loads(server.stdout.readline())["result"]
 
-        def lap():
-            began = time.perf_counter()
-            for n in range(CALLS):
-                result = ask(n, "tools/call", name="pay", arguments={"to": "acct", "amount": n})
-                expect("the result", result["content"][0]["text"], f"paid {n} to acct")
-            return (time.perf_counter() - began) / CALLS
-
         ask("hello", "initialize")
-        yield lap
+        yield ask
+
+
+def lap(ask):
+    began = time.perf_counter()
+    for n in range(CALLS):
+        result = ask(n, "tools/call", name="pay", arguments={"to": "acct", "amount": n})
+        expect("the result", result["content"][0]["text"], f"paid {n} to acct")
+    return (time.perf_counter() - began) / CALLS
 
 
 def run(folder):
@@ -65,7 +67,8 @@ def run(folder):
         client(gateway + server, os.environ | {"LIBOS_HOME": str(home)}) as through,
     ):
         bare = laps({"bare": ours[on_libos.ASYNC]}, 1, CALLS)
-        medians = race(bare | {"direct": direct, "through the gateway": through}, ROUNDS)
+        sides = {"direct": partial(lap, direct), "through the gateway": partial(lap, through)}
+        medians = race(bare | sides, ROUNDS)
     with on_libos.kernel_at(home) as kernel:
         on_libos.check_log(kernel, CALLS * (ROUNDS + 1) + 1)  # and the tool's pin
     added = medians["through the gateway"] - medians["direct"]

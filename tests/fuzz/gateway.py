@@ -128,7 +128,7 @@ class Script(logging.Handler):
         async with kernel.attach("mcp", grants=[{"op": "tool"}], on_defer="raise") as proc:
             session = Session(Guard(proc, config, None, None), self.push)
             links = session._servers.links
-            for line in data.splitlines()[:12]:
+            for line in data.splitlines():
                 self.take(line, session, links[0])
                 await self.settle(session, 12)
             for _ in range(500):  # a request that was under way may start a server again
@@ -198,6 +198,7 @@ def checking(folder):
         with patch.object(link, "Child", lambda it: Scripted(it, script)):
             runner.run(script.play(kernel, data, name))
         script.check()
+        return script
 
     with (
         patch("libos.adapters.mcp.session.log", log),

@@ -42,8 +42,9 @@ def prepared(target, folder):
         raise PermissionError("nothing leaves a fuzzer")
 
     def sealed(data):
-        check(data)
+        found = check(data)
         assert not tried, tried  # even if the error was caught
+        return found
 
     with ExitStack() as stack:
         for door in _DOORS:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.fuzz.mutations import lines_of
 from tests.fuzz.running import TARGETS, load, prepared
 
 INPUTS = {"stretches": 10, "documents": 80, "gateway": 60}
@@ -40,3 +41,10 @@ def test_a_check_that_reaches_out_fails_even_if_it_hides_the_error(tmp_path):
         with prepared(SimpleNamespace(check=check), tmp_path) as sealed:
             with pytest.raises(AssertionError):
                 sealed(b"")
+
+
+def test_a_server_whose_versions_are_no_list(tmp_path):
+    gateway = load("gateway")
+    with prepared(gateway, tmp_path) as check:
+        answer = {"next": {"result": {"supportedVersions": 1}}}
+        check(lines_of(answer, gateway.ask("two", "server/discover", _meta=gateway.STATELESS)))

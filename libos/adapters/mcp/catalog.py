@@ -15,7 +15,9 @@ from libos.capabilities.grants import Grant
 from libos.errors import Deferred, Denied, InvalidCall
 from libos.kernel import policies, registry
 from libos.kernel.run import Run
+from libos.policy.clues import Clues
 from libos.policy.policy import Policy
+from libos.policy.rules import Rule
 
 
 class Tool(NamedTuple):
@@ -37,7 +39,7 @@ class Tool(NamedTuple):
 
 class Catalog:
     def __init__(self, link: Link, run: Run) -> None:
-        self.link, self._run = link, run
+        self.link, self._pins = link, pins.Pins(run, link.name)
         self.tools: dict[str, Tool] = {}
         self._listing = asyncio.Lock()
 
@@ -59,7 +61,7 @@ class Catalog:
                     )
                 pinned = [*map(pins.Pinned, named.values())]
                 if not link.is_ours:
-                    pinned = await pins.check(self._run, link.name, [*named.values()])
+                    pinned = await self._pins.check([*named.values()])
             except BaseException:
                 link.due = 0
                 raise
@@ -90,17 +92,17 @@ def permissible(run: Run, targets: list[str]) -> set[str]:
         state = journal.state(run.pid)
         return run.authority(state, journal.account(state), None, history=False).live()
 
-    def could(layer: Policy, target: str) -> bool:
-        rules = [
-            rule
-            for rule in layer.in_force
-            if "tool" in rule.selector.ops and rule.selector.selects("tool", target, False)
-        ]
+    def could(layer: Policy, near: Clues[Rule], target: str) -> bool:
+        rules = [it for it in near.candidates(target) if it.selector.selects("tool", target, False)]
         denies = (rule for rule in rules if rule.effect == "deny")
-        if any(not (rule.selector.tests or rule.clause.terms or rule.over) for rule in denies):
+        if any(not (rule.selector.tests or rule.clause.terms) for rule in denies):
             return False
         return layer.default != "deny" or any(rule.effect in ("permit", "defer") for rule in rules)
 
     grants = journal.read(live)
-    granted = (each for each in targets if registry.covered(grants, "tool", each))
-    return {each for each in granted if all(could(layer, each) for layer in policy.layers)}
+    found = {each for each in targets if registry.covered(grants, "tool", each)}
+    for layer in policy.layers:
+        about = (rule for rule in layer.in_force if "tool" in rule.selector.ops)
+        near = Clues((it, rule) for rule in about for it in rule.selector.patterns["tool"][0])
+        found = {each for each in found if could(layer, near, each)}
+    return found

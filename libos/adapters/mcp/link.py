@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from libos.adapters.mcp.remote import Remote
 
 
-_MEANT = re.compile(rb'\s*[\[{](\s*"id"|.*?"jsonrpc")', re.DOTALL)
+_MEANT = re.compile(rb'\s*[\[{](\s*"id")?')
 log = logging.getLogger("libos")
 
 
@@ -170,7 +170,7 @@ class Link:
 
     def hear(self, raw: bytes | None, during: int | None = None) -> None:
         """`during` is the request on whose HTTP stream it came, or 0 for the server's own."""
-        if raw and not _MEANT.match(raw):  # a stray print, or a line of its log
+        if raw and not _is_meant(raw):  # a stray print, or a line of its log
             if self._count(raw) < 10 and not raw.isspace():
                 log.warning("The server %s printed %r", self.name, raw[:200])
             if not raw.isspace():
@@ -242,6 +242,12 @@ class Link:
         if ended and _listens(ended):
             return self.fail(params["requestId"], Fault(INTERNAL, "The subscription has ended."))
         self._heard(self, message, asked.send if asked else None)
+
+
+def _is_meant(raw: bytes) -> bool:
+    """Whether it is an attempt at JSON-RPC."""
+    start = _MEANT.match(raw)
+    return bool(start and (start[1] or b'"jsonrpc"' in raw))
 
 
 def _listens(asked: Asked) -> bool:

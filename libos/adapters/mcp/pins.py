@@ -4,6 +4,7 @@ The pins of a server are the outcomes of the processes named `mcp-pins:SERVER`, 
 signed log, and hold for every gateway and image of the store.
 """
 
+import asyncio
 import difflib
 import json
 from functools import cache
@@ -44,7 +45,7 @@ def _policy() -> Policy:
 
 def _text(definition: Json) -> str:
     kept = {key: value for key, value in definition.items() if key != "_meta"}
-    return json.dumps(kept, indent=1, sort_keys=True, ensure_ascii=False)
+    return json.dumps(kept, sort_keys=True, ensure_ascii=False)
 
 
 def _recorded(journal: Journal, name: str) -> dict[str, list[str]]:
@@ -60,20 +61,40 @@ def _recorded(journal: Journal, name: str) -> dict[str, list[str]]:
     return pins
 
 
-async def check(run: Run, server: str, definitions: list[Json]) -> list[Pinned]:
-    journal, name = run.journal, f"mcp-pins:{server}"
-    pins = journal.read(lambda _: _recorded(journal, name))
-    if all(_text(each) in pins.get(each["name"], ()) for each in definitions):
-        return [*map(Pinned, definitions)]
-    attaching = Attaching(name, {}, GRANTS, None, None, None, "session", {})
-    attaching.policy, attaching.on_defer = run.policy, "raise"
-    async with Attached(lambda: attaching.claim(journal), session=True) as proc:
-        proc.run.policy = _policy()  # only now, as a process may need a signed one to start
-        pins = journal.read(lambda _: _recorded(journal, name))  # as the last owner left them
-        found = [await _pin(proc, server, each, pins.get(each["name"], [])) for each in definitions]
-        if not journal.read(lambda _: journal.state(proc.pid).open):
-            proc.close()
-    return found
+class Pins:
+    def __init__(self, run: Run, server: str) -> None:
+        self._run, self._server, self._name = run, server, f"mcp-pins:{server}"
+        self._accepted: dict[str, list[str]] = {}  # as last read, since no pin is taken back
+
+    async def check(self, definitions: list[Json]) -> list[Pinned]:
+        if _has(self._accepted, definitions) or _has(self._read(), definitions):
+            return [*map(Pinned, definitions)]
+        journal = self._run.journal
+        attaching = Attaching(self._name, {}, GRANTS, None, None, None, "session", {})
+        attaching.policy, attaching.on_defer = self._run.policy, "raise"
+        async with Attached(lambda: attaching.claim(journal), session=True) as proc:
+            proc.run.policy = _policy()  # only now, as a process may need a signed one to start
+            pins = self._read()  # as the last owner left them
+            pinning = [_pin(proc, self._server, it, pins.get(it["name"], [])) for it in definitions]
+            found = await asyncio.gather(*pinning, return_exceptions=True)  # to share syncs
+            for error in (each for each in found if isinstance(each, BaseException)):
+                raise error
+            if not journal.read(lambda _: journal.state(proc.pid).open):
+                proc.close()
+        return [each for each in found if isinstance(each, Pinned)]
+
+    def _read(self) -> dict[str, list[str]]:
+        journal = self._run.journal
+        self._accepted = journal.read(lambda _: _recorded(journal, self._name))
+        return self._accepted
+
+
+def _has(pins: dict[str, list[str]], definitions: list[Json]) -> bool:
+    return all(_text(each) in pins.get(each["name"], ()) for each in definitions)
+
+
+def _lines(text: str) -> list[str]:
+    return json.dumps(json.loads(text), indent=1, ensure_ascii=False).split("\n")
 
 
 async def _pin(proc: Attached, server: str, definition: Json, accepted: list[str]) -> Pinned:
@@ -81,7 +102,7 @@ async def _pin(proc: Attached, server: str, definition: Json, accepted: list[str
         return Pinned(definition)
     args: Json = {"changed": bool(accepted), "sha256": sha256(text.encode()).hexdigest()}
     if accepted:
-        old, new = accepted[-1].split("\n"), text.split("\n")
+        old, new = _lines(accepted[-1]), _lines(text)
         args["diff"] = "\n".join(difflib.unified_diff(old, new, "pinned", "now", lineterm=""))
 
     async def keep(_: Json) -> Json:

@@ -4,9 +4,11 @@ import asyncio
 import json
 import math
 import os
-import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
+
+import orjson
 
 from libos import limits
 from libos.limits import MIB
@@ -27,7 +29,7 @@ LIBOS = {"name": "libos", "version": "1"}
 OVERSIZED = f"A message is over {limits.MCP_MESSAGE_BYTES // MIB} MiB."
 
 _ENVELOPE = frozenset(("jsonrpc", "id", "method", "params", "result", "error"))
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 class Fault(Exception):
@@ -57,7 +59,28 @@ _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=
 
 
 def dump(value: Any) -> bytes:
-    return _encode(value).encode(errors="replace")
+    try:
+        return orjson.dumps(value)
+    except TypeError:  # half of a surrogate pair, as JavaScript leaves them, or a huge integer
+        return _encode(value).encode(errors="replace")
+
+
+def _load(raw: bytes) -> Any:
+    if b"0" * 19 not in raw.translate(_DIGITS):  # or orjson might round an integer
+        with suppress(ValueError):
+            return orjson.loads(raw)
+    value = _decode(raw.decode())
+    # Half of a surrogate pair can't be recorded.
+    return _decode(dump(value).decode()) if b"\\ud" in raw.lower() else value
+
+
+def _is_too_deep(message: Json) -> bool:
+    level: list[Any] = [message]
+    for _ in range(limits.MCP_DEPTH):
+        inner = (each.values() if type(each) is dict else each for each in level)
+        if not (level := [it for each in inner for it in each if type(it) in (dict, list)]):
+            return False
+    return True
 
 
 def parse(raw: bytes | None) -> Json:
@@ -65,14 +88,14 @@ def parse(raw: bytes | None) -> Json:
     if raw is None:
         raise Fault(INVALID, OVERSIZED)
     try:
-        message = _decode(raw.decode())
-        if _SURROGATE.search(raw):  # half of a pair, as JavaScript leaves them, can't be recorded
-            message = _decode(dump(message).decode())
+        message = _load(raw)
     except (ValueError, RecursionError) as error:
         raise Fault(PARSE, f"A message is not JSON: {error}.") from None
     if not isinstance(message, dict):
         raise Fault(INVALID, "A message is one JSON object. Batches are not supported.")
     id = message.get("id") if is_id(message.get("id")) else None
+    if len(raw) > 2 * limits.MCP_DEPTH and _is_too_deep(message):
+        raise Fault(INVALID, f"A message is nested more than {limits.MCP_DEPTH} deep.", id)
     if "method" in message:
         fits = isinstance(message["method"], str) and (id is not None or "id" not in message)
         fits = fits and isinstance(message.get("params") or {}, dict)
