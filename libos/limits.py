@@ -1,4 +1,4 @@
-"""Every limit, in one place. docs/limits.md says what happens past each."""
+"""Every limit, in one place. Each has a row in docs/limits.md, which says what happens past it."""
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -207,7 +207,7 @@ SKILL_DESCRIPTION_CHARS = 1024  # fixed by the specification, as the form of a n
 
 # The MCP gateway
 MCP_MESSAGE_BYTES = 32 * MIB  # one message, from either side
-MCP_DEPTH = 200  # of one message
+MCP_DEPTH = 250  # of one message
 MCP_BACKLOG_BYTES = 2 * MCP_MESSAGE_BYTES  # what a peer may leave unread
 MCP_RESULT_BYTES = 4 * MIB
 MCP_WAIT_SECONDS = 45  # for an approval; most clients give up on a call after 60
@@ -235,7 +235,6 @@ MCP_TASKS = 256  # of one client that can be fetched; those that have ended go f
 CLAUDE_SEARCHED_ENTRIES = 200_000
 CLAUDE_COMMAND_PATHS = 5_000  # that the words of one line may name, with wildcards expanded
 CLAUDE_HIDDEN_PATHS = 1_000  # that one Grep can be told to leave out
-CLAUDE_PAUSED_TURNS = 100
 CLAUDE_KNOWN_SESSIONS = 10_000  # the latest of Claude's, whose model calls the relay takes
 CLAUDE_IDLE_SECONDS = 0.25  # after which a run lets go of its session
 CLAUDE_SILENT_SECONDS = 600  # on either side of the relay
