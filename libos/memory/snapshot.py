@@ -8,7 +8,7 @@ from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from libos import limits
 from libos.audit.store import Store
@@ -19,7 +19,7 @@ from libos.memory.nodes import EMPTY, INDEXES, LIVE, Entry, Root
 from libos.memory.statcache import Remembered, Stamp
 from libos.memory.trees import Trees
 
-_NOTHING = Remembered({}, set(), {}, EMPTY)
+_NOTHING = Remembered(statcache.pack({}), set(), {}, EMPTY)
 _SIZE = itemgetter(1)
 
 
@@ -91,16 +91,18 @@ class _Snapshot:
                 rules = os.lstat(EXCLUDE, dir_fd=handle)
                 stamps[".git"] = (0, rules.st_size, 0, rules.st_mtime_ns, rules.st_ctime_ns)
         before = self.before.get(path, _NOTHING)
+        same = statcache.pack(stamps) == before.stamps
+        known = stamps if same else statcache.unpack(before.stamps)
         same_rules = same_rules and all(
-            stamps.get(name, ()) == before.stamps.get(name, ()) for name in (".git", ".gitignore")
+            stamps.get(name, ()) == known.get(name, ()) for name in (".git", ".gitignore")
         )
-        if unchanged := same_rules and stamps == before.stamps:
-            stamps, ignored = cast(dict[str, Stamp], before.stamps), before.ignored
+        if unchanged := same_rules and same:
+            ignored = before.ignored
         else:
             match = self.ignores.match
             ignored = {name for name in stamps if match(prefix + name, S_ISDIR(stamps[name][0]))}
         # What was copied under the same view isn't hidden.
-        judged = before.stamps if self.same_view else {}
+        judged = known if self.same_view else {}
         fresh = () if judged is stamps else (n for n in stamps if judged.get(n) != stamps[n])
         others: dict[str, _Survey | None] = {}
         for name in {*fresh, *ignored, *before.others.keys() & stamps.keys()}:
@@ -148,7 +150,7 @@ class _Snapshot:
             name: stamp if statcache.settled(stamp, self.started) else None
             for name, stamp in survey.stamps.items()
         }
-        known = self.trees.entries(before.table)
+        known, earlier = self.trees.entries(before.table), statcache.unpack(before.stamps)
         entries, unread = {}, []
         for name, stamp in survey.stamps.items():
             if name in others:
@@ -158,14 +160,14 @@ class _Snapshot:
                     if table is None
                     else Entry("folder", stamp[0] & 0o777, table, time=stamp[3])
                 )
-            elif stamp == before.stamps.get(name) and name not in before.others:
+            elif stamp == earlier.get(name) and name not in before.others:
                 entries[name] = known[name]
             else:
                 unread.append(name)
         entries.update(self._read(survey, unread))
         stamps.update({name: None for name in unread if entries[name] == LIVE})
         table = self.trees.update(EMPTY, entries)
-        self.after[survey.path] = Remembered(stamps, survey.ignored, others, table)
+        self.after[survey.path] = Remembered(statcache.pack(stamps), survey.ignored, others, table)
         return table
 
     def _read(self, survey: _Survey, names: list[str]) -> dict[str, Entry]:
@@ -188,15 +190,14 @@ class _Snapshot:
 def _stamps(handle: int) -> dict[str, Stamp]:
     """Nearly all the time of a later snapshot is spent in this loop, so it calls no helper."""
     stamps = {}
-    with os.scandir(handle) as children:
-        for child in children:
-            try:
-                it = child.stat(follow_symlinks=False)
-            except FileNotFoundError:
-                continue
-            stamps[child.name] = (
-                (mode, 0, 0, it.st_mtime_ns, 0)
-                if S_ISDIR(mode := it.st_mode)
-                else (mode, it.st_size, it.st_ino, it.st_mtime_ns, it.st_ctime_ns)
-            )
+    for name in os.listdir(handle):
+        try:
+            it = os.lstat(name, dir_fd=handle)
+        except FileNotFoundError:
+            continue
+        stamps[name] = (
+            (mode, 0, 0, it.st_mtime_ns, 0)
+            if S_ISDIR(mode := it.st_mode)
+            else (mode, it.st_size, it.st_ino, it.st_mtime_ns, it.st_ctime_ns)
+        )
     return stamps

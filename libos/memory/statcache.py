@@ -4,10 +4,11 @@ import marshal
 import os
 import sys
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 Stamp = tuple[int, int, int, int, int]
 """Mode, size, inode, and the times of the last write and the last change."""
@@ -16,13 +17,23 @@ SECOND = 10**9
 
 
 class Remembered(NamedTuple):
-    """One folder. A stamp is None if it can't vouch for the content."""
+    """One folder."""
 
-    stamps: dict[str, Stamp | None]
+    stamps: bytes
+    """Packed. A stamp is None if it can't vouch for the content."""
     ignored: set[str]
     others: dict[str, bytes | None]
     """The table of each subfolder, and None for each live name."""
     table: bytes
+
+
+def pack(stamps: Mapping[str, Stamp | None]) -> bytes:
+    """Packing to compare is quicker than unpacking. In this version equal values pack alike."""
+    return marshal.dumps(cast(Any, stamps), 2)
+
+
+def unpack(packed: bytes) -> dict[str, Stamp | None]:
+    return cast(dict[str, Stamp | None], marshal.loads(packed))
 
 
 def settled(stamp: Stamp, started: int) -> bool:
@@ -34,7 +45,7 @@ def settled(stamp: Stamp, started: int) -> bool:
 
 def location(home: Path, folder: Path, topic: str = "") -> Path:
     # marshal is the fastest to load, but its format belongs to one version of Python.
-    key = os.fsencode(f"2 {sys.version} {topic} {folder}")
+    key = os.fsencode(f"3 {sys.version} {topic} {folder}")
     return home / "stat-cache" / sha256(key).hexdigest()
 
 
