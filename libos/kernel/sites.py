@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import threading
 import time
 from contextlib import ExitStack
@@ -9,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from libos import limits
 from libos.errors import LibosError
-from libos.memory import private
-from libos.memory.layers import TooHeavy
+from libos.memory import layers, private, statcache
 from libos.memory.mask import Hidden
 from libos.memory.stage import Stage
-from libos.sandbox.container import janitor
+from libos.sandbox.container import bubblewrap, janitor
 from libos.sandbox.container.command import Ready
 from libos.sandbox.container.probe import overlay_works
 from libos.sandbox.container.spec import Sandbox, Spec
@@ -22,7 +23,7 @@ from libos.sandbox.container.spec import Sandbox, Spec
 if TYPE_CHECKING:
     from libos.kernel.run import Run
 
-UNFIT = (OSError, LibosError, TooHeavy)
+UNFIT = (OSError, LibosError, layers.TooHeavy)
 """A spare that meets one of these is dropped. A command then makes its own site, and is told."""
 
 unforked = threading.Lock()
@@ -57,7 +58,7 @@ class Site:
             self._own = self._scratch = private.claim(self.held, store.home)
             self.can_wait = not sandbox.image
             return
-        overlay = _is_own(folder) and overlay_works(sandbox, store.home)
+        overlay = _is_own(folder) and not sandbox.image and _has_overlay(store.home)
         self.stage = stage = self.held.enter_context(
             Stage(
                 store,
@@ -90,6 +91,9 @@ class Site:
         if self.stage:
             self.stage.rest()
 
+    def is_short_of_room(self) -> bool:
+        return shutil.disk_usage(self._own).free < limits.GIB
+
     def fits(self, spec: Spec) -> bool:
         """Whether its sandbox is just what `spec` would be given now."""
         try:
@@ -103,6 +107,16 @@ class Site:
             return not self.stage or self.stage.resume()
         except UNFIT:
             return False
+
+
+def _has_overlay(home: Path) -> bool:
+    """A trial takes as long as a command, so its success is kept until something changes."""
+    program = bubblewrap.program()
+    facts = layers.boot(), os.getuid(), os.stat(home).st_dev, os.stat(program).st_ctime_ns
+    note = statcache.location(home, Path(program), f"overlay {facts}")
+    if not (works := note.exists()) and (works := overlay_works(Sandbox(), home)):
+        statcache.save(note, True)
+    return works
 
 
 def _is_own(folder: Path) -> bool:

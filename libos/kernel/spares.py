@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from libos import limits
 from libos.memory.private import close_later, pinned
 
 if TYPE_CHECKING:
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
     from libos.memory.mask import Hidden
     from libos.sandbox.container.spec import Spec
 
-SPARES = 8  # in one OS process
-SPARE_SECONDS = 120
-SPARE_WEIGHT = 1000  # files, or as many times 32 KiB, that are written out for one at most
 PAUSE_SECONDS = 0.001  # lets the last command's caller have the interpreter first
 QUIET_SECONDS = 0.02  # after a change of files, as more are likely to follow
 
@@ -65,7 +63,7 @@ class _Keeper:
 
     def prune(self) -> None:
         """A forked child has copies of a spare's pipes, whose ends would then never come."""
-        oldest = max(time.monotonic() - SPARE_SECONDS, self.forked)
+        oldest = max(time.monotonic() - limits.SPARE_SECONDS, self.forked)
         for site in [*self.stock]:
             guess = self.guesses.get(site.run)
             if site.born < oldest or not guess or guess.plan != site.plan:
@@ -91,9 +89,9 @@ class _Keeper:
 
     def _add(self, run: "Run") -> None:
         guess, have = self.guesses[run], sum(site.run is run for site in self.stock)
-        if have + 1 >= guess.wanted or len(self.stock) >= SPARES:
+        if have + 1 >= guess.wanted or len(self.stock) >= limits.SPARES:
             del self.due[run]
-        if have < guess.wanted and len(self.stock) < SPARES:
+        if have < guess.wanted and len(self.stock) < limits.SPARES:
             with self._working(run, guess.plan):
                 site = _make(run, guess)
             if site:
@@ -208,7 +206,7 @@ def _make(run: "Run", guess: _Guess) -> "Site | None":
     try:
         with unforked, ExitStack() as failing:
             with pinned(run.journal.store):  # so that `gc` never finds its layers in use
-                site = Site(run, guess.plan, guess.hidden, guess.spec.sandbox, SPARE_WEIGHT)
+                site = Site(run, guess.plan, guess.hidden, guess.spec.sandbox, limits.SPARE_WEIGHT)
                 failing.push(site.held)
                 site.rest()
             site.make_ready(site.place(guess.spec))

@@ -11,6 +11,7 @@ from pathlib import Path
 from libos import limits
 from libos.audit.store import Store
 from libos.memory import gitdata, paths
+from libos.memory.checkout import with_content
 from libos.memory.nodes import EMPTY, GONE, Entry, Root, alike
 from libos.memory.resolve import resolve
 from libos.memory.view import View
@@ -69,6 +70,18 @@ class Branch:
         entry = view.find(path)
         beneath = view.descend(path, entry, live or entry.live)
         return (step for step, found in beneath if found.kind != "folder")
+
+    def contents(self, path: str, wanted: Callable[[str], bool]) -> Iterator[tuple[str, bytes]]:
+        """The `wanted` files of `walk`, each with what it holds."""
+        view = self._view()
+        top = view.find(path)
+        beneath = view.descend(path, top, top.live)
+        files = ((step, entry) for step, entry in beneath if entry.kind == "file" and wanted(step))
+        for step, entry, data in with_content(self.store, files):
+            with suppress(OSError):  # a live file that is special, too large or closed to us
+                data = view.content(step, entry) if entry and data is None else data
+            if data is not None:
+                yield step, data
 
     def explore(self, path: str, enters: Callable[[str], bool]) -> Iterator[tuple[str, bool]]:
         """Each entry, live ones too, with whether it is a folder. It `enters` only some."""

@@ -2,13 +2,18 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 
+from libos import limits
 from libos.audit.store import Store
 from libos.memory import disk
-from libos.memory.nodes import Entry
+from libos.memory.nodes import Entry, held
+
+BATCH_FILES, SMALL_BYTES = 128, 64 * limits.KIB
 
 Step = tuple[str, Entry | None]
 """A path and what to put there. None is a whiteout: in an overlay it hides the layers below."""
@@ -28,14 +33,14 @@ def check_out(
     folders, unread = [], []
     top = os.open(into, disk.FOLDER_FLAGS)
     try:
-        for path, entry in steps:
+        for path, entry, data in with_content(store, steps):
             if entry is None:
                 os.mknod(path, stat.S_IFCHR, 0, dir_fd=top)
             elif entry.kind == "folder":
                 os.mkdir(path, 0o700, dir_fd=top)
                 folders.append((path, entry))
-            elif not entry.live:
-                create(top, path, entry, [store.blob(entry.digest.hex())])
+            elif data is not None:
+                create(top, path, entry, [data])
             elif not _copy(folder, top, path, entry):
                 unread.append(path)
                 continue
@@ -46,6 +51,24 @@ def check_out(
     finally:
         os.close(top)
     return unread
+
+
+def with_content(
+    store: Store, steps: Iterable[Step]
+) -> Iterator[tuple[str, Entry | None, bytes | None]]:
+    """Each step, with what the store has of a file or link. One query serves many small ones."""
+    rest = iter(steps)
+    while batch := [*islice(rest, BATCH_FILES)]:
+        own = {path: it for path, it in batch if it and held(it) and it.kind != "folder"}
+        small = [it.digest.hex() for it in own.values() if it.size <= SMALL_BYTES]
+        sql = f"SELECT CAST(data AS BLOB) FROM blobs WHERE digest IN ({','.join('?' * len(small))})"
+        rows = store.query(sql, small) if small else []
+        found = {sha256(data).digest(): data for (data,) in rows}
+        for path, entry in batch:
+            data = None
+            if path in own and (data := found.get(digest := own[path].digest)) is None:
+                data = store.blob(digest.hex())  # which says so if it is missing or changed
+            yield path, entry, data
 
 
 def create(
@@ -70,13 +93,13 @@ def create(
 
 
 def _copy(folder: Path, top: int, path: str, entry: Entry) -> bool:
-    with ExitStack() as held:
+    with ExitStack() as opened:
         pieces: Iterable[bytes]
         try:
             if entry.kind == "link":
                 pieces, found = [disk.content(folder, path, "link")], disk.status(folder, path)
             else:
-                source = held.enter_context(disk.open_file(folder, path))
+                source = opened.enter_context(disk.open_file(folder, path))
                 pieces, found = disk.pieces(source), os.fstat(source.fileno())
         except OSError as error:
             if error.errno in disk.UNREADABLE:

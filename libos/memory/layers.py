@@ -47,7 +47,7 @@ class Layers:
     def __init__(self, store: Store, folder: Path, held: ExitStack, own: Path) -> None:
         self._store, self._folder, self._held, self._own = store, folder, held, own
         self._trees = Trees(store)
-        self.home = store.home / "layers" / sha256(_boot() + bytes(folder)).hexdigest()[:16]
+        self.home = store.home / "layers" / sha256(boot() + bytes(folder)).hexdigest()[:16]
 
     def stack(self, layer: Layer) -> list[Path]:
         return [self.home / name / "files" for name in (layer.name, *layer.below)]
@@ -189,6 +189,6 @@ def _covers(files: Path, path: str) -> bool:
 
 
 @cache
-def _boot() -> bytes:
+def boot() -> bytes:
     """Layers are never synced, so none is trusted after a restart of the machine."""
     return Path("/proc/sys/kernel/random/boot_id").read_bytes()

@@ -4,18 +4,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from libos import limits
-from libos.memory.branch import Branch
 
 
-def search(branch: Branch, paths: Iterable[str], pattern: str) -> list[dict[str, Any]]:
+def search(files: Iterable[tuple[str, bytes]], pattern: str) -> list[dict[str, Any]]:
     """The matching lines. If there are too many, a last item with line 0 and no path says so."""
     expression = _compile(pattern)
     matches: list[dict[str, Any]] = []
-    for path in paths:
-        try:
-            data = branch.read(path)
-        except OSError:
-            continue  # a link, or a live file that is special, too large or closed to us
+    for path, data in files:
         if b"\0" in data:
             continue
         for line, text in _lines(expression, data.replace(b"\r\n", b"\n")):

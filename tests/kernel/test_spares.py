@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import libos
+from libos import limits
 from libos.kernel import spares
 from libos.sandbox.container import hostfs, probe
 from libos.sandbox.container.spec import Sandbox
@@ -166,8 +167,8 @@ def test_gc_and_erasure_take_a_spare_away(attach, waiting, open_kernel, home):
 
 
 def test_spares_are_bounded_in_number_weight_and_age(kernel, attach, waiting, until, monkeypatch):
-    monkeypatch.setattr(spares, "SPARES", 2)
-    monkeypatch.setattr(spares, "SPARE_WEIGHT", 5)
+    monkeypatch.setattr(limits, "SPARES", 2)
+    monkeypatch.setattr(limits, "SPARE_WEIGHT", 5)
     monkeypatch.setattr(hostfs, "RESCAN_SECONDS", 0.1)
     with attach() as proc:
         run(proc, "touch 1 2 3 4 5 6")
@@ -175,7 +176,7 @@ def test_spares_are_bounded_in_number_weight_and_age(kernel, attach, waiting, un
     for name in "xyz":
         run(kernel.attach(name, grants=ANY))
     assert len(waiting()) == 2
-    monkeypatch.setattr(spares, "SPARE_SECONDS", 0)
+    monkeypatch.setattr(limits, "SPARE_SECONDS", 0)
     until(lambda: not spares._keeper.stock)
 
 

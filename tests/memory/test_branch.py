@@ -101,25 +101,25 @@ def test_a_change_leaves_earlier_branches_as_they_were(work):
 def test_search_gives_paths_lines_and_text(work):
     (work / "link").symlink_to("a")
     branch = work.start({"a": "né\r\ntwo né né\n\nné", "binary": "né\0", "b": "x\ny\n"})
-    assert search(branch, branch.walk("."), "n.$") == [
+    assert search(branch.contents(".", bool), "n.$") == [
         {"path": "a", "line": line, "text": text}
         for line, text in [(1, "né"), (2, "two né né"), (4, "né")]
     ]
-    assert [match["line"] for match in search(branch, ["a", "b"], "^$")] == [3]
-    assert search(branch, ["b"], r"x\sy") == []
+    assert [match["line"] for match in search(branch.contents(".", bool), "^$")] == [3]
+    assert search(branch.contents("b", bool), r"x\sy") == []
 
 
 def test_search_shows_where_it_cut(work, monkeypatch):
     monkeypatch.setattr(limits, "SEARCH_MATCHES", 2)
     branch = work.start({"long": "x" * 9000 + "needle" + "x" * 9000, "many": "1\n2\n3\n"})
-    [match] = search(branch, ["long"], "needle")
+    [match] = search(branch.contents("long", bool), "needle")
     assert match["text"].strip("x…") == "needle"
     assert (match["text"][0], match["text"][-1], len(match["text"])) == ("…", "…", 502)
-    assert len(search(branch, ["many"], "[12]")) == 2
-    assert search(branch, ["many"], ".")[2]["text"].startswith("[cut after 2 matches")
+    assert len(search(branch.contents("many", bool), "[12]")) == 2
+    assert search(branch.contents("many", bool), ".")[2]["text"].startswith("[cut after 2 matches")
 
 
 @pytest.mark.parametrize("pattern", ["(", "(?=a)", "*", "+a"])
-def test_a_bad_pattern_is_named(work, pattern):
+def test_a_bad_pattern_is_named(pattern):
     with pytest.raises(ValueError, match="is not an RE2 regular expression"):
-        search(work.start(), [], pattern)
+        search([], pattern)

@@ -40,7 +40,7 @@ def test_a_snapshot_does_not_follow_the_folder(work):
 def test_hidden_content_is_in_no_search_diff_or_file_of_the_store(work):
     marker = "MARKER-7f3a"
     branch = work.start({"id.key": marker, "keys/a": marker, "a": "plain"}, {"id.key", "keys"})
-    assert search(branch, branch.walk("."), "MARKER") == []
+    assert search(branch.contents(".", bool), "MARKER") == []
     for source in ("id.key", "keys", "keys/a"):
         with pytest.raises(PermissionError):
             branch.move(source, "open")
@@ -93,7 +93,8 @@ def test_special_files_are_listed_and_never_opened(work, monkeypatch):
         server.bind("socket")
     branch = work.start()
     assert branch.list(".") == [(".gitignore", "file"), ("socket", "file")]
-    assert search(branch, branch.walk(".", live=True), "") == []
+    for path in branch.walk(".", live=True):
+        assert search(branch.contents(path, bool), "") == []
     for path in (".gitignore", "socket"):
         with pytest.raises(OSError, match="Not a regular file"):
             branch.read(path)

@@ -142,7 +142,7 @@ class ExecCall(Call):
             finally:
                 if stage and not stage.is_untouched():
                     self._collect(stage)
-            if not (value["limit"] or self._changes or self.inherit):
+            if not (value["limit"] or self.inherit or (self._changes and site.is_short_of_room())):
                 close_later(stack)  # else the room, or the terminal, may be needed at once
         if stage:
             most = limits.EXEC_LISTED_PATHS
@@ -171,7 +171,7 @@ class ExecCall(Call):
             raise StoreError(f"The command ran, but its changes were not kept. {error}") from error
         if changes.after != changes.before:
             self._writes = changes.actions(store, Path(self.run.spec["workspace"]))
-            self._changes = changes
+            self._changes, self.heavy = changes, True
 
     def _egress(self) -> "Egress | None":
         forward = self.run.spec["enclosure"].get("forward", ())
@@ -328,6 +328,7 @@ class Commit(Call):
 
     op = "fs.write"
     effect = INTERNAL
+    heavy = True
 
     def __init__(self, run: Run, step: int, changes: ChangeSet) -> None:
         super().__init__(run, ".", {"do": "commit", "step": step, "tree": changes.after})

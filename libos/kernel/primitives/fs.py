@@ -94,14 +94,18 @@ class FileRead(FileCall):
             self.extras |= labels.marks(sourced, labels.stained(branch, path, veils))
         if self.args["do"] == "read":
             return branch.read(path)
-        files = (file for file in branch.walk(path) if not (self.folder and veils(file, False)))
-        found = search(branch, files, self.args["pattern"])
+        files = branch.contents(path, lambda file: not (self.folder and veils(file, False)))
+        found = search(files, self.args["pattern"])
         return [{**match, "path": printable(match["path"])} for match in found]
 
 
 class FileWrite(FileCall):
     op = "fs.write"
     effect = INTERNAL
+
+    def __init__(self, run: Run, do: str, path: PathLike, **args: Any) -> None:
+        super().__init__(run, do, path, **args)
+        self.heavy = do != "write"  # its work grows with a file or folder, whose size it can't tell
 
     def actions(self, state: State) -> list[Action]:
         do = self.args["do"]
