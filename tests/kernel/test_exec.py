@@ -292,3 +292,11 @@ def test_a_command_image_is_granted_its_command_and_gets_the_goal(kernel, write)
     report = kernel.run("text.yaml", "hi")
     assert (report.state, report.error) == ("failed", "The command exited with status 4.")
     assert kernel.log(report.pid)[0].result["stdout_bytes"] == b"hi\n"
+
+
+def test_a_python_that_was_built_without_memfds_and_pidfds_runs_commands(attach, monkeypatch):
+    for name in ("os.memfd_create", "os.pidfd_open", "signal.pidfd_send_signal"):
+        monkeypatch.delattr(name, raising=False)
+    with attach() as proc:
+        assert proc.sync(proc.exec("cat docs/a.md")).stdout == "a\n"
+        assert proc.sync(proc.exec("sleep 60", timeout=0.1)).limit == "time"

@@ -29,7 +29,8 @@ ISOLATION = (
     *("--hostname", view.HOSTNAME),
 )
 SHELLS_OWN = ("UID", "EUID", "PPID")  # where /bin/sh is bash, it takes these in but can't set them
-CLONE_NEWNS = 0x20000
+CLONE_NEWNS, MFD_CLOEXEC = 0x20000, 1
+PIDFD_SEND_SIGNAL, PIDFD_OPEN = 424, 434  # on x86-64 and arm64 alike
 MS_RDONLY, MS_NOSUID, MS_REMOUNT, MS_BIND, MS_REC, MS_SLAVE = 1, 2, 32, 1 << 12, 1 << 14, 1 << 19
 
 
@@ -113,7 +114,7 @@ class Vacant:
         self._changes.register(self._status, select.POLLIN)
         self._init = init = json.loads(line)["child-pid"]
         try:
-            self._handle = os.pidfd_open(init)
+            self._handle = _system("syscall", PIDFD_OPEN, init, 0)
             stack.callback(os.close, self._handle)
             janitor.cover(stack, f"kill -KILL {init}")
             self._alive = stack.enter_context(ExitStack())
@@ -216,6 +217,13 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
+def _system(function: str, *args: object) -> int:
+    """A Python that was built for old systems, as conda's is, has no memfds or pidfds in `os`."""
+    if (result := int(getattr(_libc(), function)(*args))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
 def _protect_devices() -> None:
     """Make /dev read-only for this thread and its children. Devices can still be written.
 
@@ -225,12 +233,11 @@ def _protect_devices() -> None:
         return  # root without CAP_SYS_ADMIN is in a container, whose /dev is not the host's
     sealed = MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID
     for path, flags in ((b"/", MS_REC | MS_SLAVE), (b"/dev", sealed)):
-        if _libc().mount(None, path, None, ctypes.c_ulong(flags), None):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+        _system("mount", None, path, None, ctypes.c_ulong(flags), None)
 
 
 def _memory(data: bytes) -> int:
-    fd = os.memfd_create("libos")
+    fd = _system("memfd_create", b"libos", MFD_CLOEXEC)
     os.pwrite(fd, data, 0)
     return fd
 
@@ -246,7 +253,7 @@ def _restrict(init: int, spec: Spec, counted: bool) -> None:
 
 def _kill(handle: int) -> None:
     with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(handle, signal.SIGKILL)
+        _system("syscall", PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, None, 0)
 
 
 def _end(init: int, handle: int) -> None:
