@@ -5,6 +5,7 @@ import glob
 import os
 import pwd
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,8 +43,7 @@ def layout(spec: Spec) -> Layout:
     mounted = tuple(mount.at for mount in spec.mounts)
     masked = (*filter(os.path.exists, spec.masked), *view.exposed_sockets(spec.expose))
     user = (os.environ.get("PATH", ""), os.path.expanduser("~"), os.environ.get("RUSTUP_HOME"))
-    period = int(time.monotonic() / RESCAN_SECONDS)
-    host = _scan(*user, mounted, tuple(spec.expose), masked, period)
+    host = _scans(time.monotonic() // RESCAN_SECONDS)(*user, mounted, tuple(spec.expose), masked)
     home = view.home(spec)
     steps = [
         ("--bind", f"{spec.scratch}/tmp", "/tmp"),
@@ -76,7 +76,12 @@ def _mount(mount: Mount) -> Step:
     return tuple(map(str, words))
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(1)
+def _scans(period: float) -> Callable[..., Layout]:
+    """A cache for each period, so that no stale layout is kept."""
+    return functools.lru_cache(64)(_scan)
+
+
 def _scan(
     path: str,
     user_home: str,
@@ -84,7 +89,6 @@ def _scan(
     mounted: tuple[Path, ...],
     expose: tuple[Path, ...],
     masked: tuple[Path, ...],
-    period: int,
 ) -> Layout:
     home, workspaces = real(Path(user_home)), [*mounted, *map(real, mounted)]
     entries = [Path(entry) for entry in dict.fromkeys(path.split(":")) if entry.startswith("/")]
