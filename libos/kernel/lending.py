@@ -6,7 +6,7 @@ session's name or pid and the call's key or step. Nothing here waits for a perso
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from libos import limits
 from libos.audit.values import freeze, pair
@@ -26,6 +26,8 @@ from libos.kernel.run import Run
 from libos.kernel.state import State
 from libos.kernel.tools import simplify
 from libos.policy.policy import Policy
+
+T = TypeVar("T")
 
 
 class NoLoan(BadInput):
@@ -100,6 +102,8 @@ def lend(
             _admit(call)
         if call.unready:
             return None
+        if call.intent and not step and "approval" not in call.leaf:
+            return _fresh(state, call, go=not permit)
         if not call.number and not step:
             reason = f"The process is paused. Run `agentctl resume {run.pid}`."
             return Loan(run.pid, 0, "paused", reason=reason, key=key)
@@ -186,20 +190,38 @@ def report(
     kernel: Inspector, session: str, key: str | int, result: Any = None, error: str | None = None
 ) -> Loan:
     """What came of it, once. However late, it is taken unless a person has resolved the step."""
+    return _report(kernel, session, key, result, error, standing)
+
+
+def tell(
+    kernel: Inspector, session: str, key: str | int, result: Any = None, error: str | None = None
+) -> None:
+    """As `report`, without reading the result back."""
+    _report(kernel, session, key, result, error, lambda *_: None)
+
+
+def _report(
+    kernel: Inspector,
+    session: str,
+    key: str | int,
+    result: Any,
+    error: str | None,
+    then: Callable[[State, Step], T],
+) -> T:
     word = loans.Word()
     if error is None:
         word.end(None, freeze(result, "The result", simplify))
     else:
         word.end_with(ToolError(failures.printable(error), "reported"))
 
-    def job(journal: Journal, state: State, step: Step) -> Loan:
+    def job(journal: Journal, state: State, step: Step) -> T:
         if step.refused or step.answer or step.status not in (LENT, UNKNOWN, OPEN):
             raise _spent(state, step, "reported")
         if secrets := check_present(state.spec["enclosure"]):
             run = Run(journal, state, Policy.permissive(), (), secrets)
             word.ending = run.discreet(word.ending or b"")
         word.record(journal, state, step)
-        return standing(state, step)
+        return then(state, step)
 
     return _write(kernel, session, key, job)
 
@@ -237,6 +259,16 @@ def standing(state: State, step: Step, go: bool = False) -> Loan:
     return Loan(state.pid, step.number, *facts, action, seen.key, executor, state.spec["context"])
 
 
+def _fresh(state: State, call: LentCall, go: bool) -> Loan:
+    """`standing`, for a step that has just been permitted, without reading its record back."""
+    call.conclude(state, recorded=False)
+    step, action = call.step, Action(call.op, call.target, call.args)
+    facts: Any = {"action": action, "key": call.key, "context": state.spec["context"]}
+    return Loan(
+        state.pid, step.number, step.status, go, call.leaf["rules"], until=step.until, **facts
+    )
+
+
 def _admit(call: LentCall) -> None:
     try:
         gate.admit(call)
@@ -271,6 +303,8 @@ def _step(state: State, key: str | int) -> Step | None:
 
 
 def _locate(journal: Journal, session: str, key: str | int) -> tuple[State, Step]:
+    if journal.owns(session) and (step := _step(state := journal.state(session), key)):
+        return state, step
     name = failures.printable(session)
     for row in reversed(index.listed(journal.store, "pid = ?1 OR name = ?1", name)):
         if step := _step(state := journal.state(row.pid), key):
@@ -279,7 +313,7 @@ def _locate(journal: Journal, session: str, key: str | int) -> tuple[State, Step
 
 
 def _write(
-    kernel: Inspector, session: str, key: str | int, job: Callable[[Journal, State, Step], Loan]
-) -> Loan:
+    kernel: Inspector, session: str, key: str | int, job: Callable[[Journal, State, Step], T]
+) -> T:
     journal = kernel._existing()
     return journal.write(lambda _: job(journal, *_locate(journal, session, key)))

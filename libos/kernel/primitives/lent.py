@@ -40,4 +40,5 @@ class LentCall(HostedCall):
         leaf["lent"] = self.run.journal.now + int(self._seconds * 1000)
         if self._permit:
             leaf["permit"] = 1
+        self.leaf = leaf
         return self.frozen
