@@ -131,3 +131,22 @@ def test_a_long_runs_page_is_that_of_its_log_without_a_fold(kernel, pay, open_ke
     assert not fresh._journal()._states
     for pid in ("north", kernel.fork("long", at=150)):
         assert fresh.timeline(pid, limit=1000).steps == kernel.log(pid)
+
+
+def test_one_run_is_explained_and_paged_without_indexing_the_store(monkeypatch):
+    def pay(to: str) -> str:
+        return "paid"
+
+    monkeypatch.setattr(limits, "TIMELINE_FOLD_STEPS", 2)
+    with libos.Kernel() as kernel:
+        for name, calls in (("other", 20), ("own", 3)):
+            with kernel.attach(name, [pay], goal="Pay acct-0001.") as proc:
+                for number in range(calls):
+                    proc.call_sync("pay", to=f"acct-{number:04}")
+        indexed = []
+        kernel.progress = lambda done, _: indexed.append(done)
+        assert [link.kind for link in kernel.explain("own", 2).arguments[0].links] == ["goal"]
+        assert kernel.timeline("own", 2).steps[0].args == {"to": "acct-0002"}
+        assert not indexed
+        assert kernel.timeline("other", 19).steps[0].args == {"to": "acct-0019"}
+        assert indexed

@@ -1,8 +1,8 @@
 """The questions, as methods of the kernel. What answers them is imported late."""
 
 import os
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from libos import limits
@@ -19,21 +19,26 @@ if TYPE_CHECKING:
     from libos.kernel.questions.spread import Spread
     from libos.kernel.questions.writers import Blame
 
+_FOLDED_PER_INDEXED = 10  # a run is read whole if the index lacks this many records for each step
+
 
 class Questions(Inspector):
     progress: "Progress | None" = None
     """Told how far the search index has got, when a question has to wait for it."""
 
-    def _catalog(self) -> "AbstractContextManager[Catalog]":
+    @contextmanager
+    def _catalog(self, current: bool = True) -> Iterator["Catalog"]:
         from libos.kernel.questions.catalog import opened
 
-        return opened(self._existing(), self.progress)
+        with opened(self._existing()) as catalog:
+            if current:
+                catalog.catch_up(self.progress)
+            yield catalog
 
     def _row(self, pid: str) -> index.Row:
         journal = self._existing()
-        return journal.read(lambda _: journal.rows("pid = ?", index.find_pid(journal.store, pid)))[
-            0
-        ]
+        [row] = journal.read(lambda _: journal.rows("pid = ?", index.find_pid(journal.store, pid)))
+        return row
 
     def search(
         self,
@@ -72,7 +77,10 @@ class Questions(Inspector):
         pid, numbers = row.pid, range(after + 1, min(after + limit, row.steps) + 1)
         if row.steps <= limits.TIMELINE_FOLD_STEPS:
             return Timeline(pid, self.log(pid, numbers), row.steps)
-        with self._catalog() as catalog:
+        with self._catalog(current=False) as catalog:
+            if catalog.backlog() > _FOLDED_PER_INDEXED * row.steps:
+                return Timeline(pid, self.log(pid, numbers), row.steps)
+            catalog.catch_up(self.progress)
             steps = journal.read(
                 lambda _: [report(journal, pid, n, catalog.records(pid, n)) for n in numbers]
             )

@@ -83,10 +83,14 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 @contextmanager
-def opened(journal: Journal, progress: Progress | None) -> Iterator["Catalog"]:
-    """Up to date. For evidence it is in the private store, so a stranger's is never used."""
+def opened(journal: Journal) -> Iterator["Catalog"]:
+    """For evidence it is in the private store, so a stranger's is never used."""
     with _opened(journal.store.home / FILE) as db:
-        yield Catalog(journal, db).update(journal.read(lambda _: journal.log.tree.size), progress)
+        yield Catalog(journal, db)
+
+
+class Behind(Exception):
+    """The index was needed, and has to `catch_up` first, which can't be done inside a job."""
 
 
 class Catalog:
@@ -94,11 +98,20 @@ class Catalog:
 
     def __init__(self, journal: Journal, db: sqlite3.Connection) -> None:
         self.journal, self.db, self.reader = journal, db, Reader(journal)
+        self._is_current = False
+
+    def backlog(self) -> int:
+        """About how many records it has yet to take in."""
+        return self.journal.log.tree.size - self._about()[0]
+
+    def catch_up(self, progress: Progress | None) -> None:
+        self._update(self.journal.read(lambda _: self.journal.log.tree.size), progress)
+        self._is_current = True
 
     def _about(self) -> tuple[int, bytes, int]:
         return self.db.execute("SELECT * FROM about").fetchone() or (0, b"", 0)
 
-    def update(self, size: int, progress: Progress | None = None) -> "Catalog":
+    def _update(self, size: int, progress: Progress | None = None) -> None:
         read, log = self.journal.read, self.journal.log
         rows: list[Any]
         times: list[Any]
@@ -106,7 +119,7 @@ class Catalog:
             done, seal, born = about = self._about()
             stale = bool(done) and not read(partial(_covers, log, done), seal)
             if done >= size and not stale:
-                return self
+                return
             rows, times, stop = [], [], done
             firsts: dict[str, int] = {}
             born = born if done else size
@@ -163,6 +176,8 @@ class Catalog:
 
     def find(self, terms: Iterable[str], start: int, stop: int) -> Iterator[int]:
         """Where steps begin that may have all these terms, latest first."""
+        if not self._is_current:
+            raise Behind
         sql = "SELECT max(position) FROM terms WHERE term = ? AND position <= ?"
         hashes = [*map(_hash, terms)] or [_hash("steps")]
         at, agreed = stop - 1, 0
@@ -219,7 +234,7 @@ def check(store: Store) -> None:
             if size and (not _covers(log, size, seal) or "erase" in later):
                 return
             if size:
-                Catalog(journal, fresh).update(size)
+                Catalog(journal, fresh)._update(size)
             rows = "SELECT * FROM terms", "SELECT * FROM times", "SELECT size, seal FROM about"
             pairs = (
                 it for sql in rows for it in zip_longest(copy.execute(sql), fresh.execute(sql))

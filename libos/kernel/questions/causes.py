@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from libos.capabilities.grants import Grant, find
 from libos.errors import BadInput, Erased
 from libos.kernel import tracking
 from libos.kernel.hindsight import explain_step
+from libos.kernel.questions.catalog import Behind
 from libos.kernel.questions.search import Hit, hit
 from libos.kernel.questions.terms import Record, scalars
 from libos.kernel.questions.tracing import Link, Tracer
@@ -83,8 +85,15 @@ def explain(kernel: "Questions", pid: str, step: int) -> Chain:
         notes.append(f"A verdict can't be worked out again without its past. {error}")
     except BadInput:
         notes.append("No policy judged it.")
-    with kernel._catalog() as catalog:
-        return catalog.journal.read(lambda _: _chain(Tracer(catalog), pid, step, policy, notes))
+    with kernel._catalog(current=False) as catalog:  # only who wrote a file takes the index
+
+        def job(_: None) -> Chain:
+            return _chain(Tracer(catalog), pid, step, policy, notes)
+
+        with suppress(Behind):
+            return catalog.journal.read(job)
+        catalog.catch_up(kernel.progress)
+        return catalog.journal.read(job)
 
 
 def _chain(

@@ -124,8 +124,8 @@ class Tracer:
         return Link("wrote", pid, self.reader.name(pid), step, *what, position, leaf["time"])
 
     def _action(self, pid: str, step: int | None) -> tuple[str | None, str | None]:
-        for position, leaf in reversed(self.catalog.records(pid, step)) if step else ():
-            if leaf["kind"] == "call":
+        for position, leaf in reversed(self.records(pid)) if step else ():
+            if leaf["kind"] == "call" and leaf["step"] == step:
                 actions = self.reader.actions(leaf, self.reader.value(position))
                 return leaf["op"], actions[0].target if actions else ERASED
         return None, None
