@@ -11,7 +11,7 @@ from contextlib import aclosing
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -34,6 +34,7 @@ from agent_framework.exceptions import UserInputRequiredException
 
 from libos.adapters.core import REFUSED, Sessions, Turn, active, explain, sandbox_tools, ungateable
 from libos.adapters.defaults import with_defaults
+from libos.adapters.once import once
 from libos.adapters.turns import digest
 from libos.errors import BadInput, Deferred, LibosError
 from libos.kernel.call import UNWINDING
@@ -180,7 +181,7 @@ class _Contents:
     parts: list[dict[str, Any]]
 
 
-@cache
+@once
 def _install() -> None:
     tools: Any = _tools
     auto_invoke, invoke = tools._auto_invoke_function, FunctionTool._invoke_function

@@ -10,10 +10,8 @@ import logging
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
-from contextvars import ContextVar, copy_context
-from copy import copy
+from contextvars import ContextVar
 from functools import cache, partial, wraps
-from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
 from autogen_agentchat import agents
@@ -23,12 +21,13 @@ from autogen_agentchat.teams import BaseGroupChat
 from autogen_agentchat.teams._group_chat._base_group_chat_manager import BaseGroupChatManager
 from autogen_core.code_executor import CodeExecutor
 from autogen_core.models import FunctionExecutionResult
-from autogen_core.tools import BaseTool, FunctionTool, StaticWorkbench
+from autogen_core.tools import BaseTool, StaticWorkbench
 from pydantic import ValidationError
 
 from libos.adapters import core
 from libos.adapters.core import Sessions, Turn, active, explain, failure, ungateable
 from libos.adapters.defaults import validated
+from libos.adapters.once import once
 from libos.errors import BadInput, Deferred, InvalidCall
 from libos.kernel.call import UNWINDING
 
@@ -163,10 +162,10 @@ class _Halted(FunctionExecutionResult):
     _error: BaseException
 
 
-@cache
+@once
 def _install() -> None:
     kind: Any = agents.AssistantAgent
-    execute, process, run = kind._execute_tool_call, kind._process_model_result, FunctionTool.run
+    execute, process = kind._execute_tool_call, kind._process_model_result
     execute_code, run_json = agents.CodeExecutorAgent.execute_code_block, BaseTool.run_json
     manager: Any = BaseGroupChatManager
     end_with_error = manager._signal_termination_with_error
@@ -202,14 +201,6 @@ def _install() -> None:
                         handoffs.pop(result.name, None)
                 yield event
 
-    @wraps(run)
-    async def run_in_context(tool: Any, *args: Any, **more: Any) -> Any:
-        """AutoGen would run a `def` on a thread that knows nothing of the turn."""
-        if active() and not iscoroutinefunction(function := tool._func):
-            tool = copy(tool)
-            tool._func = partial(copy_context().run, function)
-        return await run(tool, *args, **more)
-
     @wraps(run_json)
     async def noting_value(tool: Any, *args: Any, **more: Any) -> Any:
         ended, token = _ended.get({}), _ended.set({})  # a tool that it calls is not this one
@@ -235,7 +226,6 @@ def _install() -> None:
     kind._execute_tool_call = staticmethod(gated_execute)
     kind._process_model_result = classmethod(halting_process)
     BaseTool.run_json = noting_value  # type: ignore[method-assign, assignment]
-    FunctionTool.run = run_in_context  # type: ignore[method-assign, assignment]
     agents.CodeExecutorAgent.execute_code_block = refuse_code  # type: ignore[method-assign, assignment]
     logging.getLogger("autogen_core").addFilter(  # to a team's runtime, a deferral is a crash
         lambda record: not (record.exc_info and _waiting())

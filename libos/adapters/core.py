@@ -20,20 +20,24 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import ExitStack, aclosing, closing, contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, Literal, cast
 
 from libos import limits
+from libos.adapters import threads
 from libos.adapters.attempts import failure
 from libos.adapters.ledger import Ledger
 from libos.adapters.recording import recorder_for
 from libos.adapters.sandbox import OPS, sandbox_tools
 from libos.adapters.turns import Turn, active, digest
+from libos.documents import unknown
 from libos.errors import BadInput, Deferred, Denied, Stopped, ToolError
-from libos.kernel import index, policies
+from libos.kernel import index, lifecycle, policies, settings
 from libos.kernel.attached import TURN_SECONDS, Attached
 from libos.kernel.kernel import Kernel
 from libos.kernel.process import Process
 from libos.kernel.runner import late_outcomes
+from libos.policy.policy import Policy
 from libos.tools.results import explain
 
 __all__ = [
@@ -56,6 +60,8 @@ REFUSED = (Denied, ToolError)
 
 _named: ContextVar[tuple[str, Context | None] | None] = ContextVar("libos.named", default=None)
 _given: ContextVar[Ledger | None] = ContextVar("libos.given", default=None)
+_OPTIONS = {"name", "context", "on_defer", "grants", "budget", "workspace", "tools", "watch"}
+_OPTIONS |= {*settings.KEYS, *settings.Settings.__annotations__}
 _streams: dict[object, Ledger | None] = {}
 
 
@@ -88,6 +94,23 @@ def ungateable(what: str, why: str = "the model's provider runs it") -> BadInput
     return BadInput(f"libos can't gate {what}: {why}. Remove it, or use a function tool instead.")
 
 
+def _kernel_for(policy: policies.Source) -> Kernel:
+    """A server may govern a new agent for each request, and must not open the store for each."""
+    if not isinstance(policy, Policy | str | os.PathLike | None):
+        raise BadInput(
+            f"The policy is a path, a libos.Policy or a libos.Kernel, not {policy!r:.80}."
+        )
+    kernel = Kernel(policy)
+    source = (policy.digest, policy.path) if isinstance(policy, Policy) else kernel._policy
+    return _slot(kernel.place, source).setdefault("kernel", kernel)
+
+
+@lru_cache(maxsize=32)
+def _slot(*_: object) -> dict[str, Kernel]:
+    """For each of the stores and policies that were used last."""
+    return {}
+
+
 class Sessions:
     """`context` may be a function of the conversation's id. `options` are those of `attach`."""
 
@@ -100,7 +123,14 @@ class Sessions:
         on_defer: Literal["raise", "wait"] = "raise",
         **options: Any,
     ) -> None:
-        self.kernel = policy if isinstance(policy, Kernel) else Kernel(policy)
+        self.kernel = policy if isinstance(policy, Kernel) else _kernel_for(policy)
+        if ":" in name:
+            raise BadInput(f"A session is named NAME:ID, so the name {name!r} can't have a colon.")
+        if not callable(context):
+            lifecycle.check_context(context)
+        for option in options.keys() - _OPTIONS:
+            raise BadInput(unknown("option", option, sorted(_OPTIONS)))
+        threads.install()
         self._name, self._context, self._given = name, context, options
         ops = ("tool", "model", *(OPS if options.get("workspace") else ["code"]))
         self._options = {"grants": [{"op": op} for op in ops], "on_defer": on_defer, **options}

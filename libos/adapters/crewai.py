@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import cache, lru_cache, partial, wraps
+from functools import lru_cache, partial, wraps
 from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -32,6 +32,7 @@ from pydantic import create_model
 from libos.adapters import core
 from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, failure, ungateable
 from libos.adapters.defaults import validated
+from libos.adapters.once import once
 from libos.errors import BadInput, LibosError
 from libos.kernel.call import UNWINDING
 
@@ -160,7 +161,7 @@ class _Halting:
             raise halt
 
 
-@cache
+@once
 def _install() -> None:
     for kind, entries in _ENTRIES.items():
         for name, parameter in entries.items():

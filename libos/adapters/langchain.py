@@ -26,6 +26,7 @@ from langgraph.types import Command, Interrupt, Overwrite, Send, TimeoutPolicy
 
 from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, failure, ungateable
 from libos.adapters.defaults import with_defaults
+from libos.adapters.once import once
 from libos.adapters.turns import digest
 from libos.errors import BadInput, Deferred
 
@@ -185,7 +186,7 @@ _hiding: dict[int, set[Any]] = {}  # by a tool's id, as it has no hash
 _pending: ContextVar[_Pending | None] = ContextVar("libos.langchain", default=None)
 
 
-@cache
+@once
 def _install() -> None:
     for name in ("generate", "agenerate", "stream", "astream"):
         setattr(BaseChatModel, name, _checking(getattr(BaseChatModel, name)))

@@ -6,7 +6,7 @@ that are handed to and of agents that a tool starts. Outside a governed run, not
 
 import json
 from contextvars import ContextVar
-from functools import cache, lru_cache, wraps
+from functools import lru_cache, wraps
 from inspect import getclosurevars
 from typing import Any
 
@@ -27,6 +27,7 @@ from agents.tool_context import ToolContext
 
 from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, failure, ungateable
 from libos.adapters.defaults import with_defaults
+from libos.adapters.once import once
 from libos.adapters.turns import digest
 from libos.errors import Deferred, LibosError
 
@@ -103,7 +104,7 @@ def _check_tools(agent: Any, tools: list[Any]) -> None:
             raise ungateable(f"the {name} in the model settings of {agent.name}")
 
 
-@cache
+@once
 def _install() -> None:
     module: Any = tool_execution
     batch, run_module = module._FunctionToolBatchExecutor, vars(agents.run)

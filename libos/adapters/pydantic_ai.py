@@ -7,7 +7,7 @@ did.
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, NoReturn, TypeVar
 
 from pydantic_ai import Agent, DeferredToolRequests, ToolReturn, _output
@@ -19,6 +19,7 @@ from pydantic_ai.native_tools import AbstractNativeTool
 from pydantic_ai.tool_manager import ToolManager
 
 from libos.adapters.core import REFUSED, Sessions, Turn, active, explain, ungateable
+from libos.adapters.once import once
 from libos.errors import BadInput, Deferred
 
 Governed = TypeVar("Governed", bound=Agent[Any, Any])
@@ -92,7 +93,7 @@ def _check(native: Sequence[Any], functions: Sequence[Any]) -> None:
             raise ungateable(f"the external tool {tool.name}", "it runs outside the agent")
 
 
-@cache
+@once
 def _install() -> None:
     execute, prepare = ToolManager._raw_execute, Model.prepare_request
     output = _output.execute_output_function

@@ -7,7 +7,7 @@ tool starts. Outside a governed run, the classes work as they did.
 import os
 import sys
 from collections.abc import Iterator
-from functools import cache, wraps
+from functools import wraps
 from inspect import signature
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from smolagents import (
 )
 
 from libos.adapters.core import Sessions, active, explain, ungateable
+from libos.adapters.once import once
 from libos.adapters.smolagents_executor import SandboxExecutor
 from libos.adapters.smolagents_tools import arguments_of, call, check_tool, sandbox_tools
 from libos.errors import BadInput, LibosError
@@ -97,7 +98,7 @@ def _in_place_of(local: Any) -> SandboxExecutor:
     return SandboxExecutor(local.timeout_seconds, local.max_print_outputs_length)
 
 
-@cache
+@once
 def _install() -> None:
     execute = ToolCallingAgent.execute_tool_call
 

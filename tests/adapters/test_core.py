@@ -5,6 +5,7 @@ import enum
 import os
 import threading
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 from unittest import mock
 
@@ -294,3 +295,47 @@ def test_a_recorded_error_is_of_its_own_class_among_namesakes(governing):
 
     for _ in range(2):
         unfinished(Sessions(governing), work)
+
+
+@pytest.mark.parametrize("way", ["pool", "thread"])
+def test_a_turn_follows_its_work_to_another_thread(governing, pay, paid, way):
+    def sub_agent():
+        with pytest.raises(libos.Denied):
+            core.active().call_sync("pay", {"to": "old"}, lambda it: pay(**it))
+
+    def tool(_):
+        if way == "pool":
+            return pool.submit(sub_agent).result()
+        (thread := threading.Thread(target=sub_agent)).start()
+        thread.join()
+
+    with ThreadPoolExecutor(1) as pool:
+        with Sessions(governing).turn("c") as turn:
+            turn.call_sync("delegate", {}, tool)
+        assert pool.submit(core.active).result() is None
+    steps = [it for it in governing.log(turn.proc.pid) if it.op == "tool"]
+    assert [(it.outcome, it.parent) for it in steps] == [("ok", None), ("denied", 1)] and not paid
+
+
+def test_an_agent_for_each_request_opens_the_store_once(home, tmp_path):
+    def request():
+        with Sessions(policy).turn():
+            return len(os.listdir("/dev/fd"))
+
+    (policy := tmp_path / "policy.yaml").write_text("default: permit")
+    first, *_, last = [request() for _ in range(5)]
+    assert last <= first
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"budgte": {}}, "budget"),
+        ({"context": "acme"}, "mapping"),
+        ({"name": "a:b"}, "colon"),
+        ({"policy": {"default": "permit"}}, "libos.Policy"),
+    ],
+)
+def test_a_wrong_option_is_refused_at_set_up(home, given, said):
+    with pytest.raises(libos.BadInput, match=said):
+        Sessions(**given)

@@ -8,10 +8,11 @@ import asyncio
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 from libos.adapters.claude.calls import Reply, decision
+from libos.adapters.once import once
 
 Result = dict[str, Any]
 _USE = "claudecode/toolUseId"
@@ -50,7 +51,7 @@ def said(text: str, failed: bool = False) -> Result:
     return {"content": [{"type": "text", "text": text}], "isError": failed}
 
 
-@cache
+@once
 def install() -> None:
     from claude_agent_sdk._internal.query import Query
 
