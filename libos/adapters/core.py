@@ -101,7 +101,7 @@ def _kernel_for(policy: policies.Source) -> Kernel:
             f"The policy is a path, a libos.Policy or a libos.Kernel, not {policy!r:.80}."
         )
     kernel = Kernel(policy)
-    source = (policy.digest, policy.path) if isinstance(policy, Policy) else kernel._policy
+    source: Any = (policy.digest, policy.path) if isinstance(policy, Policy) else kernel._policy
     return _slot(kernel.place, source).setdefault("kernel", kernel)
 
 

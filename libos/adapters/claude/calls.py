@@ -218,9 +218,9 @@ class Calls:
             self._label(Files(self.proc, self.site, event), [loan.action])
         result, error = tools.outcome(loan.action.op if loan.action else "", event)
         try:
-            lending.report(self.kernel, self.pid, key, result, error)
+            lending.tell(self.kernel, self.pid, key, result, error)
         except Unrecordable as problem:
-            lending.report(self.kernel, self.pid, key, f"It ran. {problem}")
+            lending.tell(self.kernel, self.pid, key, f"It ran. {problem}")
         return reply
 
     def _drop_refused(self) -> None:
@@ -245,7 +245,7 @@ class Calls:
             lending.withdraw(self.kernel, self.pid, key, why)
         elif said and loan.status == "lent":  # or its report was lost, so limits still count it
             why = f"Claude Code reported no outcome. {said}"
-            lending.report(self.kernel, self.pid, key, error=why)
+            lending.tell(self.kernel, self.pid, key, error=why)
 
     def _is_asked(self, key: str, loan: Loan) -> bool:
         """Whether Claude Code's prompt can answer it: it knows nothing of named approvers."""
