@@ -46,7 +46,7 @@ class Score:
                 situation.score = score / 1000
                 weight += self._of(facts)
             else:
-                weight += self._kept(op, target, situation.labels)
+                weight += self._kept(op, target, frozenset(situation.labels))
         if not weight:
             return None
         since = scores[self.name][0] if self.name in scores else now
