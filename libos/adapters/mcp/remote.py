@@ -1,7 +1,6 @@
 """A server on streamable HTTP."""
 
 import asyncio
-import re
 import ssl
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import suppress
@@ -167,26 +166,22 @@ class _Stream:
     retry = RETRY_SECONDS
 
     async def messages(self, response: httpx2.Response) -> AsyncIterator[bytes | None]:
-        events = "text/event-stream" in response.headers.get("content-type", "")
-        rest, data = bytearray(), bytearray()
-        async for chunk in response.aiter_bytes():
-            rest += chunk
-            if len(rest) + len(data) > limits.MCP_MESSAGE_BYTES:
-                yield None
-                return
-            if events and b"\n" in chunk:
-                *lines, rest = rest.split(b"\n")
-                for line in lines:
-                    field, _, value = line.removesuffix(b"\r").partition(b":")
-                    if field == b"data":
-                        data += value + b"\n"
-                    elif field == b"id" and re.fullmatch(b"[ -~]*", value):
-                        self.last = value.decode().strip()
-                    elif field == b"retry" and re.fullmatch(rb" ?\d{1,6}", value):
-                        self.retry = max(int(value), 100) / 1000
-                    elif not line.strip():
-                        if data.strip():
-                            yield bytes(data)
-                        data.clear()
-        if not events and rest:
-            yield bytes(rest)
+        most, body = limits.MCP_MESSAGE_BYTES, bytearray()
+        if "text/event-stream" not in response.headers.get("content-type", ""):
+            async for chunk in response.aiter_bytes():
+                body += chunk
+                if len(body) > most:
+                    break
+            if body:
+                yield None if len(body) > most else bytes(body)
+            return
+        try:
+            async for event in httpx2.EventSource(response, most):
+                if event.id.isascii() and event.id.isprintable():  # as it goes into a header
+                    self.last = event.id.strip() or self.last
+                if event.retry is not None:
+                    self.retry = min(max(event.retry, 100), 10**6) / 1000
+                if event.data.strip():
+                    yield event.data.encode()
+        except httpx2.SSEError:
+            yield None
