@@ -25,13 +25,13 @@ _WORDS = {
 }
 # Decimal only: `010` and `0x1f` are more often account numbers than quantities, so they stay text.
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99}|(?=\.))(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-_ODD_SPACE = re.compile(r"(?:^|[ \n])([\xa0\u2000-\u200a\u202f\u3000])")
+_ODD_SPACE = r"(?:^|[ \n])([\xa0\u2000-\u200a\u202f\u3000])"
 # Pasted from a page or a word processor, these would make a deny that matches nothing.
-_PASTED = re.compile(r"[\u200b\u2060\ufeff]|\A[\u2018\u201c\u201e].*[\u2019\u201c\u201d]\Z")
+_PASTED = r"[\u200b\u2060\ufeff]|\A[\u2018\u201c\u201e].*[\u2019\u201c\u201d]\Z"
 _COMMENT = r"(?<![^\s,{\[])(?://[^\n]*+|/\*(?s:.*?)(?:\*/|\Z))"
-_JSON = re.compile(rf'(?:\s|{_COMMENT})*+\{{(?:\s|{_COMMENT})*+"')
-_JSON_PIECE = re.compile(rf""""(?:[^"\\]|\\.?)*+"?|'[^'\n]*+'?|({_COMMENT})""")
-_PAIR = re.compile(r"\\\\|\\u(?i:(d[89ab][0-9a-f]{2}))\\u(?i:(d[c-f][0-9a-f]{2}))")
+_JSON = rf'(?:\s|{_COMMENT})*+\{{(?:\s|{_COMMENT})*+"'
+_JSON_PIECE = rf""""(?:[^"\\]|\\.?)*+"?|'[^'\n]*+'?|({_COMMENT})"""
+_PAIR = r"\\\\|\\u(?i:(d[89ab][0-9a-f]{2}))\\u(?i:(d[c-f][0-9a-f]{2}))"
 
 
 def read_text(path: Path) -> str:
@@ -57,6 +57,13 @@ def unknown(what: str, word: object, known: Iterable[str]) -> str:
     listed = ", ".join(choices[:40]) + ", ..." * bool(choices[40:])
     advice = f"did you mean {close[0]!r}?" if close else f"use one of {listed}"
     return f"{said}; {advice}" if choices else said
+
+
+def one_of(what: str, given: object, known: Collection[str]) -> str:
+    """A keyword, in whatever case it is written."""
+    if (word := str(given).strip().lower()) not in known:
+        raise BadInput(unknown(what, given, known))
+    return word
 
 
 def strays(spec: Iterable[Any], known: Collection[str], where: Location = ()) -> list[Problem]:
@@ -90,7 +97,7 @@ class Document:
 
         # So that the work of compiling it is in proportion to its size, whatever its aliases.
         self._room = min(limits.DOCUMENT_NODES, limits.ALIASED_NODES + len(text))
-        raw = (_as_yaml(text) if _JSON.match(text) else text).encode(errors="surrogatepass")
+        raw = (_as_yaml(text) if re.match(_JSON, text) else text).encode(errors="surrogatepass")
         try:
             # Events, because the C composer recurses and so can overflow the stack.
             self._events: Iterator[Any] = yaml.parse(raw, yaml.CSafeLoader)
@@ -211,10 +218,10 @@ class Document:
         self._chars += len(text)
         if event.style or text.isascii():
             return text
-        if odd := _PASTED.search(text):
+        if odd := re.search(_PASTED, text):
             what = "curly quotes" if odd[0][1:] else f"an invisible U+{ord(odd[0]):04X}"
             raise self._refuse(event, f"{text!r:.80} has {what}; type it again, in plain quotes")
-        if odd := _ODD_SPACE.search(text):
+        if odd := re.search(_ODD_SPACE, text):
             line = (event.end_mark if odd.start(1) else event.start_mark).line + 1
             raise BadInput(
                 f"{self.name}:{line}: a no-break or other special space (U+{ord(odd[1]):04X}) "
@@ -244,7 +251,7 @@ class Document:
         if "alias" in (error.context or ""):
             return f"{message}; put a pattern that starts with * in quotes"
         nearby = "\n".join(text.split("\n")[max(line - 3, 0) : line + 1])
-        if "\t" in nearby or "\xa0" in nearby or _ODD_SPACE.search(nearby):
+        if "\t" in nearby or "\xa0" in nearby or re.search(_ODD_SPACE, nearby):
             return f"{message}; use plain spaces, not tabs or no-break spaces"
         if "```" in nearby:
             return f"{message}; remove the ``` lines"
@@ -264,8 +271,8 @@ def _as_yaml(json: str) -> str:
         pair = bytes.fromhex("".join(found.groups(""))).decode("utf-16-be")
         return f"\\U{ord(pair):08x}" if pair else found[0]
 
-    bare = _JSON_PIECE.sub(lambda it: "\n" * it[1].count("\n") if it[1] else it[0], json)
-    return _PAIR.sub(whole, bare)
+    bare = re.sub(_JSON_PIECE, lambda it: "\n" * it[1].count("\n") if it[1] else it[0], json)
+    return re.sub(_PAIR, whole, bare)
 
 
 def _scalar(text: str) -> Any:

@@ -1,7 +1,6 @@
 """What a command does besides running its own program: other commands, a script, variables."""
 
 import re
-from getopt import GetoptError, getopt
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -82,6 +81,8 @@ def _names_variable(name: str, words: Words) -> bool:
 
 
 def _options(spec: str, words: Words) -> tuple[dict[str, str], Words]:
+    from getopt import GetoptError, getopt
+
     short, *long = spec.split(" ")
     head = [word.value for word in words[: limits.COMMAND_OPTION_WORDS]]
     try:

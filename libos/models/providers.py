@@ -18,6 +18,7 @@ PROVIDERS = {
         url_variable="OPENAI_BASE_URL",
         key_variables=("OPENAI_API_KEY",),
         official_hosts=(".openai.com", ".openai.azure.com"),
+        settings={},
     ),
     "anthropic": Provider(
         sdk="anthropic",

@@ -8,9 +8,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from libos import limits
@@ -48,6 +46,8 @@ async def _on_response(response: Any) -> None:
 
 
 def delay(headers: Any) -> float:
+    from email.utils import parsedate_to_datetime
+
     with suppress(KeyError, ValueError):
         return float(headers["retry-after-ms"]) / 1000
     with suppress(KeyError, ValueError):
@@ -57,15 +57,14 @@ def delay(headers: Any) -> float:
     return 0
 
 
-@dataclass(frozen=True)
-class Provider:
+class Provider(NamedTuple):
     sdk: str
     client: str
     draft: type[Draft]
     url_variable: str
     key_variables: tuple[str, ...]
     official_hosts: tuple[str, ...]
-    settings: Json = field(default_factory=dict)
+    settings: Json
 
 
 class Server:

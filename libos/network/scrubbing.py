@@ -1,7 +1,6 @@
 """Taking secrets out of bytes, whole or as they stream past."""
 
 import base64
-import html
 import json
 import re
 from collections.abc import Mapping
@@ -12,6 +11,8 @@ from libos import limits
 
 def spellings(value: str) -> set[bytes]:
     """A value as it is, and as servers commonly write it back."""
+    import html
+
     raw, in_json = value.encode(), json.dumps(value)[1:-1]
     quoted = {quote(value), quote(value, safe=""), quote_plus(value)}
     texts = {

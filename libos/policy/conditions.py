@@ -14,10 +14,8 @@ from libos.capabilities.commands import Command
 from libos.errors import BadInput
 from libos.policy.situation import Facts
 
-_TEXT = re.compile(
-    r"""[rR](\"\"\"|'''|"|').*?\1|(\"\"\"|'''|"|')(?:\\.|[^\\])*?\2|//[^\n]*""", re.DOTALL
-)
-_LOOP = re.compile(r"\.\s*(?:all|exists|exists_one|map|filter)\s*\([\s(]*(\w+)")
+_TEXT = r"""(?s)[rR](\"\"\"|'''|"|').*?\1|(\"\"\"|'''|"|')(?:\\.|[^\\])*?\2|//[^\n]*"""
+_LOOP = r"\.\s*(?:all|exists|exists_one|map|filter)\s*\([\s(]*(\w+)"
 _EVALUATION, _BYTES = 10, 1000  # one evaluation costs so many values, and so many bytes cost one
 
 
@@ -36,9 +34,9 @@ class Condition:
             raise BadInput(f"{first} (CEL can use {known})") from None
         if self._program.return_type().name() not in ("BOOL", "DYN"):
             raise BadInput("must be true or false; add a comparison")
-        code = _TEXT.sub(" ", self.text)
+        code = re.sub(_TEXT, " ", self.text)
         words = re.findall(r"\w+", code)
-        loops = _LOOP.findall(code)
+        loops = re.findall(_LOOP, code)
         # A chain such as .map(x, x + x).map(x, x + x) doubles a value in very few turns.
         if math.prod(max(1, words.count(name) - 1) for name in loops) > limits.WHEN_GROWTH:
             raise BadInput("has too many loops; split it into several rules")

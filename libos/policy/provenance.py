@@ -12,9 +12,9 @@ LONG_NUMBER = 6  # digits from which a number is taken for an id without being s
 EXACT = Context(MAX_PREC, traps=[])  # as the host's own may round
 
 _OPENING, _CLOSING = "([{<\"'`“‘«*", ")]}>\"'`”’»*.!?:"  # noqa: RUF001
-_GAP = re.compile(r"\s+|[,;](?![0-9])|(?<![0-9])[,;]")
+_GAP = r"\s+|[,;](?![0-9])|(?<![0-9])[,;]"
 _NUMBER = re.compile(r"[0-9][0-9,]{0,40}(?:\.[0-9]{1,40})?")
-_SET_OFF = re.compile(r"(?i)(?:(?<![^\s(\[])(?:#|id:?\s)|[\"'`“‘«])([0-9]+)(?![\w-]|[.,:/]\w)")  # noqa: RUF001
+_SET_OFF = r"(?i)(?:(?<![^\s(\[])(?:#|id:?\s)|[\"'`“‘«])([0-9]+)(?![\w-]|[.,:/]\w)"  # noqa: RUF001
 
 
 def as_text(value: Any) -> str | None:
@@ -31,7 +31,7 @@ def as_text(value: Any) -> str | None:
 
 
 def _words(text: str) -> list[str]:
-    stripped = (word.lstrip(_OPENING).rstrip(_CLOSING) for word in _GAP.split(text))
+    stripped = (word.lstrip(_OPENING).rstrip(_CLOSING) for word in re.split(_GAP, text))
     return [word.removesuffix("'s").removesuffix("’s") for word in stripped if word]  # noqa: RUF001
 
 
@@ -48,7 +48,7 @@ class Goal:
         """The 13 of "June 13" names nothing, but that of "file #13", "id 13" and "'13'" does."""
         words = self._sequence.split()
         names = {word for word in words if len(word) >= LONG_NUMBER or not _NUMBER.fullmatch(word)}
-        return names | {*_SET_OFF.findall(self._text)}
+        return names | {*re.findall(_SET_OFF, self._text)}
 
     @cached_property
     def numbers(self) -> set[str | None]:
