@@ -59,16 +59,9 @@ class Grant(NamedTuple):
         return list(_compile(spec).problems)
 
     def matches(self, action: Action, folder: bool = False) -> bool:
-        """Whether the action is within this grant, leaving uses and expiry aside."""
-        target = canonical(OPS[action.op], action.target) if action.op in self.ops else None
-        if target is None or self.selector.failing(action.args):
-            return False
-        if action.op != "exec":
-            return self.selector.selects(action.op, target, folder)
-        return all(
-            self.tolerates(command) if incidental else self.selector.selects("exec", command, False)
-            for command, incidental in parts(target, action.args)
-        )
+        """Whether the action is within this grant, leaving uses, expiry and its sources aside."""
+        lasting = self._replace(uses=None, expires=None, within=())
+        return not isinstance(find([lasting], action, 0, {}, (), folder), str)
 
     def tolerates(self, command: Command) -> bool:
         """Any grant of `exec` covers an incidental command, unless its `except` names it."""

@@ -7,23 +7,12 @@ request for more than there is to give fails at once and not at its first use.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import takewhile
 from typing import Any
 
 from libos import limits
-from libos.capabilities.arguments import ArgumentTest, OneOf, Range, texts
-from libos.capabilities.globs import (
-    NameGlob,
-    PathGlob,
-    Pattern,
-    ToolGlob,
-    fold,
-    glob_contains,
-    is_literal,
-)
+from libos.capabilities.containment import Shape, disjoint, implies
 from libos.capabilities.grants import Grant
 from libos.capabilities.selectors import Selector
-from libos.capabilities.targets import compile_pattern
 from libos.errors import Denied
 
 
@@ -55,7 +44,8 @@ def delegate(asked: Grant, held: Sequence[Grant], implied: bool = False) -> Gran
     for op, (patterns, _) in asked.selector.patterns.items():
         for written, pattern in zip(asked.selector.targets or ["**"], patterns, strict=True):
             able = [each for each in held if op in each.ops]
-            gaps = [_whole_gap(each, asked.selector, op, pattern, implied) for each in able]
+            shape = Shape(written, pattern, False)
+            gaps = [_whole_gap(each, asked.selector, op, shape, implied) for each in able]
             covering = [each for each, gap in zip(able, gaps, strict=True) if gap is None]
             if not covering:
                 hints = [f" {g.id} {gap}." for g, gap in zip(able, gaps, strict=True) if gap]
@@ -112,54 +102,16 @@ def _whole_gap(held: Grant, *asked: Any) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _gap(outer: Selector, inner: Selector, op: str, pattern: Pattern, implied: bool) -> str | None:
+def _gap(outer: Selector, inner: Selector, op: str, shape: Shape, implied: bool) -> str | None:
     """None if `outer` covers this pattern of `inner`. Else why not, if it comes close."""
     patterns, exceptions = outer.patterns[op]
-    if not any(each.contains(pattern) for each in patterns):
+    if not any(each.contains(shape.pattern) for each in patterns):
         return ""
     for written, exception in zip(outer.exceptions, exceptions, strict=True):
         repeated = any(each.contains(exception) for each in inner.patterns[op][1])
-        if not (repeated or _apart(exception, pattern)):
+        if not (repeated or disjoint(Shape(written, exception, True), shape)):
             return f"has the exception {written!r}; repeat it"
     for test in () if implied else outer.tests:
-        if not any(own.field == test.field and _implies(own, test) for own in inner.tests):
+        if not any(implies(own, test) for own in inner.tests):
             return f"needs the argument {test.field} to fit {test}; ask for that or less"
     return None
-
-
-def _apart(exception: Pattern, pattern: Pattern) -> bool:
-    if isinstance(exception, PathGlob) and isinstance(pattern, PathGlob):
-        if all(map(is_literal, pattern.parts)):
-            return not exception.matches("/".join(pattern.parts) or ".")
-        stems = (takewhile(is_literal, each.parts) for each in (exception, pattern))
-        return any(fold(ours) != fold(theirs) for ours, theirs in zip(*stems, strict=False))
-    if isinstance(pattern, ToolGlob) and isinstance(exception, ToolGlob):
-        _, slash, name = exception.text.rpartition("/")
-        if slash and "/" not in pattern.text:  # a bare name is that tool on every server
-            return is_literal(name + pattern.text) and fold(name) != fold(pattern.text)
-    if isinstance(pattern, NameGlob):
-        return is_literal(pattern.text) and not exception.matches(pattern.text)
-    return False
-
-
-def _implies(inner: ArgumentTest, outer: ArgumentTest) -> bool:
-    if isinstance(inner, OneOf):
-        values = inner.operand if inner.name == "in" else [inner.operand]
-        return all(outer.check(value) is True for value in values)
-    if isinstance(inner, Range) and isinstance(outer, Range):
-        return outer.low <= inner.low and inner.high <= outer.high
-    if inner.name != outer.name:
-        return False
-    return all(
-        any(ours == theirs or _holds(outer.name, theirs, ours) for theirs in texts(outer.operand))
-        for ours in texts(inner.operand)
-    )
-
-
-def _holds(test: str, outer: str, inner: str) -> bool:
-    if test == "url":
-        return compile_pattern(test, outer, False).contains(compile_pattern(test, inner, False))
-    if test == "path":
-        same_root = outer.startswith("/") == inner.startswith("/")
-        return same_root and PathGlob(outer, False).contains(PathGlob(inner, False))
-    return test == "glob" and glob_contains(outer, inner)

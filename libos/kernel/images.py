@@ -3,15 +3,12 @@
 import importlib
 import inspect
 import os
-import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict
@@ -24,6 +21,7 @@ from libos.documents import Document, Problem, read_text, unknown
 from libos.errors import BadInput
 from libos.kernel import enclosure, settings, skills
 from libos.kernel.failures import summary
+from libos.kernel.importing import import_file
 from libos.kernel.siblings import check_imports
 from libos.kernel.tools import HostTool, by_name, host_tool
 from libos.models.providers import check_name
@@ -223,7 +221,7 @@ class Loaded:
         if not path.is_file():
             raise self._fault((where, f"there is no file {path}"))
         try:
-            module = _import(path)
+            module = import_file(path)
         except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(path)]
@@ -264,37 +262,3 @@ def _problems(image: Image) -> Iterator[Problem]:
             parse_budget({name: amount})
         except BadInput as error:
             yield ("budget", name), str(error).partition(": ")[2]
-
-
-_importing = threading.RLock()
-_modules: dict[Path, tuple[bytes, ModuleType]] = {}
-
-
-def _import(path: Path) -> ModuleType:
-    """Once per version of the file, and leaving no cache files in the user's folder."""
-    source = path.read_bytes()
-    with _importing:
-        present = sys.modules.get(path.stem)
-        ours = any(module is present for _, module in _modules.values())
-        if path in _modules and _modules[path][0] == source:
-            return _modules[path][1]
-        if not ours and getattr(present, "__file__", None) == str(path) and present:
-            _modules[path] = source, present  # the application or a sibling has imported it
-            return present
-        # Under its own name where that is free, so that a sibling's `import` finds this copy.
-        free = ours or (present is None and path.stem not in sys.stdlib_module_names)
-        name = path.stem if free else f"libos_image_{len(_modules)}_{path.stem}"
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        writing, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-        finally:
-            sys.dont_write_bytecode = writing
-        _modules[path] = source, module
-        return module

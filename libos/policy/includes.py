@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from libos import limits
-from libos.documents import Document, Location, Problem, read_text, unknown
+from libos.documents import Document, Location, Problem, one_of, read_text
 from libos.errors import BadInput
 
 PACK = "pack:"
@@ -22,9 +22,7 @@ class Source(NamedTuple):
 
 
 def is_shadow(mode: Any) -> bool:
-    if (written := str(mode).strip().lower()) not in ("enforce", "shadow"):
-        raise BadInput(unknown("mode", mode, ("enforce", "shadow")))
-    return written == "shadow"
+    return one_of("mode", mode, ("enforce", "shadow")) == "shadow"
 
 
 def packs() -> list[str]:
@@ -32,8 +30,7 @@ def packs() -> list[str]:
 
 
 def read_pack(key: str) -> str:
-    if (name := key.removeprefix(PACK).strip().lower()) not in packs():
-        raise BadInput(unknown("pack", name, packs()))
+    name = one_of("pack", key.removeprefix(PACK), packs())
     return read_text(PACKS / f"{name}.yaml")
 
 
@@ -80,11 +77,9 @@ def _entry(entry: Any, within: str) -> tuple[str, bool]:
     spec = entry if isinstance(entry, dict) else {"file": entry}
     if spec.keys() == {"pack"}:  # YAML's reading of `pack: NAME`, with a space
         spec = {"file": f"{PACK}{spec['pack']}"}
-    file = spec.get("file")
-    if not (isinstance(file, str) and file.isprintable() and file) or spec.keys() - {
-        "file",
-        "mode",
-    }:
+    file: Any = spec.get("file")
+    named = isinstance(file, str) and file.isprintable() and file
+    if not named or spec.keys() - {"file", "mode"}:
         raise BadInput("takes a file, pack:NAME, or {file: FILE, mode: shadow}")
     if not file.startswith(PACK):
         file = os.path.normpath(os.path.join(os.path.dirname(within), file))

@@ -7,7 +7,7 @@ from libos import limits
 from libos.capabilities.arguments import number, texts
 from libos.capabilities.durations import parse_duration
 from libos.capabilities.selectors import KEYS, Selector
-from libos.documents import Document, Location, unknown
+from libos.documents import Document, Location, one_of, unknown
 from libos.errors import BadInput
 from libos.policy.clauses import Clause, Term
 from libos.policy.includes import Source, is_shadow
@@ -97,13 +97,11 @@ class RuleReader(Terms):
             raise BadInput("is {max: 5, per: 1h} to count, or {sum: amount, max: 100, per: 24h}")
         self.keys(where, spec, OVER_KEYS)
         measures = [key for key in ("sum", "bytes") if key in spec]
-        most, scope = units(spec["max"]), str(spec.get("scope", "store")).strip().lower()
+        most, scope = units(spec["max"]), one_of("scope", spec.get("scope", "store"), SCOPES)
         if len(measures) > 1:
             raise BadInput("has both sum and bytes; use a rule each")
         if most is None or spec["max"] >= LARGEST:
             raise BadInput(f"max takes a plain number such as 1000, not {spec['max']!r}")
-        if scope not in SCOPES:
-            raise BadInput(unknown("scope", scope, SCOPES))
         by = texts(spec["by"]) if "by" in spec else []
         field = ".".join(steps_of(spec[measures[0]])).removeprefix("args.") if measures else ""
         if any("*" in steps_of(name) for name in by):

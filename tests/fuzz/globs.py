@@ -2,12 +2,12 @@
 
 from fnmatch import fnmatchcase
 
+from libos.capabilities import containment
+from libos.capabilities.containment import Shape
 from libos.capabilities.globs import fold
 from libos.capabilities.targets import EVERYTHING, canonical, compile_pattern, outline
 from libos.errors import BadInput
 from libos.policy.clues import Clues
-from libos.policy.tools import containment
-from libos.policy.tools.containment import Shape
 from libos.policy.tools.spelling import literal
 from tests.fuzz.mutations import fields, of_text
 

@@ -10,9 +10,9 @@ import pytest
 
 from libos import Action, BadInput, Policy
 from libos.capabilities.commands import parts
+from libos.capabilities.containment import Shape, contains, disjoint, excludes, implies
 from libos.capabilities.selectors import Selector
 from libos.policy.situation import Actor
-from libos.policy.tools.containment import Shape, contains, disjoint, excludes, implies
 from libos.policy.tools.parts import tests_of as parsed
 from libos.policy.tools.widening import compare
 from libos.policy.trial import Trial, parts_of

@@ -8,11 +8,12 @@ from libos import limits
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import texts
 from libos.capabilities.durations import parse_duration
-from libos.documents import Document, Location, read_text, unknown
+from libos.documents import Document, Location, one_of, read_text, unknown
 from libos.errors import BadInput
 from libos.policy.policy import Policy
 from libos.policy.terms import Terms
 from libos.policy.tools.moments import known, parse_time
+from libos.policy.tools.parts import line_of
 from libos.policy.verdicts import STRICTNESS
 
 MAIN = "main"
@@ -66,7 +67,7 @@ class _Reader(Terms):
         layers = policy.layers
         self._ids = [it.id for layer in layers for it in (*layer.rules, *layer.reader.baseline)]
         self._parsers: dict[str, Callable[[Any], Any]] = {
-            "op": lambda given: _word("op", given, [*OPS]),
+            "op": lambda given: one_of("op", given, OPS),
             "at": parse_time,
             "wait": parse_duration,
             "repeat": _repeat,
@@ -74,7 +75,7 @@ class _Reader(Terms):
             **dict.fromkeys(("name", "target", "image", "goal", "start", "child"), _text),
             **dict.fromkeys(("args", "context"), _mapping),
             **dict.fromkeys(("folder", "fails", "approved"), _flag),
-            **dict.fromkeys(("expect", "shadow"), lambda it: _word("verdict", it, STRICTNESS)),
+            **dict.fromkeys(("expect", "shadow"), lambda it: one_of("verdict", it, STRICTNESS)),
             **dict.fromkeys(("rules", "shadow_rules"), self._rules),
             **dict.fromkeys(("by", "receives", "waits_for"), self._process),
             **dict.fromkeys(
@@ -135,7 +136,7 @@ class _Reader(Terms):
         self.problems += [((*where, key), fault) for key, fault in faults.items() if fault]
         if new:
             self._processes[new] = by if kind == "op" else None
-        return Step(kind, said, f"{self._document.name}:{self._document.line(where)}")
+        return Step(kind, said, line_of((self._document, where)))
 
     def _rules(self, given: Any) -> list[str]:
         for id in (ids := _names(given)):
@@ -156,12 +157,6 @@ def _names(given: Any) -> list[str]:
     return [] if given == [] else texts(given)
 
 
-def _word(what: str, given: Any, choices: Any) -> str:
-    if (word := str(given).strip().lower()) not in choices:
-        raise BadInput(unknown(what, given, choices))
-    return word
-
-
 def _text(given: Any) -> str:
     if not (isinstance(given, str) and given):
         raise BadInput("must be text; put it in quotes")
@@ -175,7 +170,7 @@ def _mapping(given: Any) -> dict[str, Any]:
 
 
 def _flag(given: Any) -> bool:
-    return _word("value", given, ("true", "false", "yes", "no")) in ("true", "yes")
+    return one_of("value", given, ("true", "false", "yes", "no")) in ("true", "yes")
 
 
 def _repeat(given: Any) -> int:

@@ -3,26 +3,22 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from libos import limits
+from libos.capabilities import containment
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import ArgumentTest, OneOf, Range, texts
-from libos.capabilities.durations import parse_duration
+from libos.capabilities.containment import Shape, contains, disjoint
 from libos.capabilities.globs import Clue, Pattern, fold
 from libos.capabilities.targets import EVERYTHING
 from libos.policy.baseline import GIT, PRIVATE_NET
 from libos.policy.clues import Clues
-from libos.policy.provenance import BUILT_IN
 from libos.policy.terms import TERMS
-from libos.policy.tools import containment, specimens
-from libos.policy.tools.containment import Shape, contains, disjoint
-from libos.policy.tools.parts import Part, Spec, entries, labels_of, normal, rests_on, tests_of
+from libos.policy.tools import specimens
+from libos.policy.tools.implying import Carries, all_implied, terms_follow
+from libos.policy.tools.parts import Part, normal
 from libos.policy.windows import SCOPES
-
-Carries = Callable[[str, str, bool], bool]
-"""Whether a label, a trusted value, a stage or a risk score that the inner part's policy gives is
-also given by the outer part's; with True, the other way round."""
 
 
 class Piece(NamedTuple):
@@ -111,12 +107,12 @@ class Shelf:
         rivals = []
         for rival in self.near(piece):
             if fits(rival.part) and self._covers_but_for_tests(rival, piece):
-                if _all_implied(piece.tests, rival.tests):
+                if all_implied(piece.tests, rival.tests):
                     return rival.part
                 rivals.append(rival)
         cases, first = [piece.tests], None
         for tests in islice(cases, limits.DIFF_SPLITS if len(rivals) > 1 else 0):
-            if found := next((it for it in rivals if _all_implied(tests, it.tests)), None):
+            if found := next((it for it in rivals if all_implied(tests, it.tests)), None):
                 first = first or found.part
             elif halves := _split(tests, rivals):
                 cases += halves
@@ -147,7 +143,7 @@ class Shelf:
                 disjoint(each, inner.shape) or any(contains(it, each) for it in inner.exceptions)
                 for each in outer.exceptions
             )
-            and _terms(small.spec, small.wide, big.spec, big.wide, self.carries)
+            and terms_follow(small.spec, small.wide, big.spec, big.wide, self.carries)
             and ("over" not in big.spec or self._trips(small, big))
         )
 
@@ -157,9 +153,8 @@ class Shelf:
         if not (ours and theirs and theirs.most <= ours.most and theirs.per >= ours.per):
             return False
         low, high = inner.spec["over"], outer.spec["over"]
-        scopes = [SCOPES.index(it.get("scope", "store").strip().lower()) for it in (high, low)]
         alike = all(normal(low.get(key)) == normal(high.get(key)) for key in ("sum", "bytes", "by"))
-        if not alike or scopes[0] > scopes[1]:
+        if not alike or SCOPES.index(theirs.scope) > SCOPES.index(ours.scope):
             return False
         counted = Shelf([_counted(outer)])
         return all(map(counted.cover, pieces(_counted(inner))))
@@ -207,10 +202,6 @@ def _demands(piece: Piece) -> int:
     return len(piece.tests) + sum(key in piece.part.spec for key in (*TERMS, "over"))
 
 
-def _all_implied(given: Sequence[ArgumentTest], wanted: Sequence[ArgumentTest]) -> bool:
-    return all(any(containment.implies(ours, theirs) for ours in given) for theirs in wanted)
-
-
 def _split(
     tests: tuple[ArgumentTest, ...], rivals: list[Piece]
 ) -> list[tuple[ArgumentTest, ...]] | None:
@@ -233,64 +224,3 @@ def _split(
         if cases:
             return [(*tests[:at], case, *tests[at + 1 :]) for case in cases]
     return None
-
-
-def follows(inner: Spec, wide: bool, outer: Spec, its_wide: bool, carries: Carries) -> bool:
-    """Whether all that `outer` says of an action holds wherever all that `inner` says does."""
-    given, wanted = tests_of(inner.get("args"), wide), tests_of(outer.get("args"), its_wide)
-    return _all_implied(given, wanted) and _terms(inner, wide, outer, its_wide, carries)
-
-
-def _terms(inner: Spec, wide: bool, outer: Spec, its_wide: bool, carries: Carries) -> bool:
-    return all(
-        key in inner and _term(key, inner[key], wide, outer[key], its_wide, carries)
-        for key in filter(outer.__contains__, TERMS)
-    )
-
-
-def _term(key: str, ours: Any, wide: bool, theirs: Any, its_wide: bool, carries: Carries) -> bool:
-    doubts_too = its_wide or not wide
-    match key:
-        case "when":
-            return doubts_too and bool(ours.strip() == theirs.strip())
-        case "context":
-            return _all_implied(tests_of(ours, wide), tests_of(theirs, its_wide))
-        case "image":
-            mine, its = ({"image": {"glob": each}} for each in (ours, theirs))
-            return _all_implied(tests_of(mine, wide), tests_of(its, its_wide))
-        case "unless":  # each excuse of theirs must be one of ours
-
-            def back(kind: str, name: str, turned: bool) -> bool:
-                return carries(kind, name, not turned)
-
-            return all(
-                any(follows(its, not its_wide, it, not wide, back) for _, it in entries((), ours))
-                for _, its in entries((), theirs)
-            )
-        case "labelled":
-            held, wanted = {*labels_of(ours)}, {*labels_of(theirs)}
-            kept = {name for name in held & wanted if carries("labels", name, False)}
-            if isinstance(theirs, dict) and len(wanted) > 1:
-                return isinstance(ours, dict) and kept == wanted
-            return bool(kept) if isinstance(ours, dict) else kept == held
-        case "stage":
-            return {*texts(ours)} <= {*texts(theirs)} and carries("stages", "", False)
-        case "risk":
-            return bool(ours >= theirs) and carries("risk", "", False)
-        case "from":
-            return all(
-                field in ours
-                and all(
-                    name in texts(sources) and (name in BUILT_IN or carries("trusted", name, False))
-                    for name in texts(ours[field])
-                )
-                for field, sources in theirs.items()
-            )
-    # A later failure takes an `after` back, so one that selects more need not hold more often.
-    spans = [parse_duration(it["within"]) if "within" in it else 2**53 for it in (ours, theirs)]
-    return (
-        wide == its_wide
-        and spans[0] <= spans[1]
-        and normal({**ours, "within": 0}) == normal({**theirs, "within": 0})
-        and all(carries(*name, turned) for name in rests_on(ours) for turned in (False, True))
-    )

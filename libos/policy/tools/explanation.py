@@ -8,14 +8,14 @@ from libos import limits
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import MISSING, ArgumentTest, reach
 from libos.capabilities.commands import parts
-from libos.capabilities.selectors import Selector
 from libos.capabilities.targets import canonical
 from libos.policy.clauses import Term
 from libos.policy.policy import Policy
 from libos.policy.rules import SCORE, Rule
 from libos.policy.situation import Facts
 from libos.policy.terms import TARGET, steps_of
-from libos.policy.tools.moments import Moment, place_of
+from libos.policy.tools.moments import Moment
+from libos.policy.tools.parts import line_of, tests_of
 from libos.policy.tools.remedies import Remedy, remedies
 from libos.policy.tools.spelling import flow
 from libos.policy.trial import facts_of
@@ -74,7 +74,7 @@ def explain(policy: Policy, moment: Moment) -> Explanation:
         aimed, misses = _misses(rule, facts, bool(moment.how.get("folder")))
         whose = f"For {facts[1]!r:.80}: " * (len(moment.actions) > 1)
         why = [whose + each for each in misses or _holding(rule, facts)]
-        finding = Finding(rule.id, rule.effect, place_of(rule), why)
+        finding = Finding(rule.id, rule.effect, line_of(rule.place), why)
         if not misses and rule.id in ids:
             decided.setdefault(rule.id, finding)
         elif not misses and rule.place and rule.effect not in (verdict, SCORE):
@@ -104,12 +104,9 @@ def _defaults(policy: Policy, moment: Moment, verdict: str) -> Iterator[str]:
     valid = all(canonical(OPS[op], target) is not None for op, target, _ in moment.actions)
     for layer in policy.layers:
         if valid and layer.default == verdict:
-            document, shadow = (
-                layer.sources[0].document,
-                layer.default != layer.reader.shadow_default,
-            )
-            line = document.line(("mode" if shadow else "default",))
-            yield f"{document.name}:{line}" + ", which is in shadow mode" * shadow
+            shadow = layer.default != layer.reader.shadow_default
+            place = layer.sources[0].document, ("mode" if shadow else "default",)
+            yield line_of(place) + ", which is in shadow mode" * shadow
 
 
 def _pairs(policy: Policy, moment: Moment) -> Iterator[tuple[Rule, Facts]]:
@@ -165,7 +162,7 @@ def _term(rule: Rule, term: Term, facts: Facts, wide: bool | None = None) -> str
         return f"Its `unless` {'is no excuse' if holds else 'excuses this'}: {inner}"
     if term.key in ("args", "context"):
         data = facts[2] if term.key == "args" else facts[3]
-        tests = Selector({"op": "tool", "args": term.written}, wide).tests
+        tests = tests_of(term.written, wide)
         return "; ".join(_test(term.key, it, data) for it in tests if it.holds(data) == holds)
     stages = situation.past.stages.values() if situation.past else ()
     state = {

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import texts
+from libos.capabilities.containment import Shape, contains, shape_of
 from libos.capabilities.globs import PathGlob, is_literal
 from libos.capabilities.urls import UrlPattern
 from libos.documents import Location, describe
 from libos.policy.policy import Policy
 from libos.policy.tools.asking import asks
-from libos.policy.tools.containment import Shape, contains, shape_of
-from libos.policy.tools.covering import Piece, Shelf, follows, is_void, pieces
+from libos.policy.tools.covering import Piece, Shelf, is_void, pieces
+from libos.policy.tools.implying import follows
 from libos.policy.tools.parts import (
     Outline,
     Part,

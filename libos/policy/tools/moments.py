@@ -5,17 +5,18 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from libos.capabilities.action import OPS, Action
-from libos.documents import unknown
+from libos.documents import one_of, unknown
 from libos.errors import BadInput
 from libos.policy.policy import Policy
 from libos.policy.rules import Rule
 from libos.policy.situation import NOTHING, Actor, Situation
+from libos.policy.tools.parts import line_of
 from libos.policy.trial import Subject, Trial, parts_of
 from libos.policy.verdicts import Decision
 
 IMAGE = "agent"
 """The image of a made-up process, if none is named."""
-_USUAL = {"fs.read": {"do": "read"}, "fs.write": {"do": "write"}, "net": {"method": "GET"}}
+USUAL = {"fs.read": {"do": "read"}, "fs.write": {"do": "write"}, "net": {"method": "GET"}}
 
 
 class Moment(NamedTuple):
@@ -45,9 +46,8 @@ class Moment(NamedTuple):
 
 def made_up(op: Any, target: Any, args: Any, folder: bool = False) -> list[Action]:
     """The actions of a call, with the arguments that the kernel would add."""
-    if (name := str(op).strip().lower()) not in OPS:
-        raise BadInput(unknown("op", op, OPS))
-    usual = {"do": "list"} if folder else _USUAL.get(name, {})
+    name = one_of("op", op, OPS)
+    usual = {"do": "list"} if folder else USUAL.get(name, {})
     return parts_of(Action(name, target, {**usual, **args}))
 
 
@@ -98,9 +98,5 @@ def parse_time(text: Any) -> int:
     raise BadInput(f"{text!r} is not a time since 1970; write it like 2030-01-31T09:00:00Z")
 
 
-def place_of(rule: Rule, *within: str) -> str:
-    """Its file and line."""
-    if not rule.place:
-        return "the baseline"
-    document, where = rule.place
-    return f"{document.name}:{document.line((*where, *within))}"
+def place_of(rule: Rule) -> str:
+    return line_of(rule.place)

@@ -11,16 +11,15 @@ from typing import Any
 from libos import limits
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import MISSING, texts
+from libos.capabilities.containment import shape_of
 from libos.capabilities.durations import parse_duration
 from libos.capabilities.targets import canonical
 from libos.policy.terms import TARGET
 from libos.policy.tools import specimens
-from libos.policy.tools.containment import shape_of
 from libos.policy.tools.covering import Piece
+from libos.policy.tools.moments import USUAL
 from libos.policy.tools.parts import Part, conditions, entries, same_of, tests_of
 from libos.policy.tools.specimens import put
-
-USUAL = {"fs.read": {"do": "read"}, "fs.write": {"do": "write"}, "net": {"method": "GET"}}
 
 
 def targets_of(piece: Piece, near: Sequence[Piece]) -> list[str]:

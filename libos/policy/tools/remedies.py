@@ -1,10 +1,10 @@
 """What would permit a call. Changes are guessed from the rules, and kept only if they work."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from typing import Any
 
 from libos import limits
@@ -22,6 +22,8 @@ from libos.policy.rules import SYSTEM, Rule
 from libos.policy.terms import TARGET, steps_of
 from libos.policy.tools.likeness import Spec, tests_for
 from libos.policy.tools.moments import Moment, made_up, place_of
+from libos.policy.tools.parts import tests_of
+from libos.policy.tools.specimens import put
 from libos.policy.tools.spelling import flow, literal, one_or_list
 from libos.policy.trial import facts_of
 from libos.policy.windows import UNIT
@@ -52,7 +54,7 @@ def _guesses(policy: Policy, moment: Moment, rule: Rule) -> Iterator[Guess]:
     for term, wide in _terms(rule.clause.terms, rule.selector.wide):
         key, written = term.key, term.written
         if key in ("args", "context"):
-            yield from _values(moment, key, Selector({"op": "tool", "args": written}, wide).tests)
+            yield from _values(moment, key, tests_of(written, wide))
         elif key == "image" and not wide:
             for name in filter(is_literal, texts(written)):
                 other = moment.but(actor=situation.actor._replace(images=(name,)))
@@ -117,16 +119,12 @@ def _values(moment: Moment, root: str, tests: Sequence[ArgumentTest]) -> Iterato
 
 
 def _set(moment: Moment, root: str, values: dict[str, Any]) -> Iterator[Guess]:
-    def changed(data: Any, steps: list[str], value: Any) -> Any:
-        data = data if isinstance(data, Mapping) else {}
-        return {**data, steps[0]: changed(data.get(steps[0]), steps[1:], value)} if steps else value
-
     action, actor = moment.actions[0], moment.situation.actor
-    data = action.args if root == "args" else actor.context
-    for field, value in values.items():
-        data = changed(data, field.split("."), value)
     if any("*" in field or "$" in field for field in values):
         return
+    data = dict(action.args if root == "args" else actor.context)
+    for field, value in values.items():
+        data = put(data, field.split("."), value)
     if root == "context":
         other = moment.but(actor=actor._replace(context=data))
         yield f"Run it with the context {flow(values)}.", {root: values}, other
@@ -216,11 +214,9 @@ def _pattern(action: Action) -> str | None:
     kind = OPS[action.op]
     if kind == "command":
         command = parts(action.target, action.args)[0][0]
-        words = [word.value for word in (*command.assignments, *command.words)]
-        plain = [
-            word.known and "*" not in word.value for word in (*command.assignments, *command.words)
-        ]
-        return None if command.unknown else shlex.join(words[: [*plain, False].index(False)])
+        words = (*command.assignments, *command.words)
+        plain = takewhile(lambda word: word.known and "*" not in word.value, words)
+        return None if command.unknown else shlex.join(word.value for word in plain)
     if not (target := canonical(kind, action.target)):
         return None
     return literal(target) if kind != "url" else None if "*" in target else target.partition("?")[0]

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import orjson
 
 from libos.capabilities.arguments import ArgumentTest, OneOf, Range, texts
+from libos.capabilities.containment import Shape, values_of
 from libos.capabilities.globs import ToolGlob, fold, is_literal
 from libos.capabilities.targets import EVERYTHING
 from libos.documents import Document, Location, read_text
 from libos.errors import BadInput
 from libos.policy.provenance import ABSENT
 from libos.policy.terms import TARGET, steps_of
-from libos.policy.tools.containment import Shape, values_of
 from libos.policy.tools.covering import pieces
 from libos.policy.tools.fields import TYPES, Schema, advice, field_of, mapping_of, types_of
 from libos.policy.tools.parts import Part, conditions, same_of, tests_of

@@ -7,10 +7,10 @@ from typing import Any
 
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import ArgumentTest, OneOf, Range, texts
+from libos.capabilities.containment import Shape, shape_of, values_of
 from libos.capabilities.globs import PathGlob, clean
 from libos.capabilities.targets import EVERYTHING, canonical, outline
 from libos.capabilities.urls import UrlPattern
-from libos.policy.tools.containment import Shape, shape_of, values_of
 
 _ANYTHING = {"url": ["https://example.com/", "http://localhost/"], "path": ["x", "x/y"]}
 _REGEX = (

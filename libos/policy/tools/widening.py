@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from libos.capabilities.action import OPS
 from libos.capabilities.arguments import texts
+from libos.capabilities.containment import Shape
 from libos.capabilities.globs import ToolGlob, fold, is_literal
 from libos.policy.policy import Policy
 from libos.policy.provenance import BUILT_IN
 from libos.policy.rules import ANYONE
 from libos.policy.tools.asking import asks, laxer
-from libos.policy.tools.containment import Shape
-from libos.policy.tools.covering import Carries, Piece, Shelf, is_void, may_be_incidental, pieces
+from libos.policy.tools.covering import Piece, Shelf, is_void, may_be_incidental, pieces
+from libos.policy.tools.implying import Carries
 from libos.policy.tools.parts import Outline, Part, line_of, normal, rests_on
 from libos.policy.tools.witnesses import Search, Witness
 from libos.policy.verdicts import STRICTNESS

@@ -15,8 +15,9 @@ from libos.policy.terms import steps_of
 from libos.policy.tools import specimens
 from libos.policy.tools.asking import laxer
 from libos.policy.tools.covering import Piece, Shelf, apart, pieces
+from libos.policy.tools.moments import USUAL
 from libos.policy.tools.parts import Outline, Part, rests_on, same_of, tests_of
-from libos.policy.tools.pools import USUAL, Pools, targets_of
+from libos.policy.tools.pools import Pools, targets_of
 from libos.policy.tools.specimens import put
 from libos.policy.trial import Trial, parts_of
 from libos.policy.verdicts import STRICTNESS

@@ -47,13 +47,16 @@ def disjoint(one: Shape, other: Shape) -> bool:
         ]
         pairs = (*zip(*ends[:2], strict=False), *zip(*ends[2:], strict=False))
         return any(_differ(*pair) for pair in pairs)
-    if isinstance(ours, ToolGlob) and isinstance(theirs, ToolGlob):
-        if ("/" in ours.text) == ("/" in theirs.text):
-            return _differ(ours.text, theirs.text)
-        bare, full = sorted((ours.text, theirs.text), key=lambda text: "/" in text)
-        return is_literal(name := full.rpartition("/")[2]) and _differ(bare, name)
     if isinstance(ours, NameGlob) and isinstance(theirs, NameGlob):
-        return _differ(ours.text, theirs.text)
+        bare, full = sorted((ours.text, theirs.text), key=lambda text: "/" in text)
+        mixed = isinstance(ours, ToolGlob) and "/" in full and "/" not in bare
+        for shape, glob in ((one, theirs), (other, ours)):
+            # A bare name is that tool on every server, so it stands for more than itself.
+            if not shape.wide and is_literal(shape.text) and not (mixed and shape.text == bare):
+                return not glob.matches(shape.text)
+        if mixed:
+            return is_literal(name := full.rpartition("/")[2]) and _differ(bare, name)
+        return _differ(bare, full)
     if isinstance(ours, UrlPattern) and isinstance(theirs, UrlPattern):
         return _differ(ours.host, theirs.host)
     if isinstance(ours, CommandPattern) and isinstance(theirs, CommandPattern):
