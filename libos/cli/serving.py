@@ -12,6 +12,7 @@ from libos.cli.parameters import flag, option
 from libos.cli.rendering import local_time, one_line
 
 API_PORT = 7420
+_M_ARENA_MAX = -8
 
 
 @command(app)
@@ -34,7 +35,6 @@ def serve(
 ) -> None:
     """Run detached processes, take up what a crash left, and serve the API and console."""
     import asyncio
-    import gc
     import os
     import signal
     import time
@@ -44,7 +44,7 @@ def serve(
 
     if os.environ.get("LIBOS_EVIDENCE"):
         return console(port or 0, host, allow_host)
-    gc.set_threshold(1000)  # `main` put collecting off, but an evicted process is garbage
+    _prepare_to_last()
 
     def say(text: str, pid: str | None = None, style: str = "") -> None:
         now = time.time_ns() // 1_000_000
@@ -99,15 +99,24 @@ def console(
     ] = None,
 ) -> None:
     """Serve only the console, and print a link that logs you in."""
-    import gc
     import signal
 
-    gc.set_threshold(1000)
+    _prepare_to_last()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as listeners:
         _listen(listeners, None, host, port, allow_host or [], tell)
         while True:
             signal.pause()
+
+
+def _prepare_to_last() -> None:
+    import ctypes
+    import gc
+
+    gc.set_threshold(1000)  # `main` put collecting off, but an evicted process is garbage
+    # glibc gives each thread a heap, which keeps the most that the thread has ever needed.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _listen(
