@@ -2,9 +2,12 @@
 
 import os
 import tempfile
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from hmac import compare_digest
+from itertools import accumulate
 from typing import Any
 
 import orjson
@@ -17,6 +20,7 @@ from libos.kernel.questions.terms import is_ending
 
 FILE = "metrics"
 _SECONDS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 600)
+_CHARGES = (("tokens", "tokens"), ("usd", "cost_usd"))
 _COUNTERS = {
     "records": "Records in the log.",
     "calls": "Verdicts on calls. A deferred call has another once it is answered.",
@@ -36,13 +40,13 @@ class Totals:
         self.size: int = saved.get("size", 0)
         self.series: dict[str, dict[str, int]] = saved.get("series", {})
         self.open: dict[str, Any] = saved.get("open", {})  # by step: its op and when it began
-        self.times: dict[str, list[int]] = saved.get("times", {})  # buckets, count and sum
+        self.times: dict[str, list[int]] = saved.get("times", {})  # each bucket's own, and the sum
 
     def add(self, metric: str, amount: int = 1, **labels: str) -> None:
         series = self.series.setdefault(metric, {})
-        key = _labels(labels)
+        key = _labels(*labels.items())
         if key not in series and len(series) >= limits.METRIC_SERIES:
-            key = _labels(dict.fromkeys(labels, "other"))
+            key = _labels(*((name, "other") for name in labels))
         series[key] = series.get(key, 0) + amount
 
     def fold(self, leaf: Leaf) -> None:
@@ -60,9 +64,9 @@ class Totals:
             if "error" in leaf:
                 self.add("errors", op=op, error=leaf["error"])
             if began := self.open.pop(step, None):
-                taken, times = max(leaf["time"] - began[1], 0), self.times.get(op, [0] * 10)
-                adds = [*(taken <= most * 1000 for most in _SECONDS), 1, taken]
-                self.times[op] = [so_far + more for so_far, more in zip(times, adds, strict=True)]
+                taken, times = max(leaf["time"] - began[1], 0), self.times.setdefault(op, [0] * 10)
+                times[bisect_left(_SECONDS, taken / 1000)] += 1
+                times[-1] += taken
         elif kind == "answer":
             self.add("answers", answer=leaf["answer"])
         elif kind in ("start", "fork"):
@@ -71,8 +75,8 @@ class Totals:
             self.add("processes_ended", state=leaf.get("as", "killed"))
         for rule in (leaf["shadow"]["rules"] or ["(default)"]) if "shadow" in leaf else ():
             self.add("shadow_verdicts", rule=rule, verdict=leaf["shadow"]["verdict"])
-        for unit, metric in (("tokens", "tokens"), ("usd", "cost_usd")):
-            if amount := leaf.get("charges", {}).get(unit):
+        for unit, metric in _CHARGES if "charges" in leaf else ():
+            if amount := leaf["charges"].get(unit):
                 self.add(metric, amount)
 
     def lines(self) -> Iterator[str]:
@@ -84,16 +88,18 @@ class Totals:
                 yield f"libos_{metric}_total{key} {shown}"
         name = "call_duration_seconds"
         yield from _heading(name, "histogram", "From a call's latest verdict to its outcome.")
-        for op, (*counts, total) in self.times.items():
+        for op, (*buckets, total) in self.times.items():
+            counts = [*accumulate(buckets)]
             for most, count in zip((*map(float, _SECONDS), "+Inf"), counts, strict=True):
-                yield f"libos_{name}_bucket{_labels({'op': op, 'le': str(most)})} {count}"
-            yield f"libos_{name}_sum{_labels({'op': op})} {total / 1000}"
-            yield f"libos_{name}_count{_labels({'op': op})} {counts[-1]}"
+                yield f"libos_{name}_bucket{_labels(('op', op), ('le', str(most)))} {count}"
+            yield f"libos_{name}_sum{_labels(('op', op))} {total / 1000}"
+            yield f"libos_{name}_count{_labels(('op', op))} {counts[-1]}"
 
 
-def _labels(labels: dict[str, str]) -> str:
+@lru_cache(1024)
+def _labels(*labels: tuple[str, str]) -> str:
     escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
-    pairs = ",".join(f'{name}="{value.translate(escapes)}"' for name, value in labels.items())
+    pairs = ",".join(f'{name}="{value.translate(escapes)}"' for name, value in labels)
     return pairs and f"{{{pairs}}}"
 
 
@@ -106,7 +112,7 @@ def exposition(journal: Journal) -> str:
 
     def seal(size: int, data: bytes) -> bytes:
         """Totals that were altered, or are of another log, fail it and are counted again."""
-        return log.key.seal(NO_RECORD, b"metrics", log.seal_at(size - 1) + data).hex().encode()
+        return log.key.seal(NO_RECORD, b"metrics 2", log.seal_at(size - 1) + data).hex().encode()
 
     def take(stop: int) -> None:
         for _, leaf, _ in log.stream(totals.size, stop):
