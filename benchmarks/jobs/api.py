@@ -1,22 +1,18 @@
 """A decision over loopback HTTP, beside OPA's server, which neither signs nor records it."""
 
-import http.client
-import json
-import re
 import shutil
 import socket
 import subprocess
-import sys
 import time
 from contextlib import ExitStack, closing
 from functools import partial
 
 import libos
 from benchmarks.runtimes import on_libos
+from benchmarks.runtimes.client import Client, make_token
+from benchmarks.runtimes.served import served
 from benchmarks.table import Row, faster
 from benchmarks.timing import expect, only, race, timed
-from libos.console import tokens
-from libos.kernel.permits import digest
 
 CALLS, ROUNDS = 100, 11
 REGO = """package bench
@@ -34,7 +30,7 @@ def run(folder):
         proc = stack.enter_context(kernel.attach("payer", tools=[on_libos.pay]))
         ours = start_libos(stack, kernel)
         sides = {
-            "permit": partial(submit, ours),
+            "permit": ours.permit,
             "whole": partial(carry_out, ours),
             "a call in Python": lambda action: proc.call_sync("pay", **action.args),
         }
@@ -57,32 +53,20 @@ def sample(side):
     return timed(lambda: [*map(side, ACTIONS)])[0] / CALLS
 
 
-def submit(post, action):
-    decision = post("/v1/actions", action._asdict())
-    expect("the verdict", decision["verdict"], "permit")
-    return decision
+def carry_out(client, action):
+    client.carry_out(action, on_libos.pay(**action.args))
 
 
-def carry_out(post, action):
-    decision = submit(post, action)
-    path = f"/v1/actions/{decision['id']}"
-    post(f"{path}/redeem", {"permit": decision["permit"], "digest": digest(action)})
-    post(f"{path}/outcome", {"result": on_libos.pay(**action.args)})
-
-
-def ask(post, action):
-    expect(
-        "OPA's verdict", post("/v1/data/bench/allow", {"input": action._asdict()})["result"], True
-    )
+def ask(client, action):
+    verdict = client.api("data/bench/allow", {"input": action._asdict()})["result"]
+    expect("OPA's verdict", verdict, True)
 
 
 def start_libos(stack, kernel):
     grants = [{"op": "tool", "target": "pay"}]
-    _, token = tokens.create(kernel, "bench", ["agent", "executor"], 3_600_000, grants=grants)
-    command = [sys.executable, "-m", "libos.cli", "serve", "--port", "0"]
-    server = start(stack, command, env={"LIBOS_HOME": kernel.home}, stderr=subprocess.PIPE)
-    port = re.search(rb"127\.0\.0\.1:(\d+)", server.stderr.readline())[1]
-    return connect(stack, int(port), {"Authorization": f"Bearer {token}"})
+    token = make_token(kernel, "bench", "agent", "executor", grants=grants)
+    _, server = stack.enter_context(served(kernel.home))
+    return stack.enter_context(closing(Client(server.port, token)))
 
 
 def start_opa(stack, folder):
@@ -90,29 +74,16 @@ def start_opa(stack, folder):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     options = ["--addr", f"127.0.0.1:{port}", "--log-level", "error", "--skip-version-check"]
-    server = start(stack, ["opa", "run", "--server", *options, folder / "bench.rego"])
+    server = stack.enter_context(
+        subprocess.Popen(["opa", "run", "--server", *options, folder / "bench.rego"])
+    )
+    stack.callback(server.terminate)
+    client = stack.enter_context(closing(Client(port)))
     while True:
         try:
-            return connect(stack, port, {})
+            client.fetch("/health")
+            return client
         except ConnectionRefusedError:
+            client.close()
             expect("OPA's exit status", server.poll(), None)
             time.sleep(0.05)
-
-
-def start(stack, command, **options):
-    server = stack.enter_context(subprocess.Popen(command, **options))
-    stack.callback(server.terminate)
-    return server
-
-
-def connect(stack, port, headers):
-    connection = stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", port)))
-    connection.connect()
-
-    def post(path, body):
-        connection.request("POST", path, json.dumps(body).encode(), headers)
-        response = connection.getresponse()
-        expect(f"the status of {path}", response.status, 200)
-        return json.loads(response.read())
-
-    return post

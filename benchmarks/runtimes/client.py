@@ -29,7 +29,8 @@ class Client:
         self._connection.request(method or ("POST" if data else "GET"), path, data, self._headers)
         self._response = self._connection.getresponse()
         text = self._response.read().decode()
-        expect(f"the status of {path}, with {text[-300:]}", self._response.status, 200)
+        if self._response.status != 200:
+            raise AssertionError(f"{path} gave {self._response.status}: {text[-300:]}")
         return text
 
     def api(self, path, body=None, method=None):
