@@ -1,5 +1,7 @@
 """Images: the file that says what an agent is, and the host code that it names."""
 
+# ruff: noqa: RUF012 (nothing changes the values of an Image, so they can share their defaults)
+
 import importlib
 import inspect
 import os
@@ -9,15 +11,13 @@ from functools import cached_property
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from pydantic import BaseModel, ConfigDict
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from libos import limits
 from libos.audit.values import canonical
 from libos.capabilities.budget import parse_budget
 from libos.capabilities.grants import Grant
-from libos.documents import Document, Problem, read_text, unknown
+from libos.documents import Document, Problem, read_text, strays, unknown
 from libos.errors import BadInput
 from libos.kernel import enclosure, settings, skills
 from libos.kernel.failures import summary
@@ -34,8 +34,13 @@ COMMAND = "libos.kernel.command"
 MCP = "libos.adapters.mcp.imaged"  # likewise above
 
 
-class Image(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+_TEXTS = ("name", "program", "model", "command", "instructions", "mcp", "policy")
+_LISTS = {"command": str, "tools": str, "grants": dict}
+_FORMS = {str: "must be text; put it in quotes", dict: "must be a mapping of `key: value` lines"}
+
+
+class Image(NamedTuple):
+    """Not a pydantic model, whose import would be a third of the time of `agentctl run`."""
 
     name: str | None = None
     program: str | None = None
@@ -64,19 +69,26 @@ class Image(BaseModel):
     def settings(self) -> dict[str, Any]:
         return {key: value for key in settings.KEYS if (value := getattr(self, key)) is not None}
 
+    def model_copy(self, update: dict[str, Any]) -> "Image":
+        return self._replace(**update)
+
     def enclosure(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in enclosure.KEYS}
 
 
+Image.model_fields = Image._fields  # type: ignore[attr-defined]
+
+
 def parse(document: Document) -> Image:
-    if isinstance(document.data, dict):  # a key with nothing after it is a key left out
-        for key in [key for key, value in document.data.items() if value is None]:
-            if key in Image.model_fields and key not in ("grants", "policy"):
-                del document.data[key]
-    image = document.validate(Image)
-    if problems := [*islice(_problems(image), limits.DOCUMENT_PROBLEMS + 1)]:
+    if not isinstance(data := document.data, dict):
+        raise document.error([((), _FORMS[dict] + ", but the file is empty" * (data is None))])
+    # A key with nothing after it is a key left out, unless that would allow more.
+    optional = {*Image._fields} - {"grants", "policy"}
+    said = {key: value for key, value in data.items() if value is not None or key not in optional}
+    most = limits.DOCUMENT_PROBLEMS + 1
+    if problems := [*islice(_misfits(said), most)] or [*islice(_problems(Image(**said)), most)]:
         raise document.error(problems)
-    return image
+    return Image(**said)
 
 
 def implied_grants(image: Image, tools: Iterable[str]) -> list[dict[str, Any]]:
@@ -101,7 +113,8 @@ def files_of(folder: Path, reference: str) -> list[Path]:
 def digest_of(image: Image, code: Iterable[Path] = ()) -> str:
     """Of what it says and of the code that it names, however it is laid out and wherever it is."""
     files = [sha256(path.read_bytes()).digest() for path in code if path.exists()]
-    return sha256(canonical([image.model_dump(exclude_defaults=True), files])).hexdigest()
+    said = {key: it for key, it in image._asdict().items() if it != Image._field_defaults[key]}
+    return sha256(canonical([said, files])).hexdigest()
 
 
 class Loaded:
@@ -187,7 +200,8 @@ class Loaded:
         image = self.image
         targets = self.targets  # which checks the file of servers
         implied = implied_grants(image, targets if image.grants is None else ())
-        kept = image.model_dump(include={"program", "model", "command", "instructions", "tools"})
+        keys = ("program", "model", "command", "instructions", "tools")
+        kept = {key: getattr(image, key) for key in keys}
         kept |= {"mcp": self.servers} if self.servers else {}
         return {
             "name": image.name or self.path.stem,
@@ -233,6 +247,23 @@ class Loaded:
         return function
 
 
+def _misfits(said: dict[str, Any]) -> Iterator[Problem]:
+    """Keys that are unknown, and values of the wrong type."""
+    yield from strays(said, Image._fields)
+    for key, value in said.items():
+        if value is None and key in Image._fields:
+            yield (key,), "is empty; fill it in or remove the key"
+        elif key in _LISTS and isinstance(value, list):
+            odd = (at for at, item in enumerate(value) if not isinstance(item, _LISTS[key]))
+            yield from (((key, at), _FORMS[_LISTS[key]]) for at in odd)
+        elif key in _TEXTS and not isinstance(value, str):
+            yield (key,), _FORMS[str]
+        elif key in _LISTS and key not in _TEXTS:
+            yield (key,), "must be a list, with a dash before each item"
+        elif key == "budget" and not isinstance(value, dict):
+            yield (key,), _FORMS[dict]
+
+
 def _problems(image: Image) -> Iterator[Problem]:
     kinds = [key for key in ("program", "model", "command") if getattr(image, key) is not None]
     if len(kinds) != 1:
@@ -246,9 +277,6 @@ def _problems(image: Image) -> Iterator[Problem]:
         yield ("mcp",), "a `command:` image has no tools; run its servers as part of the command"
     if image.instructions and image.model is None:
         yield ("instructions",), "only a `model:` image has instructions"
-    for key in ("grants", "policy"):
-        if key in image.model_fields_set and getattr(image, key) is None:
-            yield (key,), "is empty; fill it in or remove the key"
     for at, spec in enumerate(image.grants or ()):
         for location, message in Grant.problems(spec):
             yield ("grants", at, *location), message

@@ -23,6 +23,11 @@ PROGRAM = "async def main(proc, goal):\n    return goal\ndef plain(proc, goal): 
         ("program: a.py:main\nbudget: {calls: many}", r":2: budget.calls: expected a whole"),
         ("program: a.py:main\npolicy: gone.yaml", r"gone.yaml"),
         ("model: gpt", r":1: model: .*openai:NAME"),
+        ("program: a.py:main\ntools: a.py:plain", r":2: tools: must be a list"),
+        ("command: [sleep, 5]", r":1: command\[1\]: must be text"),
+        ("program: a.py:main\nname: [a]", r":2: name: must be text"),
+        ("program: a.py:main\ngrants: [tool]", r":2: grants\[0\]: must be a mapping"),
+        ("program: a.py:main\nbudget: 5", r":2: budget: must be a mapping"),
         ("- a list", r"must be a mapping"),
     ],
 )
