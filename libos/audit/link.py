@@ -17,6 +17,7 @@ from libos.audit.server import Connection, psycopg
 _FAILED = psycopg.pq.ExecStatus.FATAL_ERROR
 _PREPARED = 500  # statements of one connection
 _FOLLOW = b"PREPARE follow AS SELECT follow($1, $2, $3, $4, $5)"
+_BINARY = [1] * 5
 _BIGINT, _BYTEA = 20, 17
 _NUMBER, _FIELD = struct.Struct(">iiq").pack, struct.Struct(">ii").pack
 _ARRAY = struct.Struct(">iiIii").pack
@@ -28,6 +29,8 @@ class Link:
         self._quote = psycopg.pq.Escaping(db.pgconn).escape_literal
         self._loader = psycopg.adapt.Transformer(db)
         self._names: dict[str, bytes] = {}  # of prepared statements
+        self.records: list[Sequence[Any]] = []  # they and the head go in before all that waits
+        self.head: bytes | None = None
         self.waiting: list[bytes] = []
         self.size = 0  # of their values
         db.execute(_FOLLOW)
@@ -52,44 +55,53 @@ class Link:
             return self._quote(value.replace("\0", "\ufffd").encode(errors="backslashreplace"))
         return b"NULL" if value is None else b"E'\\\\x%s'" % bytes(value).hex().encode()
 
+    def run(self, statements: bytes) -> None:
+        _checked(self._wire.exec_(statements))
+
+    def ahead(self, statements: bytes) -> None:
+        """Run these before anything that waits."""
+        if self.records or self.head:
+            self.run(statements)
+        else:
+            self.waiting.insert(0, statements)
+
     def _take(self) -> bytes:
         message, self.waiting, self.size = b";".join(self.waiting), [], 0
         return message
 
     def send(self) -> list[Any]:
         """The rows of the last statement. A cursor would double the time that this takes."""
-        result = _checked(self._wire.exec_(self._take()))
+        if self.records or self.head:
+            result = self._send_after_records(self.waiting.pop())
+        else:
+            result = _checked(self._wire.exec_(self._take()))
         if not result.ntuples:
             return []
         self._loader.set_pgresult(result)
         return self._loader.load_rows(0, result.ntuples, tuple)
 
-    def follow(
-        self,
-        end: tuple[int, bytes] | None,
-        records: Sequence[Any],
-        head: bytes | None,
-        commit: bool,
-    ) -> bool:
-        """Append, and run what is waiting, unless `end` is given and is not the log's.
+    def follow(self, position: int, seal: bytes) -> bool:
+        """Take the log's lock and run all that waits, if the log ends with that record."""
+        values = self._arguments(position.to_bytes(8), seal)
+        result = self._wire.exec_prepared(b"follow", values, _BINARY)
+        return bool(_checked(result).get_value(0, 0) == b"t")
 
-        `commit` ends the transaction that is open. Without one, this is one of its own.
-        """
-        place, seal = (end[0].to_bytes(8), end[1]) if end else (None, None)
-        values: Any = place, seal, self._packed(records), head, self._take() or None
+    def _send_after_records(self, last: bytes) -> Any:
+        """In a transaction that has the log's lock."""
         wire = self._wire
-        if not commit:
-            result = wire.exec_prepared(b"follow", values, [1] * 5)
-            return bool(_checked(result).get_value(0, 0) == b"t")
         wire.enter_pipeline_mode()
-        wire.send_query_prepared(b"follow", values, [1] * 5)
-        wire.send_query_params(b"COMMIT", None)
+        wire.send_query_prepared(b"follow", self._arguments(None, None), _BINARY)
+        wire.send_query_params(last, None)
         wire.pipeline_sync()
-        results = [self._next_result() for _ in range(5)]  # each is followed by None; the sync
+        _, _, result, _, end = (self._next_result() for _ in range(5))  # None follows a result
+        if not end or end.status != psycopg.pq.ExecStatus.PIPELINE_SYNC:
+            raise psycopg.OperationalError("the server's answer broke off")
         wire.exit_pipeline_mode()
-        if not results[2] or results[2].command_status != b"COMMIT":
-            raise psycopg.OperationalError("the commit got no answer")
-        return bool(results[0].get_value(0, 0) == b"t")
+        return result
+
+    def _arguments(self, position: bytes | None, seal: bytes | None) -> Any:
+        records, head, self.records, self.head = self.records, self.head, [], None
+        return position, seal, self._packed(records), head, self._take() or None
 
     def _next_result(self) -> Any:
         wire = self._wire
@@ -115,6 +127,7 @@ class Link:
     def reset(self) -> None:
         """Roll back. Which of its statements got as far as being prepared isn't known."""
         self._names.clear()
+        self.records, self.head = [], None
         self.waiting = [b"ROLLBACK;DEALLOCATE ALL", _FOLLOW]
         self.send()
 

@@ -54,6 +54,7 @@ MIGRATIONS = (
         started BIGINT NOT NULL, state {_NAME} NOT NULL, owner {_NAME}, wake BIGINT,
         last BIGINT NOT NULL, steps BIGINT NOT NULL) WITH (fillfactor = 70);
     CREATE INDEX ON processes USING spgist (name);  -- a b-tree would refuse a long one
+    CREATE INDEX ON processes (first) WHERE state NOT IN ('done', 'failed', 'killed');
     CREATE INDEX ON processes (root) WHERE parent IS NOT NULL;
     CREATE INDEX ON processes (owner) WHERE owner IS NOT NULL;
     CREATE INDEX ON processes (wake) WHERE wake IS NOT NULL;

@@ -52,8 +52,6 @@ class PostgresStore(Store):
         self._open = self._begun = self._broken = self._announces = self._copied = False
         super().__init__(place)
         self.server = Server(place.url)
-        self._records: list[Sequence[Any]] = []  # that wait to be sent, as does
-        self._head: bytes | None = None
         self._pins, self._collections, self._outrun = 0, 0, False
         self.id, self._cost = "", 0.0
         self._after: tuple[int, bytes] | None = None  # the log's end, yet to be confirmed
@@ -118,35 +116,23 @@ class PostgresStore(Store):
             self.close()
             raise
 
-    def _follow(self, commit: bool) -> None:
-        """Send the records, with all else that waits."""
-        parts = self._after, self._records, self._head
-        self._after, self._records, self._head = None, [], None
-        if not self._exchange(Link.follow, *parts, commit):
+    def _follow(self, end: tuple[int, bytes]) -> None:
+        self._after = None
+        if not self._exchange(Link.follow, *end):
             self._broken = True
             raise Overtaken(f"Another writer came first to the store at {self.place}.")
 
-    def _flush(self) -> Link:
-        """Put all that has been planned so far into the link's next message."""
-        link = self._connected()
+    def _send(self) -> list[Any]:
+        """A transaction is only planned until something needs the server."""
         if self._open and not self._begun:
             self._begun = True
-            if self._after is None:
-                link.waiting.insert(0, _BEGIN[self.writing])
+            if self._after:
+                self._exchange(Link.run, b"BEGIN")
+                last = self._connected().waiting.pop()
+                self._follow(self._after)
+                self._connected().waiting.append(last)
             else:
-                waiting, link.waiting = link.waiting, [b"BEGIN"]
-                self._exchange(Link.send)
-                link.waiting = waiting
-                self._follow(commit=False)
-        records, head, self._records, self._head = self._records, self._head, [], None
-        if records:
-            super().put_records(records)
-        if head:
-            super().put_head(head)
-        return link
-
-    def _send(self, sql: str, rows: Sequence[Sequence[Any]]) -> list[Any]:
-        self._flush().add(sql, rows)
+                self._exchange(Link.ahead, _BEGIN[self.writing])
         return self._exchange(Link.send)
 
     def _fail(self, error: psycopg.Error) -> StoreError:
@@ -174,7 +160,8 @@ class PostgresStore(Store):
         with self.lock:
             for _ in self.attempts():
                 try:
-                    return self._send(sql, rows)
+                    self._connected().add(sql, rows)
+                    return self._send()
                 except Disconnected:
                     if self._open:
                         raise
@@ -188,8 +175,7 @@ class PostgresStore(Store):
             raise RuntimeError("A write outside the store's lock")
         (link := self._connected()).add(sql, rows)
         if link.size > _MESSAGE_BYTES:
-            self._flush()
-            self._exchange(Link.send)
+            self._send()
 
     def put_blobs(self, blobs: Mapping[str, bytes]) -> None:
         """Without the log's lock, and in one order, lest two writers wait for each other."""
@@ -201,10 +187,10 @@ class PostgresStore(Store):
                 self._run(sql, sorted(blobs.items()))
 
     def put_records(self, rows: Sequence[Sequence[Any]]) -> None:
-        self._records += rows
+        self._connected().records += rows
 
     def put_head(self, note: bytes) -> None:
-        self._head = note
+        self._connected().head = note
 
     def put_progress(self, rows: Sequence[tuple[int, int, str]]) -> None:
         sql = """UPDATE processes SET last = a, steps = greatest(steps, b)
@@ -267,7 +253,8 @@ class PostgresStore(Store):
                 self._pins -= 1
                 self._outrun &= self._pins > 0
                 if self._link and not self._pins:
-                    self._send("SELECT pg_advisory_unlock_all()", [()])
+                    self._link.add("SELECT pg_advisory_unlock_all()", [()])
+                    self._send()
 
     def is_pinned_elsewhere(self) -> bool:
         return self.query(f"SELECT pg_try_advisory_xact_lock({_PIN})") != [(True,)]
@@ -283,18 +270,18 @@ class PostgresStore(Store):
         link, began = self._connected(), time.monotonic()
         if self._announces:
             link.waiting.append(f"NOTIFY {self.server.schema}".encode())
-        if self._after or (self._begun and self._records):
-            self._follow(commit=self._begun)
+        if self._after:
+            self._follow(self._after)
         else:
-            self._flush().waiting.append(b"COMMIT")
-            self._exchange(Link.send)
+            link.waiting.append(b"COMMIT")
+            self._send()
         self._begun, self._cost = False, time.monotonic() - began
 
     def end(self) -> None:
         link, unfinished = self._link, self._begun or self._broken
-        self._after, self._records, self._head = None, [], None
+        self._after = None
         self._open = self._begun = self._broken = self._announces = self.writing = False
-        if link and (unfinished or link.waiting):
+        if link and (unfinished or link.waiting or link.records or link.head):
             with suppress(StoreError):  # which has closed the connection
                 self._exchange(Link.reset)
 

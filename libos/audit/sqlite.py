@@ -27,6 +27,7 @@ SCHEMA = (
         started INTEGER NOT NULL, state TEXT NOT NULL, owner TEXT, wake INTEGER,
         last INTEGER NOT NULL, steps INTEGER NOT NULL)""",
     "CREATE INDEX processes_by_name ON processes (name)",
+    "CREATE INDEX unfinished ON processes (first) WHERE state NOT IN ('done', 'failed', 'killed')",
     "CREATE INDEX families ON processes (root) WHERE parent IS NOT NULL",
     "CREATE INDEX owned ON processes (owner) WHERE owner IS NOT NULL",
     "CREATE INDEX sleepers ON processes (wake) WHERE wake IS NOT NULL",
@@ -73,12 +74,13 @@ class SqliteStore(Store):
                     path.touch(0o600)
                 db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
                 files.callback(db.close)
+                files.callback((cursor := db.cursor()).close)  # or its statement keeps `db` open
                 self._prepare(db)
                 # SQLite keeps no POSIX lock on this file, so a second descriptor is safe.
                 self._wal = _open(files, self.home / f"{DATABASE}-wal", os.O_RDONLY)
                 self._folder: int | None = _open(files, self.home, os.O_RDONLY)
                 fcntl.flock(self._lock_file, fcntl.LOCK_UN)
-                self._files, self._cursor, self._db = files.pop_all(), db.cursor(), db
+                self._files, self._cursor, self._db = files.pop_all(), cursor, db
                 return db
         except (OSError, sqlite3.Error, UnicodeDecodeError) as error:
             raise self._explain(error) from error

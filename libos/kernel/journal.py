@@ -115,11 +115,17 @@ class Journal(Folds):
             if self.watchers.get(pid) == watcher:
                 del self.watchers[pid]
 
-    def tick(self) -> bool:
+    def tick(self, busy: bool = False) -> bool:
         """Sync outcomes that no intent has followed, and notice what other writers did.
 
         Returns whether there may be more of that to do. An error is left for the next caller.
         """
+        ticking = busy or self._look_after()  # `busy` callers do all that, and would have to wait
+        for job in [*self._unsynced][-1:]:
+            self.sync(job, typical=False)  # of a tick's worth of commits
+        return ticking
+
+    def _look_after(self) -> bool:
         with self.store.lock:
             if self.unsigned_since:
                 self._sign()
@@ -130,10 +136,7 @@ class Journal(Folds):
             elif self._news != (news := self.owners.news()) or self.followers:
                 self._news = news
                 self._transact([Job(bool, None)], write=False, patient=False)
-            ticking = self.ticking
-        for job in [*self._unsynced][-1:]:
-            self.sync(job, typical=False)  # of a tick's worth of commits
-        return ticking
+            return self.ticking
 
     def _sign(self) -> Job:
         """What is committed gets its sync even if there is no room for a head."""

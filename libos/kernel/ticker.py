@@ -27,8 +27,7 @@ def _tick(journal: "Journal") -> None:
         time.sleep(limits.TICK_SECONDS)
         since = journal.unsigned_since
         overdue = since and time.monotonic() - since > limits.TICK_SECONDS / 2
-        # Busy callers are doing all this themselves, and would have to wait for it.
-        if (overdue or seen == journal.transactions) and not journal.tick():
+        if not journal.tick(busy=seen != journal.transactions and not overdue):
             return
         seen = journal.transactions
 

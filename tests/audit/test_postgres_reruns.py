@@ -143,3 +143,20 @@ def test_large_values_and_long_keys():
             proc.sync(proc.memory.put(key, key * 9))
             assert proc.sync(proc.memory.get(key)) == key * 9
         kernel.verify()
+
+
+@pytest.mark.parametrize("alone", [False, True])
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_statement_sees_the_records_that_were_put_before_it(alone, reads):
+    with libos.Kernel() as kernel:
+        store, log = kernel._journal().store, kernel._journal().log
+        with store.lock:
+            store.begin_after(log.tree.size - 1, log.seal) if alone else store.begin(write=True)
+            at = log.append({"kind": "export"}, b"private", None)
+            log.flush()
+            store.write("UPDATE records SET payload = NULL WHERE position = ?", [[at]])
+            payload = "SELECT payload FROM records WHERE position = ?"
+            assert not reads or store.query(payload, [at]) == [(None,)]
+            store.commit()
+            store.end()
+        assert store.query(payload, [at]) == [(None,)]

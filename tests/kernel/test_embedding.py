@@ -242,4 +242,4 @@ def test_every_public_name_resolves_and_importing_loads_no_dependency():
     assert all(getattr(libos, name) for name in libos.__all__)
     program = "import libos, sys; print(*[m for m in sys.modules if m.startswith('libos')])"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert sorted(loaded.stdout.split()) == ["libos", "libos.errors"]
+    assert sorted(loaded.stdout.split()) == ["libos"]
