@@ -32,10 +32,9 @@ from agent_framework import (
 from agent_framework._mcp import MCPTool
 from agent_framework.exceptions import UserInputRequiredException
 
+from libos.adapters.arguments import digest, with_defaults
 from libos.adapters.core import REFUSED, Sessions, Turn, active, explain, sandbox_tools, ungateable
-from libos.adapters.defaults import with_defaults
 from libos.adapters.once import once
-from libos.adapters.turns import digest
 from libos.errors import BadInput, Deferred, LibosError
 from libos.kernel.call import UNWINDING
 from libos.kernel.kernel import Kernel

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from libos.adapters import outcomes
+from libos.adapters.arguments import SCALARS
 from libos.audit.values import freeze, thaw
 from libos.capabilities.action import Action
 from libos.errors import Deferred, Unrecordable
@@ -91,7 +92,7 @@ class Attempt(HostedCall):
 
     def succeed(self, value: Any) -> None:
         plain = failure(value) if isinstance(value, self.signals) else self._plain(value)
-        if plain is value and type(value) in outcomes.SCALARS:
+        if plain is value and type(value) in SCALARS:
             return super().succeed(value)
         try:
             data = whole = self._whole(value)

@@ -25,8 +25,8 @@ from autogen_core.tools import BaseTool, StaticWorkbench
 from pydantic import ValidationError
 
 from libos.adapters import core
+from libos.adapters.arguments import validated
 from libos.adapters.core import Sessions, Turn, active, explain, failure, ungateable
-from libos.adapters.defaults import validated
 from libos.adapters.once import once
 from libos.errors import BadInput, Deferred, InvalidCall
 from libos.kernel.call import UNWINDING

@@ -30,8 +30,8 @@ from crewai.utilities.string_utils import sanitize_tool_name
 from pydantic import create_model
 
 from libos.adapters import core
+from libos.adapters.arguments import validated
 from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, failure, ungateable
-from libos.adapters.defaults import validated
 from libos.adapters.once import once
 from libos.errors import BadInput, LibosError
 from libos.kernel.call import UNWINDING

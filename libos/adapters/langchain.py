@@ -24,10 +24,9 @@ from langgraph.prebuilt.tool_node import _get_all_injected_args
 from langgraph.pregel import Pregel
 from langgraph.types import Command, Interrupt, Overwrite, Send, TimeoutPolicy
 
+from libos.adapters.arguments import digest, with_defaults
 from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, failure, ungateable
-from libos.adapters.defaults import with_defaults
 from libos.adapters.once import once
-from libos.adapters.turns import digest
 from libos.errors import BadInput, Deferred
 
 Graph = TypeVar("Graph", bound=Pregel[Any, Any, Any, Any])

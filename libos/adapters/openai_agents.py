@@ -25,10 +25,9 @@ from agents.tool import (
 )
 from agents.tool_context import ToolContext
 
+from libos.adapters.arguments import digest, with_defaults
 from libos.adapters.core import REFUSED, Hold, Sessions, Turn, active, explain, failure, ungateable
-from libos.adapters.defaults import with_defaults
 from libos.adapters.once import once
-from libos.adapters.turns import digest
 from libos.errors import Deferred, LibosError
 
 MARK = "libos "  # of an empty approval record, by which a saved RunState names its turn

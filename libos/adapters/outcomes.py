@@ -14,10 +14,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from libos import errors
+from libos.adapters.arguments import SCALARS
 from libos.errors import ToolError, Unrecordable
 
 TAG = "libos"  # starts a tuple, which no JSON from a model or a server can become
-SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _classes: dict[str, type] = {}  # met in this interpreter, so a function's own are found too
 
 

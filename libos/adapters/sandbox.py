@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from libos.adapters.sessions import OPS
 from libos.documents import unknown
 from libos.errors import BadInput, Denied, ToolError
 from libos.kernel.process import Process
@@ -13,7 +14,6 @@ from libos.tools.builtin import BUILTINS, Builtin
 from libos.tools.results import explain, show
 from libos.tools.turn import RECOVERABLE
 
-OPS = ("fs.read", "fs.write", "code", "exec")
 OFFERED = {name: tool for name, tool in BUILTINS.items() if tool.op in OPS}
 
 

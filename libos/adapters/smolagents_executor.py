@@ -12,9 +12,9 @@ from smolagents.local_python_executor import CodeOutput, InterpreterError, Pytho
 from smolagents.utils import truncate_content
 
 from libos import limits
+from libos.adapters.arguments import digest
 from libos.adapters.core import REFUSED, Turn, active, explain
 from libos.adapters.smolagents_tools import arguments_of, call
-from libos.adapters.turns import digest
 from libos.audit.values import freeze, thaw
 from libos.errors import BadInput, LibosError, ToolError, Unrecordable
 from libos.kernel import failures

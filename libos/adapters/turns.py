@@ -2,45 +2,25 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from hashlib import sha256
 from typing import Any
 
 from cbor2 import CBORError
-from pydantic import BaseModel, RootModel
 
 from libos.adapters import outcomes, sandbox
+from libos.adapters.arguments import digest_plain, plain
 from libos.adapters.attempts import Args, Attempt
-from libos.adapters.defaults import with_defaults
 from libos.adapters.ledger import Ledger
 from libos.adapters.recording import Recorder, recorders
-from libos.audit.values import canonical, freeze, thaw
 from libos.capabilities.action import Action
 from libos.errors import Deferred, InvalidCall, ToolError, Unrecordable
 from libos.kernel.attached import Attached
 from libos.kernel.history import EXTERNAL
 from libos.kernel.matching import keys_of
-from libos.kernel.tools import Effect, simplify
+from libos.kernel.tools import Effect
 
 _active: ContextVar["Turn | None"] = ContextVar("libos.turn", default=None)
 active = _active.get
 """The turn that is running here, if any."""
-
-
-def digest(*values: Any) -> str:
-    return sha256(canonical([*map(_plain, values)])).hexdigest()[:16]
-
-
-def _plain(args: Any) -> Any:
-    if outcomes.SCALARS.issuperset(map(type, args.values() if type(args) is dict else [args])):
-        return args
-    return thaw(freeze(args, "args", _fields))
-
-
-def _fields(value: Any) -> Any:
-    """All that a model holds, but for a default that is made anew: no two calls would be equal."""
-    if not isinstance(value, BaseModel) or isinstance(value, RootModel):
-        return simplify(value)
-    return with_defaults(type(value), dict(value), value.model_fields_set)
 
 
 class Turn:
@@ -130,8 +110,8 @@ class Turn:
         `how` is as for `Attempt`.
         """
         try:
-            args = _plain(dict(args))
-            action = sha256(canonical([name, args])).hexdigest()[:16]
+            args = plain(dict(args))
+            action = digest_plain(name, args)
             key = self.key(action, at, id and id.replace(">", "%3E"))
         except (Unrecordable, UnicodeError, CBORError) as error:
             raise InvalidCall(f"The arguments of {name} can't be recorded: {error}") from None

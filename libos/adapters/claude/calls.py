@@ -8,22 +8,20 @@ from typing import Any, Self, TypeVar
 from urllib.parse import quote
 from weakref import WeakKeyDictionary
 
+from libos.adapters.arguments import digest
 from libos.adapters.claude import tools
 from libos.adapters.claude.files import Files, Site, Use
-from libos.adapters.claude.keys import AGAIN, Keys, first
-from libos.adapters.core import Sessions
-from libos.adapters.turns import digest
+from libos.adapters.claude.keys import AGAIN, Keys
+from libos.adapters.sessions import Sessions
 from libos.capabilities.action import Action
 from libos.errors import BadInput, Unrecordable
 from libos.kernel import approvals, index, lending
 from libos.kernel.attached import Attached
 from libos.kernel.history import Step
 from libos.kernel.lending import Loan
-from libos.kernel.matching import keys_of
 from libos.kernel.people import who
 from libos.kernel.recorded import Recorded
 from libos.kernel.state import OVER, State
-from libos.tools.results import show
 
 T = TypeVar("T")
 Event = Mapping[str, Any]
@@ -84,12 +82,12 @@ class Calls:
 
     @cached_property
     def proc(self) -> Attached:
-        return self._sessions._attach(self.event["session_id"], None).__enter__()
+        return self._sessions.attach(self.event["session_id"], None).__enter__()
 
     @cached_property
     def pid(self) -> str:
         """To report on a call takes no hold, which would cost more than the report."""
-        journal, name = self.kernel._journal(), f"{self._sessions._name}:{self.event['session_id']}"
+        journal, name = self.kernel._journal(), self._sessions.name_of(self.event["session_id"])
         if "proc" not in vars(self):
             where = "name = ? AND parent IS NULL"
             for row in journal.read(lambda _: index.listed(journal.store, where, name))[-1:]:
@@ -111,15 +109,16 @@ class Calls:
                 return self.after()
             case "PostToolBatch":
                 for call in self.event["tool_calls"]:
-                    said = f"The model was told: {show(call.get('tool_response')):.500}"
-                    self._drop(self._key_of(self.id_of(self.event, call)), said)
+                    if key := self._key_of(self.id_of(self.event, call), if_open=True):
+                        said = _show(call.get("tool_response"))
+                        self._drop(key, f"The model was told: {said:.500}")
             case "UserPromptSubmit":
                 self._drop_refused()
                 self.proc.add_goal(self.goal)
             case "SessionEnd":
                 self._drop_refused()
-                for key in self._open():
-                    self._drop(first(key), None)
+                for key in dict.fromkeys(self._open().values()):
+                    self._drop(key, None)
         return {}
 
     @cached_property
@@ -197,7 +196,7 @@ class Calls:
             then = "Once they have, make exactly this call again."
             return f"This waits for a person. {loan.reason} Tell the user: {how} {then}"
         if loan.status == "ok":
-            return f"This has already run, so it was not repeated. It gave: {show(loan.result)}"
+            return f"This has already run, so it was not repeated. It gave: {_show(loan.result)}"
         return f"{'Error' if loan.status == 'error' else 'Denied'}: {loan.reason}"
 
     def after(self) -> Reply:
@@ -225,20 +224,18 @@ class Calls:
 
     def _drop_refused(self) -> None:
         """No event follows a No at Claude Code's prompt, so only its transcripts tell of one."""
-        if not (keys := self._open()) or not (main := self.event.get("transcript_path")):
+        if not (uses := self._open()) or not (main := self.event.get("transcript_path")):
             return
-        inner = Path(main).with_suffix("").rglob("*.jsonl")
+        inner, refused = Path(main).with_suffix("").rglob("*.jsonl"), set()
         for path in filter(Path.exists, [Path(main), *inner]):
             with path.open(errors="replace") as lines:
-                refused = "".join(line for line in lines if _REFUSED in line)
-            for id in re.findall(r'"tool_use_id":"([^"]+)"', refused):
-                for key in [key for key in keys if f":{quote(id, safe='')}/" in key]:
-                    self._drop(first(key), "The user refused it, or stopped it.")
+                said = "".join(line for line in lines if _REFUSED in line)
+            refused |= {quote(id, safe=":") for id in re.findall(r'"tool_use_id":"([^"]+)"', said)}
+        for key in {key for use, key in uses.items() if use.partition(":")[2] in refused}:
+            self._drop(key, "The user refused it, or stopped it.")
 
-    def _drop(self, key: str | None, said: str | None) -> None:
+    def _drop(self, key: str, said: str | None) -> None:
         """For a call that Claude Code has given up, with no word of its outcome."""
-        if key is None or not self._read(lambda state: state.keys[key] in state.open):
-            return
         loan = self.look(key)
         if self._is_asked(key, loan):
             why = f"It was not approved in Claude Code. {said or ''}"
@@ -262,19 +259,33 @@ class Calls:
         """That of a tool's use, as it stands in a key."""
         return quote(f"{event.get('agent_id', '')}:{call['tool_use_id']}", safe=":")
 
-    def _key_of(self, use: str) -> str | None:
-        return self._read(lambda state: Keys.of(state).by_use.get(use))
+    def _key_of(self, use: str, if_open: bool = False) -> str | None:
+        def job(state: State) -> str | None:
+            keys = Keys.of(state)
+            key = keys.by_use.get(use)
+            return key if key and (not if_open or keys.steps[key] in state.open) else None
 
-    def _open(self) -> list[str]:
-        def job(state: State) -> list[str]:
-            keys = keys_of(state) if state.open else {}
-            return [key for key in keys if keys[first(key)] in state.open]
+        return self._read(job)
+
+    def _open(self) -> dict[str, str]:
+        """By the id of each use whose step is open, that step's key."""
+
+        def job(state: State) -> dict[str, str]:
+            keys = Keys.of(state)
+            uses = keys.by_use.items() if state.open else ()
+            return {use: key for use, key in uses if keys.steps[key] in state.open}
 
         return self._read(job)
 
     def _read(self, job: Callable[[State], T]) -> T:
         journal, pid = self.kernel._journal(), self.pid
         return journal.read(lambda _: job(journal.state(pid)))
+
+
+def _show(value: Any) -> str:
+    from libos.tools.results import show  # pydantic would add a quarter to each start of the hook
+
+    return show(value)
 
 
 def _prompt_of(state: State, step: Step) -> str:

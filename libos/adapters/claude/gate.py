@@ -10,14 +10,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from libos import limits
-from libos.adapters import core
+from libos.adapters import core, hold
+from libos.adapters.arguments import digest
 from libos.adapters.claude import replays, stand_ins
 from libos.adapters.claude.calls import Calls, Event, Reply, decision
 from libos.adapters.claude.files import Site, Use
 from libos.adapters.claude.holds import Held, Holds, Named
 from libos.adapters.claude.stand_ins import StandIn, said
 from libos.adapters.ledger import Ledger
-from libos.adapters.turns import Turn, digest
+from libos.adapters.turns import Turn
 from libos.audit.values import freeze
 from libos.errors import BadInput, Deferred, LibosError
 from libos.kernel import lending
@@ -92,7 +93,7 @@ class Gate:
                 await asyncio.sleep(POLL_SECONDS)
 
     def _talk_of(self, event: Event) -> _Talk:
-        session, named = event["session_id"], core.given() or (event["session_id"], None)
+        session, named = event["session_id"], hold.given() or (event["session_id"], None)
         with self._lock:
             talk = self._talks.pop(session, _Talk(named))
             self._talks[session] = talk

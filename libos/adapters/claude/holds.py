@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import TypeVar, cast
 
 from libos import limits
-from libos.adapters.core import Context, Sessions
+from libos.adapters.sessions import Context, Sessions
 from libos.errors import LibosError
 from libos.kernel.attached import Attached
 from libos.kernel.process import Process
@@ -67,7 +67,7 @@ class Holds:
         try:
             with held.lock:
                 if "proc" not in vars(held):
-                    held.proc = self._sessions._attach(*named).__enter__()
+                    held.proc = self._sessions.attach(*named).__enter__()
                     threading.Thread(target=self._watch, args=(name, held), daemon=False).start()
             yield held
         except BaseException:

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
+from libos.adapters.arguments import digest
 from libos.adapters.claude.calls import GRANTS, Calls, check
 from libos.adapters.claude.files import Site
-from libos.adapters.core import Sessions
-from libos.adapters.turns import digest
+from libos.adapters.sessions import Sessions
 from libos.errors import BadInput
 from libos.kernel.kernel import Kernel
 from libos.policy.policy import Policy

@@ -29,7 +29,7 @@ class Keys:
         keys = _known.get(state) or _known.setdefault(state, cls())
         for key, step in added(keys_of(state), len(keys.steps)):
             keys.steps[key] = step
-            if len(parts := key.split("/", 3)) == 4:
+            if len(parts := key.split("/", 3)) == 4 and ":" in parts[2]:  # not a sandboxed tool's
                 keys.by_use[parts[2]] = first(key)
                 if key.startswith(AGAIN):
                     keys.retried.add(first(key))

@@ -12,13 +12,15 @@ from libos.adapters.claude import confinement, stand_ins
 from libos.adapters.claude.calls import EVENTS, GRANTS
 from libos.adapters.claude.files import Site
 from libos.adapters.claude.gate import Gate, Terms
-from libos.adapters.claude.sandbox import offered
+from libos.adapters.claude.sandbox import offered, sandbox_tools
 from libos.documents import unknown
 from libos.errors import BadInput
 from libos.kernel.history import EXTERNAL, IDEMPOTENT, READ
 
 if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions
+
+__all__ = ["govern", "sandbox_tools"]
 
 _COMMANDS = re.compile("Bash|Monitor|default")  # among `tools`
 
