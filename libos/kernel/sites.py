@@ -52,7 +52,6 @@ class Site:
         self.run, self.plan, self.born = run, plan, time.monotonic()
         self.stage: Stage | None = None
         self.ready: Ready | None = None
-        self._placed: tuple[Spec, Spec] | None = None
         store, folder = run.journal.store, run.workspace
         if folder is None or plan.tree is None:
             self._own = self._scratch = private.claim(self.held, store.home)
@@ -76,10 +75,7 @@ class Site:
         self.can_wait = bool(stage.mounts[0].lowers)  # a copy of live files would grow stale
 
     def place(self, spec: Spec) -> Spec:
-        if not (self._placed and self._placed[0] is spec):
-            mounts = self.stage.mounts if self.stage else []
-            self._placed = spec, replace(spec, scratch=self._scratch, mounts=mounts)
-        return self._placed[1]
+        return replace(spec, scratch=self._scratch, mounts=self.stage.mounts if self.stage else [])
 
     def make_ready(self, placed: Spec) -> Ready:
         self.ready = Ready(placed, self.held)
@@ -104,7 +100,8 @@ class Site:
     def resume(self) -> bool:
         """Whether the same holds for its files, which then stay."""
         try:
-            return not self.stage or self.stage.resume()
+            folder = self.run.workspace
+            return not (self.stage and folder) or (_is_own(folder) and self.stage.resume())
         except UNFIT:
             return False
 

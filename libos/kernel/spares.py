@@ -97,7 +97,7 @@ class _Keeper:
             if site:
                 self.stock.append(site)
                 self.prune()
-            else:
+            elif self.guesses.get(run) is guess:
                 self.due.pop(run, None)
 
     def _review(self) -> None:

@@ -19,6 +19,7 @@ from libos.memory.changes import Change
 from libos.memory.checkout import create
 from libos.memory.nodes import Entry
 from libos.memory.plan import Plan
+from libos.memory.removal import remove
 from libos.memory.swaps import Journal
 
 _WRITTEN_BY_GIT = re.compile(r"\.git/(?!hooks(/|$))", re.IGNORECASE)
@@ -145,10 +146,11 @@ def _transact(
 
 
 def _swap(home: Path, journal: Journal, strict: bool) -> None:
+    placed: dict[str, Entry] = {}
     try:
-        swaps.forward(journal, strict)
+        swaps.forward(journal, strict, placed)
     except BaseException as error:
-        swaps.backward(journal)
+        swaps.backward(journal, placed)
         swaps.advance(home, journal.id, "swapping", "staging")
         _abandon(home, journal)
         raise _explained(error) from None
@@ -159,7 +161,7 @@ def _swap(home: Path, journal: Journal, strict: bool) -> None:
 def _abandon(home: Path, journal: Journal) -> None:
     swaps.tidy(journal)
     (home / "applying" / f"{journal.id}.staging").unlink(missing_ok=True)
-    private.remove(home / "undo" / journal.id)
+    remove(home / "undo" / journal.id)
 
 
 def _report(store: Store, journal: Journal, record: Record) -> Applied:
@@ -171,8 +173,8 @@ def _report(store: Store, journal: Journal, record: Record) -> Applied:
     swaps.advance(home, journal.id, "done", None)
     if journal.undoes:
         (home / "applying" / f"{journal.undoes}.done").unlink(missing_ok=True)
-        private.remove(home / "undo" / journal.undoes)
-        private.remove(home / "undo" / journal.id)
+        remove(home / "undo" / journal.undoes)
+        remove(home / "undo" / journal.id)
     return applied
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from libos import limits
 from libos.audit.store import Store
-from libos.memory import disk
+from libos.memory import disk, paths
 from libos.memory.nodes import Entry, held
 
 BATCH_FILES, SMALL_BYTES = 128, 64 * limits.KIB
@@ -31,7 +31,7 @@ def check_out(
     `placed` is called with each path, and a handle on `into`, while all modes still let it in.
     """
     folders, unread = [], []
-    top = os.open(into, disk.FOLDER_FLAGS)
+    top = os.open(into, paths.FOLDER_FLAGS)
     try:
         for path, entry, data in with_content(store, steps):
             if entry is None:

@@ -13,7 +13,6 @@ from libos import limits
 from libos.memory import gitdata, paths
 from libos.memory.nodes import Entry
 
-FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 """What opening a folder gives when nothing, a file or a link is in its place."""
 UNREADABLE = (*ABSENT, errno.EACCES, errno.EPERM, errno.EINVAL, errno.EFBIG)
@@ -31,7 +30,7 @@ def opened(folder: Path, path: str, about: str = "") -> Iterator[int]:
         handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             for name in names:
-                outer, handle = handle, os.open(name, FOLDER_FLAGS, dir_fd=handle)
+                outer, handle = handle, os.open(name, paths.FOLDER_FLAGS, dir_fd=handle)
                 os.close(outer)
             yield handle
         finally:

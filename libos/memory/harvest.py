@@ -12,10 +12,10 @@ from libos import limits
 from libos.memory import disk, gitdata, gitindex, paths, tracking
 from libos.memory.nodes import GONE, SPARED, Entry, alike, held, is_folder
 from libos.memory.view import View
+from libos.mounts import OPAQUE
 
 Placed = dict[str, dict[str, tuple[int, ...] | None]]
 """For each folder that was copied there whole, the stamp of each name in it."""
-OPAQUE = "user.overlay.opaque"
 _CHANGED_MEANWHILE = bytes(32)  # a fingerprint that no file has, so that `apply` refuses
 
 
@@ -52,7 +52,7 @@ class Harvest:
     def tree(self, upper: Path) -> str | None:
         """None if nothing but times has changed."""
         view = self._view
-        with _opened(None, str(upper), disk.FOLDER_FLAGS) as handle:
+        with _opened(None, str(upper), paths.FOLDER_FLAGS) as handle:
             files = self._table(handle, ".", view.find("."), whole=False, blind=False)
         if not self._changes:
             return None
@@ -116,7 +116,7 @@ class Harvest:
         if stat.S_ISDIR(status.st_mode):
             folder = old if old and is_folder(old) else Entry("folder")
             name = str(self._git) if self._git and path == ".git" else name
-            with _opened(outer, name, disk.FOLDER_FLAGS) as handle:
+            with _opened(outer, name, paths.FOLDER_FLAGS) as handle:
                 table = self._table(handle, path, folder, whole, unseen)
             mode = folder.mode if unseen and folder is old else mode
             return folder._replace(mode=mode, digest=table, time=time)

@@ -4,6 +4,8 @@ import os
 
 from libos.errors import StoreError
 
+FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
 
 def split(path: str) -> list[str]:
     """The names in a resolved path. Any other path is refused, since it could lead anywhere."""

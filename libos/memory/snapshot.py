@@ -128,7 +128,7 @@ class _Snapshot:
         if path == self.home or path.count("/") + 1 >= limits.FOLDER_DEPTH:
             return None
         try:
-            handle = os.open(paths.name(path), disk.FOLDER_FLAGS, dir_fd=outer)
+            handle = os.open(paths.name(path), paths.FOLDER_FLAGS, dir_fd=outer)
             try:
                 return self.survey(handle, path, same_rules)
             finally:

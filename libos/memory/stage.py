@@ -17,11 +17,11 @@ from libos.audit.store import Store
 from libos.errors import LibosError, SandboxError
 from libos.memory import disk, gitdata, mask, paths, private, statcache, tracking
 from libos.memory.checkout import check_out, create
-from libos.memory.harvest import OPAQUE, Harvest, Placed, stamp
+from libos.memory.harvest import Harvest, Placed, stamp
 from libos.memory.layers import Layer, Layers
 from libos.memory.nodes import EMPTY, Entry, is_folder, table_of
 from libos.memory.view import View
-from libos.mounts import Mount
+from libos.mounts import OPAQUE, Mount
 
 EVERYTHING = "**"
 """In `movable`: the command gets a private copy of the whole workspace, and no overlay."""

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from libos.errors import Conflict
-from libos.memory import disk, paths, private
-from libos.memory.nodes import Entry
+from libos.memory import disk, paths
+from libos.memory.nodes import Entry, alike
+from libos.memory.removal import remove
 
 State = dict[str, str]
 """Kind, mode and fingerprint of all that is at and beneath one path."""
@@ -53,29 +54,46 @@ def state(folder: Path, path: str, entry: Entry | None) -> State:
     return found
 
 
-def forward(journal: Journal, strict: bool) -> None:
-    """Can be repeated. What the user has changed meanwhile is a conflict if `strict`, or stays."""
+def forward(journal: Journal, strict: bool, placed: dict[str, Entry]) -> None:
+    """Can be repeated. What the user has changed meanwhile is a conflict if `strict`, or stays.
+
+    `placed` gets what is put at each path, for `backward`.
+    """
     folder = journal.folder
-    for number, (path, before, creates) in enumerate(journal.swaps):
-        staged, aside = journal.staged(number), journal.aside(number)
-        if creates and not disk.status(folder, staged):
-            continue
-        done = before and disk.status(folder, aside)
-        now = state(folder, path, disk.look(folder, path))
-        if now != ({} if done else before):
-            if strict:
-                raise Conflict(f"Nothing was changed, because {path!r} was just saved.", [path])
-            continue
-        if now:
-            _rename(folder, path, aside, path)
-        if creates:
-            _rename(folder, staged, path, path)
+    for number, (path, _, _) in enumerate(journal.swaps):
+        if not _swap(journal, number, placed) and strict:
+            raise Conflict(f"Nothing was changed, because {path!r} was just saved.", [path])
     for path, (_, mode) in journal.modes.items():
         chmod(folder, path, mode)
     sync(folder, {paths.parent(swap.path) for swap in journal.swaps})
 
 
-def backward(journal: Journal) -> None:
+def _swap(journal: Journal, number: int, placed: dict[str, Entry]) -> bool:
+    """False if the user's own save is there instead. Nothing locks out an editor, so what is moved
+    aside is looked at again, and nothing is put where something has appeared."""
+    folder, (path, before, creates) = journal.folder, journal.swaps[number]
+    staged, aside = journal.staged(number), journal.aside(number)
+
+    def is_as_before(at: str) -> bool:
+        found = state(folder, at, disk.look(folder, at))
+        return {path + inner.removeprefix(at): it for inner, it in found.items()} == before
+
+    if creates:
+        if not (new := disk.look(folder, staged)):
+            return True
+        placed[path] = new
+    if before and not disk.status(folder, aside):
+        if not is_as_before(path):
+            return False
+        _rename(folder, path, aside, path)
+    if before and not is_as_before(aside):
+        _place(folder, aside, path)
+        return False
+    return not creates or _place(folder, staged, path)
+
+
+def backward(journal: Journal, placed: dict[str, Entry]) -> None:
+    """A file that the user has saved since it was placed stays."""
     folder = journal.folder
     for path, (mode, _) in journal.modes.items():
         with suppress(PermissionError):  # then it was never changed
@@ -84,10 +102,14 @@ def backward(journal: Journal) -> None:
         staged, aside = journal.staged(number), journal.aside(number)
         if before and not disk.status(folder, aside):
             continue
-        if creates and not disk.status(folder, staged) and disk.status(folder, path):
-            _rename(folder, path, staged, path)
-        if before and not disk.status(folder, path):
-            _rename(folder, aside, path, path)
+        if creates and (now := disk.status(folder, path)):
+            if left := disk.status(folder, staged):
+                if os.path.samestat(now, left):
+                    _unlink(folder, path)
+            elif path not in placed or alike(placed[path], disk.look(folder, path)):
+                _rename(folder, path, staged, path)
+        if before:
+            _place(folder, aside, path)
 
 
 def tidy(journal: Journal) -> None:
@@ -95,7 +117,7 @@ def tidy(journal: Journal) -> None:
         for path in (journal.staged(number), journal.aside(number)):
             with suppress(OSError), disk.opened(journal.folder, paths.parent(path)) as handle:
                 if stat.S_ISDIR(os.lstat(name := paths.name(path), dir_fd=handle).st_mode):
-                    private.remove(name, handle)
+                    remove(name, handle)
                 else:
                     os.unlink(name, dir_fd=handle)
 
@@ -114,6 +136,28 @@ def sync(folder: Path, folders: set[str]) -> None:
         except OSError as error:
             if error.errno not in disk.ABSENT:
                 raise
+
+
+def _place(folder: Path, source: str, target: str) -> bool:
+    """Renames within a folder, unless the name is taken. A link, unlike a rename, fails on that."""
+    try:
+        with disk.opened(folder, paths.parent(source), target) as handle:
+            names = paths.name(source), paths.name(target)
+            os.link(*names, src_dir_fd=handle, dst_dir_fd=handle, follow_symlinks=False)
+    except FileExistsError:
+        return False
+    except OSError:  # it is a folder, which can replace only an empty one, or the disk has no links
+        if disk.status(folder, target):
+            return False
+        _rename(folder, source, target, target)
+    else:
+        _unlink(folder, source)
+    return True
+
+
+def _unlink(folder: Path, path: str) -> None:
+    with disk.opened(folder, paths.parent(path), path) as handle:
+        os.unlink(paths.name(path), dir_fd=handle)
 
 
 def _rename(folder: Path, source: str, target: str, about: str) -> None:

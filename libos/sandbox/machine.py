@@ -174,7 +174,7 @@ class Machine:
         except ExitTrap as ending:
             job.error = "The code called os._exit with a failing status." if ending.code else ""
         except WasmtimeError as trap:
-            job.trap = str(trap).strip().rpartition("\n")[2].strip()  # the rest is C frames
+            job.trap = last_line(trap)
 
     def _world(self) -> wasi.World:
         return self._job.world
@@ -185,6 +185,11 @@ class Machine:
         if reply is None:
             raise WasmtimeError("aborted")  # the binding passes other exceptions between threads
         return reply
+
+
+def last_line(trap: Exception) -> str:
+    """The rest is C frames."""
+    return str(trap).strip().rpartition("\n")[2].strip()[:500]
 
 
 _idle: defaultdict[type[Machine], list[Machine]] = defaultdict(list)

@@ -27,7 +27,7 @@ from wasmtime import (
 
 from libos import limits
 from libos.sandbox import module_compiler, wasi
-from libos.sandbox.machine import Job, Machine
+from libos.sandbox.machine import Job, Machine, last_line
 
 TABLE_ELEMENTS = 1_000_000
 VECTOR_ITEMS = 1024  # buffers in one read or write, and events in one poll
@@ -87,7 +87,7 @@ class ModuleMachine(Machine):
             try:
                 return body(View(caller, caller.get("memory")), *args)
             except (Trap, WasmtimeError) as trap:  # the body called back into the module
-                self._job.trap = self._job.trap or _last_line(trap)
+                self._job.trap = self._job.trap or last_line(trap)
             except Exception:
                 pass
             return fault
@@ -115,7 +115,7 @@ class ModuleMachine(Machine):
         except ExitTrap as ending:
             job.error = f"The module exited with status {ending.code}." if ending.code else ""
         except (Trap, WasmtimeError) as trap:
-            job.trap = job.trap or _last_line(trap)
+            job.trap = job.trap or last_line(trap)
         finally:
             del self._input
 
@@ -178,7 +178,3 @@ class ModuleMachine(Machine):
         """One byte past the limit is kept, by which the caller sees that it was passed."""
         output = self._job.output[fd - 1]
         output += view.read(at, min(size, self._job.room + 1 - len(output)))
-
-
-def _last_line(trap: Exception) -> str:
-    return str(trap).strip().rpartition("\n")[2].strip()[:500]

@@ -33,7 +33,7 @@ def killed(function, fatal=None, meanwhile=bool):
         calls = itertools.count()
 
         def hook(event, args):
-            changes = ("os.mkdir", "os.chmod", "os.remove", "os.rmdir", "os.rename")
+            changes = ("os.mkdir", "os.chmod", "os.remove", "os.rmdir", "os.rename", "os.link")
             if event in changes and next(calls) == fatal:
                 os.kill(os.getpid(), 9)
 

@@ -97,6 +97,26 @@ def test_a_file_saved_during_staging_is_a_conflict(work, monkeypatch):
     assert not list(work.folder.glob(".libos*"))
 
 
+@pytest.mark.parametrize("call", ["rename", "link"])
+def test_a_save_after_the_last_check_is_not_overwritten(work, monkeypatch, call):
+    branch, real = (
+        work.start(FILES).write("a", b"1").write("d/b", b"3").write("f", b"2"),
+        getattr(os, call),
+    )
+
+    def saving(source, target, **folders):
+        if "f" in (source, target):
+            monkeypatch.setattr(os, call, real)
+            work.fill({"d/b": "mine too", "f": "mine"})
+        return real(source, target, **folders)
+
+    monkeypatch.setattr(os, call, saving)
+    with pytest.raises(Conflict, match="'f' was just saved"):
+        work.apply(branch)
+    assert [(work / name).read_text() for name in ("a", "d/b", "f")] == ["a\n", "mine too", "mine"]
+    assert not list(work.folder.glob(".libos*"))
+
+
 def test_the_users_other_changes_stand(work):
     branch = work.start(FILES).delete("d").delete("deps").write("a", b"1")
     work.fill({"d/mine": "", "deps/mine": "", "f": "mine"})
@@ -150,7 +170,8 @@ def test_a_folder_that_was_left_out_is_still_to_be_made(work):
         ("mkdir", 1),
         ("mkdir", 4),
         ("rename", 2),
-        ("rename", 8),
+        ("rename", 6),
+        ("unlink", 1),
     ],
 )
 def test_a_full_disk_harms_nothing(work, monkeypatch, call, good):

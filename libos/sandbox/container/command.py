@@ -1,6 +1,7 @@
 """Run one command in a sandbox until it ends, passes a limit or is stopped."""
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -9,7 +10,6 @@ from contextlib import ExitStack
 
 from libos.errors import SandboxError
 from libos.limits import MIB
-from libos.sandbox.container import scratch
 from libos.sandbox.container.bubblewrap import Vacant
 from libos.sandbox.container.running import KILLED, Running
 from libos.sandbox.container.spec import Ended, Limits, Spec
@@ -24,7 +24,9 @@ class Ready:
 
     def __init__(self, spec: Spec, stack: ExitStack) -> None:
         with _setting_up():
-            self.folders = scratch.folders(spec.scratch, stack)
+            self.folders = [f"{spec.scratch}/home", f"{spec.scratch}/tmp"]
+            for folder in self.folders:
+                os.mkdir(folder)
             self.streams = Streams(spec, stack)
             self._vacant = None if spec.sandbox.image else Vacant(spec, self.streams, stack)
 

@@ -9,11 +9,10 @@ import tempfile
 from pathlib import Path
 
 from libos.errors import SandboxError
-from libos.mounts import Mount
+from libos.mounts import OPAQUE, Mount
 from libos.sandbox.container import bubblewrap, cgroups
 from libos.sandbox.container.command import Command
 from libos.sandbox.container.spec import Ended, Limits, Sandbox, Spec
-from libos.sandbox.container.view import OPAQUE
 
 PROBE_SECONDS = 60
 AT = Path("/run/probe")

@@ -47,7 +47,8 @@ class Spec:
     argv: list[str]
     cwd: Path
     scratch: Path
-    """An empty private folder, for the command's home and /tmp. The caller removes it."""
+    """An empty private folder, for the command's home and /tmp. The caller removes it, and
+    must cope with any modes and depth."""
     mounts: list[Mount] = field(default_factory=list)
     aliases: dict[Path, Path] = field(default_factory=dict)
     """Other names of mounted folders, which become links to them."""

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from libos import limits
 from libos.errors import BadInput
+from libos.mounts import OPAQUE
 from libos.sandbox.container.spec import Spec
 from libos.sandbox.container.toolchains import SYSTEM, real, within
 
 SPARE_HOME = Path("/run/home")
 HOSTNAME = "libos"
 HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n".encode()
-OPAQUE = "user.overlay.opaque"
 RESERVED = (*SYSTEM, Path("/etc"), Path("/dev"), Path("/proc"), Path("/sys"))
 
 

@@ -2,12 +2,12 @@
 
 import os
 import pickle
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 from libos.errors import SandboxError
+from libos.memory.removal import remove
 from libos.sandbox.container.command import Command
 from libos.sandbox.container.spec import Spec
 
@@ -25,7 +25,8 @@ def main(request):
         result = Command(Spec(scratch=scratch, **fields)).run()
     except SandboxError as error:
         result = error
-    shutil.rmtree(scratch)
+    remove(scratch)
+    assert not scratch.exists()
     Path(f"{request}.result").write_bytes(pickle.dumps(result))
 
 

@@ -1,5 +1,4 @@
 import os
-import shutil
 import stat
 import sys
 import threading
@@ -10,6 +9,7 @@ import pytest
 
 from libos.errors import BadInput, SandboxError
 from libos.limits import MIB
+from libos.memory.removal import remove
 from libos.mounts import Mount
 from libos.sandbox.container import probe, remedy
 from libos.sandbox.container.spec import Limits, Sandbox
@@ -98,7 +98,7 @@ def test_files_that_were_there_do_not_count_as_written(command, project):
 def test_a_very_deep_tmp_can_be_removed(command, tmp_path):
     script = "cd /tmp; p=$(printf 'd/%.0s' {1..1100}); mkdir -p $p; cd $p; mkdir -p $p"
     assert command(script).run().exit_code == 0
-    shutil.rmtree(tmp_path)
+    remove(tmp_path)
     assert not tmp_path.exists()
 
 
