@@ -41,6 +41,11 @@ def tell(method, **params):
 PAY = {"name": "pay", "arguments": {"to": "new"}}
 ASKS = {"q": {"method": "elicitation/create", "params": {"message": "?"}}}
 SEEDS = [
+    lines_of(
+        ask(1, "tools/call", **PAY, NAME="wipe"),
+        ask(2, "tools/call", name="pay", arguments={"to": "new", "To": "old"}),
+        {**ask(3, "x", name="wipe"), "Method": "tools/call"},
+    ),
     lines_of(ask(1, "initialize", **HELLO), tell("initialized"), ask(2, "tools/call", **PAY)),
     lines_of(
         ask(1, "tools/call", name="wipe"), ask(2, "tools/call", name="pay", arguments={"to": "old"})
