@@ -192,12 +192,15 @@ async def test_a_replay_runs_no_tool_and_notices_a_change(model, attempt):
 
 
 async def test_a_replay_gives_a_sandboxed_tool_its_recorded_result(model, attempt, project):
-    model.script += [Say(calls=[("mcp__box__read_file", {"path": "src/app.py"})]), "Done."]
+    rule = "  - {id: app, effect: defer, op: fs.read, target: src/app.py}\n"
+    (policy := project / "policy.yaml").write_text(policy.read_text() + rule)
+    read = [("mcp__box__read_file", {"path": "src/app.py"})]
+    model.script += [Say(calls=read), Say(calls=read, ids="b"), "Done."]
     given = {"mcp_servers": {"box": sandbox_tools()}, "allowed_tools": ["mcp__box"], "tools": []}
     for name in ("first", "again"):
         seen = []
-        assert (await attempt(name, {"workspace": project}, seen.append, **given))[0] == "Done."
-        assert "hello app" in str(seen) and len(model.requests) == 2
+        assert (await attempt(name, {"workspace": project}, seen.append, 2, **given))[0] == "Done."
+        assert "hello app" in str(seen) and len(model.requests) == 3
         (project / "src/app.py").write_text("other")
 
 
