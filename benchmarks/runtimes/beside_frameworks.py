@@ -1,7 +1,8 @@
 """What one framework's adapter adds to a tool call, timed in that framework's environment.
 
 A framework's own work takes several times as long as the gate's, and grows with each message. So
-a sample is a difference: a call of a governed turn, less the same call of the plain turn beside it.
+the turns that are compared take their calls in step, each on a thread that waits for the others,
+and a sample is a call of one less the same call of the plain turn.
 """
 
 import asyncio
@@ -10,7 +11,8 @@ import os
 import random
 import statistics
 import sys
-from itertools import pairwise
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +34,7 @@ class Load(NamedTuple):
     size: int = 0
 
 
+WARMING = 20
 LOADS = {
     "usual": Load(rounds=40, calls=10, counted=10),
     "long": Load(rounds=5, calls=100, counted=50),
@@ -56,7 +59,7 @@ def blocking_sides(kernel, run):
     }
 
 
-def async_sides(kernel, run, loop):
+def async_sides(kernel, run):
     async def with_process(work):
         async with kernel.attach("bare", tools=[payment_async]) as turn.proc:
             await work
@@ -66,23 +69,59 @@ def async_sides(kernel, run, loop):
             await turn.proc.call("pay", **it[1])
 
     return {
-        "bare": lambda: loop.run(with_process(bare())),
-        "inside": lambda: loop.run(with_process(run(False))),
-        "plain": lambda: loop.run(run(False)),
-        "governed": lambda: loop.run(run(True)),
+        "bare": lambda: asyncio.run(with_process(bare())),
+        "inside": lambda: asyncio.run(with_process(run(False))),
+        "plain": lambda: asyncio.run(run(False)),
+        "governed": lambda: asyncio.run(run(True)),
     }
 
 
+class Stepped:
+    """A turn that goes from one request to the model to the next when it is told to."""
+
+    def __init__(self, pool, side, load):
+        self._go, self._stopped = threading.Semaphore(0), threading.Semaphore(0)
+        self.facts = beginning(load, self._between)
+        self.ended = pool.submit(lambda: self._go.acquire() and side())
+        self.ended.add_done_callback(lambda _: self._stopped.release())
+
+    def _between(self):
+        self._stopped.release()
+        self._go.acquire()
+
+    def step(self):
+        vars(turn).update(self.facts)
+        self._go.release()
+        self._stopped.acquire()
+        self.facts = {**vars(turn)}
+
+
+def beginning(load, between):
+    given = {"calls": load.calls, "padding": "word " * (load.size // 5), "between": between}
+    return given | {"proc": None, "paid": [], "times": [], "began": 0}
+
+
+def counted(facts, load):
+    expect("payments", facts["paid"], [*range(1, load.calls + 1)])
+    return facts["times"][-load.counted :]
+
+
 def compare(sides, load):
-    """Each round runs every side, in a new order. The first warms them, and isn't counted."""
-    times = {name: [] for name in sides}
-    shuffler, padding = random.Random(0), "word " * (load.size // 5)
-    for _ in range(1 + load.rounds):
-        for name in shuffler.sample([*sides], len(sides)):
-            turn.begin(load.calls, padding)
-            sides[name]()
-            expect("payments", turn.paid, [*range(1, load.calls + 1)])
-            times[name] += [b - a for a, b in pairwise(turn.asked)][-load.counted :]
+    """Bare calls are timed at their best, in a loop of their own. The first round only warms up."""
+    alone = load if load.size else load._replace(calls=load.counted + WARMING)
+    times, shuffler = {name: [] for name in sides}, random.Random(0)
+    with ThreadPoolExecutor(len(sides)) as pool:
+        for _ in range(1 + load.rounds):
+            vars(turn).update(beginning(alone, between=lambda: None))
+            sides["bare"]()
+            times["bare"] += counted(vars(turn), alone)
+            turns = {name: Stepped(pool, sides[name], load) for name in sides if name != "bare"}
+            while going := [each for each in turns.values() if not each.ended.done()]:
+                for each in shuffler.sample(going, len(going)):
+                    each.step()
+            for name, each in turns.items():
+                each.ended.result()
+                times[name] += counted(each.facts, load)
     times = {name: each[load.counted :] for name, each in times.items()}
     medians = {name: statistics.median(times[name]) for name in ("bare", "plain")}
     for name in ("inside", "governed"):
@@ -95,17 +134,15 @@ def measure(name, folder, loads):
     import libos
 
     os.environ.update(QUIET)
-    with (
-        asyncio.Runner() as loop,
-        libos.Kernel(libos.Policy.parse(POLICY), folder / name) as kernel,
-    ):
+    with libos.Kernel(libos.Policy.parse(POLICY), folder / name) as kernel:
         run = FRAMEWORKS[name](kernel)
         is_async = asyncio.iscoroutinefunction(run)
-        sides = async_sides(kernel, run, loop) if is_async else blocking_sides(kernel, run)
+        sides = (async_sides if is_async else blocking_sides)(kernel, run)
         medians = {name: compare(sides, load) for name, load in loads.items()}
-        steps = (step for each in kernel.ps(all=True) for step in kernel.log(each.pid))
-        made = sum(3 * load.calls * (1 + load.rounds) for load in loads.values())
-        expect("calls in the log", sum(step.target.endswith("pay") for step in steps), made)
+        logs = (kernel.log(each.pid) for each in kernel.ps(all=True) if each.name != "bare")
+        recorded = sum(step.target.endswith("pay") for log in logs for step in log)
+        made = sum(load.calls * (1 + load.rounds) for load in loads.values())
+        expect("governed calls in the log", recorded, made)
     return medians
 
 

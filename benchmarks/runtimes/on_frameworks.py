@@ -8,27 +8,20 @@ import json
 import logging
 import os
 import time
+from types import SimpleNamespace
 
-
-class Turn:
-    """What the model asks for, and what has happened so far."""
-
-    def __init__(self):
-        self.begin(0, "")
-
-    def begin(self, calls, padding, proc=None):
-        """With `proc`, the framework's tool makes the payment as a bare call of that process."""
-        self.calls, self.padding, self.proc = calls, padding, proc
-        self.asked, self.paid = [], []
-
-
-turn = Turn()
+turn = SimpleNamespace()
+"""The turn that is running: how many `calls` it makes, their results' `padding`, what it has
+`paid`, and the `times` of its calls. It calls `between` as it asks the model. With a `proc`, the
+framework's tool makes the payment as a bare call of that process.
+"""
 
 
 def order():
     """The id and arguments of the model's next call, or None when it is time to answer."""
-    turn.asked.append(time.perf_counter())
-    n = len(turn.asked)
+    turn.times.append(time.perf_counter() - turn.began)
+    turn.between()
+    n, turn.began = len(turn.times), time.perf_counter()
     return (f"call_{n}", {"to": f"acct{n}", "amount": n}) if n <= turn.calls else None
 
 
