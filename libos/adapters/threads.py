@@ -6,6 +6,7 @@ Otherwise an agent or a tool that ran in a `ThreadPoolExecutor` would be outside
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, thread
+from contextvars import Context
 from functools import partial, wraps
 from typing import Any
 
@@ -25,6 +26,11 @@ def _inside(
         current.reset(outer)
 
 
+def _has_context(work: Any) -> bool:
+    """As has nearly all that the frameworks submit themselves, a dozen times for each call."""
+    return type(getattr(work.func if type(work) is partial else work, "__self__", None)) is Context
+
+
 @once
 def install() -> None:
     submit: Any = ThreadPoolExecutor.submit
@@ -32,7 +38,7 @@ def install() -> None:
 
     @wraps(submit)
     def submit_inside(pool: Any, work: Any, /, *args: Any, **more: Any) -> Any:
-        if turn := active():
+        if (turn := active()) and not _has_context(work):
             return submit(pool, _inside, turn, current.get(), work, *args, **more)
         return submit(pool, work, *args, **more)
 
