@@ -50,12 +50,17 @@ def submit(kernel: Kernel, holder: Holder, name: str, asked: permits.Submission)
 
 
 def enter(journal: Journal, holder: Holder, name: str) -> tuple[State, bool]:
-    """The session, which is started if it is new, and whether it is the token's first."""
+    """The session, started if need be and with its token's labels, and whether it is the first."""
 
-    def job(may_start: bool) -> tuple[State, bool] | None:
-        state = _find(journal, holder, name) or (may_start and _start(journal, holder, name))
-        first = next(iter(journal.state(holder.id).children), None)
-        return (state, state.pid == first) if state else None
+    def job(may_write: bool) -> tuple[State, bool] | None:
+        token = journal.state(holder.id)
+        state = _find(journal, holder, name) or (may_write and _start(journal, holder, name))
+        if state and (lacked := token.labels - state.labels - state.lifted.keys()):
+            if not may_write:
+                return None
+            leaf = {"kind": "label", "labels": sorted(lacked), "given": 1}
+            journal.append(state, leaf, freeze({"by": token.spec["name"], "note": ""}))
+        return (state, state.pid == next(iter(token.children))) if state else None
 
     return cast(tuple[State, bool], journal.read(job, False) or journal.write(job, True))
 

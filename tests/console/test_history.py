@@ -65,6 +65,15 @@ def test_a_new_session_has_its_tokens_labels(agent, kernel):
     assert kernel.newest(None, all=True).processes[0].name == "token:eve"
 
 
+def test_a_label_given_to_a_token_reaches_the_sessions_that_it_has(agent, kernel):
+    pid = submit(agent, "tool", "mail", to="b")["id"][:12]
+    kernel.label(agent.holder.id, "untrusted")
+    assert submit(agent, "tool", "mail", to="b")["rules"] == ["known"]
+    kernel.release(pid, "untrusted")
+    assert submit(agent, "tool", "mail", to="b")["verdict"] == "permit"
+    kernel.verify()
+
+
 def test_a_quorum_takes_two_people_who_did_not_ask(agent, client):
     path = f"requests/{agent.pay(key='k')['request']}"
     for name, status in ("eve", 409), ("ann", 200), ("ann", 409), ("bob", 200):
