@@ -26,6 +26,7 @@ _MODULES = (
     "tokens",
     "audit",
     "keys",
+    "backups",
     "erasing",
     "exports",
     "policy",

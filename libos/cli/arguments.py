@@ -1,7 +1,8 @@
 """Arguments that several commands take: their completion and their parsing."""
 
 from contextlib import suppress
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, overload
 
 import libos
 from libos.cli.parameters import argument, option
@@ -55,3 +56,22 @@ def parse_args(text: str) -> dict[str, Any]:
     if not isinstance(args := parse_json("--args", text), dict):
         raise libos.BadInput("""--args takes a JSON object, such as '{"amount": 5}'.""")
     return args
+
+
+def parse_budget(texts: list[str] | None) -> dict[str, Any]:
+    """An amount is a number, or else text such as 2h for the kernel to read."""
+    amounts: dict[str, Any] = parse_pairs("--budget", texts)
+    for name, text in amounts.items():
+        with suppress(libos.BadInput):
+            amounts[name] = parse_json("--budget", text)
+    return amounts
+
+
+@overload
+def read_file(file: str) -> str: ...
+@overload
+def read_file(file: None) -> None: ...
+def read_file(file: str | None) -> str | None:
+    from libos.documents import read_text
+
+    return None if file is None else read_text(Path(file))

@@ -4,7 +4,7 @@ import os
 from typing import Annotated
 
 import libos
-from libos.cli.arguments import AnyPid, Pid
+from libos.cli.arguments import AnyPid, Pid, read_file
 from libos.cli.bar import bar
 from libos.cli.commands import command, group
 from libos.cli.output import emit, verbatim
@@ -46,11 +46,11 @@ def verify(
     if witness_key is not None:
         from libos.audit.witness import check_cosigned
 
-        check_cosigned(_read(head), _read(witness_key) or "")
+        check_cosigned(read_file(head), read_file(witness_key))
     if path is not None and _is_proof(path):
-        return _verify_proof(_read(path) or "", _read(key), _read(head))
+        return _verify_proof(read_file(path), read_file(key), read_file(head))
     with libos.Kernel(evidence=path) as kernel, bar("Verifying") as progress:
-        verified = kernel.verify(_read(key), _read(head), _read(proof), progress)
+        verified = kernel.verify(read_file(key), read_file(head), read_file(proof), progress)
     what = "bundle" if verified.holds else "log"
     lines = [f"The {what} verifies: {verified.records} records under the key {verified.key}"]
     lines += [verified.holds] if verified.holds else []
@@ -105,13 +105,5 @@ def prove(
 ) -> None:
     """Print a proof of inclusion, or with --since one of consistency."""
     with libos.Kernel() as kernel:
-        text = kernel.prove(pid, step, record=record, since=_read(since), head=_read(head))
+        text = kernel.prove(pid, step, record=record, since=read_file(since), head=read_file(head))
     verbatim(harmless(text))
-
-
-def _read(file: str | None) -> str | None:
-    from pathlib import Path
-
-    from libos.documents import read_text
-
-    return None if file is None else read_text(Path(file))

@@ -4,6 +4,7 @@ import libos
 from libos.cli.commands import FAILED, FINE, WAITING
 from libos.cli.output import table, tell
 from libos.cli.rendering import local_time, one_line, request_text
+from libos.console.phrases import some
 
 SHOWN_REQUESTS = 20
 SERVE = ("serve", "run detached processes; nothing is serving this store now")
@@ -64,7 +65,7 @@ def conclude(
     for text in requests_text([*([] if report.error else report.requests), *below]):
         tell(f"{text}\n")
     if state == "done":
-        tell(f"{who} is done, after {report.steps} step{'s' * (report.steps != 1)}.", "green")
+        tell(f"{who} is done, after {some(report.steps, 'step')}.", "green")
         status, advice = FINE, [steps]
         if below:
             tell("A process below it waits for a person.", "yellow")

@@ -1,15 +1,24 @@
 """Changing what a process may do, and branching it."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import libos
-from libos.cli.arguments import AnyPid, By, Note, Pid, parse_args, parse_json, parse_pairs
+from libos.cli.arguments import (
+    AnyPid,
+    By,
+    Note,
+    Pid,
+    parse_args,
+    parse_budget,
+    parse_json,
+    read_file,
+)
 from libos.cli.closing import advise_going_on
 from libos.cli.commands import app, command
 from libos.cli.output import emit, tell
 from libos.cli.parameters import argument, flag, option
 from libos.cli.rendering import fields, replaced_text
+from libos.console.phrases import some
 
 
 @command(app)
@@ -34,7 +43,7 @@ def kill(
     with libos.Kernel() as kernel:
         if pid is None:
             killed = kernel.kill_all(by)
-            count = f"{len(killed):,} process{'es' * (len(killed) != 1)}"
+            count = some(len(killed), "process", "processes")
             return emit({"killed": killed}, f"Killed {count}.")
         pid = kernel.find(pid)
         killed = kernel.kill(pid, by)
@@ -76,7 +85,7 @@ def grant(
     spec: dict[str, Any] = {"op": _one_or_list(op), "target": _one_or_list(target)}
     spec |= {"args": None if args is None else parse_args(args), "uses": uses, "expires": expires}
     spec = {key: value for key, value in spec.items() if value is not None}
-    totals = {name: _amount(text) for name, text in parse_pairs("--budget", budget).items()}
+    totals = parse_budget(budget)
     if not (op and target) and (spec or not totals):
         raise libos.BadInput("Give both --op and --target, or --budget alone.")
     with libos.Kernel() as kernel:
@@ -87,14 +96,6 @@ def grant(
         {"pid": report.pid, "grants": ids, "budget": report.budget},
         f"Granted {' and '.join(given)} to {report.pid}.",
     )
-
-
-def _amount(text: str) -> Any:
-    """A number, or else text such as 2h for the kernel to read."""
-    try:
-        return parse_json("--budget", text)
-    except libos.BadInput:
-        return text
 
 
 def _one_or_list(values: list[str] | None) -> str | list[str] | None:
@@ -149,9 +150,7 @@ def _invented(result: str | None, file: str | None) -> dict[str, Any]:
         return {} if result is None else {"result": parse_json("--result", result)}
     if result is not None:
         raise libos.BadInput("Give --result or --result-file, not both.")
-    from libos.documents import read_text
-
-    text = read_text(Path(file))
+    text = read_file(file)
     return {"result": parse_json("--result-file", text) if file.lower().endswith(".json") else text}
 
 

@@ -142,7 +142,7 @@ def _permissions() -> str:
 
 def _head() -> str:
     with libos.Kernel() as kernel:
-        if not kernel.ps(all=True):
+        if not kernel.newest(1, all=True).processes:
             return "nothing has run yet"
         return f"signed over {kernel.head().splitlines()[1]} records; `audit verify` checks each"
 

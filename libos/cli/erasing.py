@@ -9,6 +9,7 @@ from libos.cli.commands import FAILED, FINE, command
 from libos.cli.output import emit, table
 from libos.cli.parameters import argument, flag, option
 from libos.cli.rendering import fields
+from libos.console.phrases import some
 from libos.limits import SHOWN_ERASED
 
 
@@ -32,8 +33,8 @@ def erase(
     lines = [table((it.pid, it.state, it.name) for it in shown)] if shown else []
     count, refused = len(found.processes), bool(found.blocked) and older_than is None
     if count:
-        held = _some(found.payloads, "payload"), _some(found.shared, "shared object version")
-        processes = _some(count, "process", "processes")
+        held = some(found.payloads, "payload"), some(found.shared, "shared object version")
+        processes = some(count, "process", "processes")
         lines.append(f"{'Erased' if yes else 'To erase'}: {processes}, with {' and '.join(held)}.")
     elif not (pids or facts or older_than):
         lines.append("No run was named, so none was erased. Earlier erasures are finished.")
@@ -48,7 +49,3 @@ def erase(
         lines.append("Nothing was changed. Add --yes to erase, which can't be undone.")
     emit(fields(found), "\n".join(lines + [f"Note: {note}" for note in found.notes]))
     return FAILED if refused else FINE
-
-
-def _some(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or f'{one}s'}"

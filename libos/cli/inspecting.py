@@ -20,6 +20,7 @@ from libos.cli.rendering import (
     step_row,
     to_json,
 )
+from libos.console.phrases import SPENT
 
 SHOWN_CHILDREN = 20
 
@@ -46,7 +47,7 @@ def show(pid: Pid) -> None:
     rows += [("context", f"{name}={exact(value)}") for name, value in report.context.items()]
     for name in report.budget | report.spent:
         limit = f" of {report.budget[name]}" if name in report.budget else ""
-        if name in ("calls", "tokens", "usd", "processes"):
+        if name in SPENT:
             rows.append(("spent", f"{report.spent.get(name, 0)}{limit} {name}"))
         else:
             rows.append(("budget", f"{name} {report.budget[name]:g}{' s' * name.endswith('time')}"))

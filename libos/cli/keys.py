@@ -1,4 +1,4 @@
-"""`agentctl audit`: rotating the key, publishing heads, a witness, and backups."""
+"""`agentctl audit`: rotating the key, publishing heads, and a witness."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import libos
-from libos.cli.audit import _read, audit
-from libos.cli.bar import bar
+from libos.cli.arguments import read_file
+from libos.cli.audit import audit
 from libos.cli.commands import command
 from libos.cli.output import emit, tell, verbatim
 from libos.cli.parameters import argument, flag, option
@@ -21,15 +21,9 @@ Agent = Annotated[str | None, option("SOCKET", "Of the ssh-agent that is to sign
 SshKey = Annotated[Path | None, option("FILE", "The .pub file of its key.")]
 Url = Annotated[str | None, option("URL", "A witness that cosigns the head.")]
 WitnessKey = Annotated[str | None, option("FILE", "That witness's public key.")]
-LOST = """\
-All that happened after this copy was made is missing from it, and may have had its effect:
-- Unfinished processes are paused: {held}. Once resumed, they need approval for each outside effect.
-- Processes that began later are unknown. Running one again repeats what it did.
-- Later revocations, kills and erasures are undone. Do them again before you resume anything.
-- Later uses, spending and `over` counts are forgotten, and unused approvals are void."""
 
 
-def _outside(agent: str | None, key: Path | None) -> Any:
+def outside_signer(agent: str | None, key: Path | None) -> Any:
     from libos.audit import ssh_agent
 
     if bool(agent) != bool(key):
@@ -46,7 +40,7 @@ def rotate(
     """Go on under a new key, destroy the old one, and print the new public key."""
     from libos.kernel import custody
 
-    outside = _outside(ssh_agent, ssh_key)
+    outside = outside_signer(ssh_agent, ssh_key)
     with libos.Kernel() as kernel:
         journal = kernel._journal() if outside else kernel._existing()
         key = custody.rotate(journal, outside, in_store)
@@ -59,7 +53,7 @@ def _publisher(file: Path | None, url: str | None, key: str | None) -> "Publishe
     from libos.audit.witness import cosignatory
     from libos.kernel.publishing import Publisher
 
-    return Publisher(file, url, None if key is None else cosignatory(_read(key) or ""))
+    return Publisher(file, url, None if key is None else cosignatory(read_file(key)))
 
 
 @command(audit)
@@ -124,7 +118,7 @@ def witness(
 
     keys = []
     for file in log:
-        text = _read(file) or ""
+        text = read_file(file)
         try:
             keys.append(Verifier.parse(text))
         except ValueError as error:
@@ -133,50 +127,3 @@ def witness(
         key = str(server.witness.key)
         emit({"url": server.url, "key": key}, f"Witnessing at {server.url} as {key}")
         server.serve_forever()
-
-
-@command(audit)
-def backup(folder: Annotated[Path, argument("FOLDER", "A new one.")]) -> None:
-    """Copy the store while it is in use, without its secret key, and verify the copy."""
-    from libos.kernel import backups
-
-    with libos.Kernel() as kernel, bar("Verifying") as progress:
-        kernel._existing().store.check_own()
-        verified = backups.back_up(kernel.place, folder.absolute(), progress)
-    said = f"{folder} has {verified.records} records, verified under the key {verified.key}"
-    emit({"folder": str(folder), "records": verified.records, "key": verified.key}, said)
-
-
-@command(audit)
-def restore(
-    folder: Annotated[Path | None, argument("FOLDER", "A backup.")] = None,
-    in_place: Annotated[bool, flag("The store itself was put back, or lost its key.")] = False,
-    key: Annotated[str | None, option("FILE", "A saved `audit key`.")] = None,
-    head: Annotated[str | None, option("FILE", "One it must contain.")] = None,
-    trust_unsigned: Annotated[bool, flag("Keep last records that nothing can check.")] = False,
-    ssh_agent: Agent = None,
-    ssh_key: SshKey = None,
-) -> None:
-    """Verify a backup, and go on from it under a new name and key."""
-    import time
-
-    from libos.kernel import backups
-
-    if bool(folder) == in_place:
-        raise libos.BadInput("Name a backup's FOLDER, or give --in-place.")
-    how: Any = {"key": _read(key), "head": _read(head), "trust_unsigned": trust_unsigned}
-    how |= {"outside": _outside(ssh_agent, ssh_key), "now": int(time.time() * 1000)}
-    with libos.Kernel() as kernel, bar("Verifying") as how["progress"]:
-        if kernel.evidence:
-            kernel._journal().store.check_own()
-        if folder:
-            verified, held = backups.restore(kernel.place, folder, **how)
-        elif kernel.place.exists():
-            verified, held = backups.take_over(kernel.place, **how)
-        else:
-            raise libos.BadInput(f"There is no store at {kernel.place}. Name a backup's FOLDER.")
-    said = f"Restored {verified.records} records. The log goes on under the key {verified.key}"
-    emit({"records": verified.records, "key": verified.key, "paused": held}, said)
-    tell(LOST.format(held=len(held)), "yellow")
-    if key is None:
-        tell("Without --key, a copy that someone else had made and signed would have passed too.")

@@ -7,10 +7,10 @@ import time
 from typing import Any
 
 import libos
+from libos.console.phrases import TITLES, length, quorums
 from libos.console.visible import is_plain, spelt
 
 _JOINERS = "\u200c\u200d"  # Persian and emoji need them, and they reorder nothing
-_UNITS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
 _INTEGER_BITS = 14_000  # Python reads and writes no more than 4,300 decimal digits
 
 
@@ -72,9 +72,8 @@ def replaced_text(it: dict[str, Any]) -> str:
 
 def request_text(request: "libos.Request") -> str:
     """The whole action. Nothing in it can pass for a line of ours."""
-    title = {"approval": "Approval", "question": "Question", "unknown": "Unknown outcome"}
     lines = [
-        f"{title[request.kind]} {request.id}, for step {request.step} of "
+        f"{TITLES[request.kind]} {request.id}, for step {request.step} of "
         f"{one_line(request.name)} ({request.pid})",
         *([f"  {one_line(request.reason)}"] if request.reason else []),
         f"  {action(request.op, request.target)}",
@@ -93,9 +92,8 @@ def request_text(request: "libos.Request") -> str:
 
 
 def needs_text(request: "libos.Request") -> str:
-    roles = " and ".join(f"{each['quorum']} of {each['role']}" for each in request.needs)
     so_far = f" So far: {one_line(', '.join(request.approvers))}." if request.approvers else ""
-    return f"it takes {roles}, other than whoever asked.{so_far}"
+    return f"it takes {quorums(request.needs)}, other than whoever asked.{so_far}"
 
 
 def standing_text(rule: dict[str, Any]) -> str:
@@ -105,10 +103,8 @@ def standing_text(rule: dict[str, Any]) -> str:
     )
     if rule["others"] == "any":
         which = f"{which} and any other arguments" if fixed else "any arguments"
-    seconds = rule["seconds"]
-    size, unit = next(it for it in _UNITS if not seconds % it[0])
     what = action(rule["op"], rule["target"])
-    return f"{what} with {which}, in this process, for {seconds // size}{unit}"
+    return f"{what} with {which}, in this process, for {length(rule['seconds'])}"
 
 
 def result_text(value: Any) -> str:

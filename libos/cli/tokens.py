@@ -3,9 +3,8 @@
 from typing import Annotated
 
 import libos
-from libos.cli.arguments import By, Context, parse_pairs
+from libos.cli.arguments import By, Context, parse_budget, parse_pairs, read_file
 from libos.cli.commands import command, group
-from libos.cli.control import _amount
 from libos.cli.output import emit, table, tell
 from libos.cli.parameters import argument, flag, option
 from libos.cli.rendering import fields, local_time
@@ -46,7 +45,7 @@ def create(
             all_tenants=all_tenants,
             separate_sessions=separate_sessions,
             grants=specs,
-            budget={key: _amount(it) for key, it in parse_pairs("--budget", budget).items()},
+            budget=parse_budget(budget),
             context=parse_pairs("--context", context),
         )
     emit(fields(holder) | {"token": secret}, secret)
@@ -54,12 +53,10 @@ def create(
 
 
 def _read_grants(file: str) -> list[dict[str, object]]:
-    from pathlib import Path
-
-    from libos.documents import Document, read_text
+    from libos.documents import Document
     from libos.kernel.lifecycle import check_grants
 
-    document = Document(read_text(Path(file)), file)
+    document = Document(read_file(file), file)
     if not isinstance(document.data, list):
         raise document.error([((), "must be a list, such as `- {op: tool, target: pay}`")])
     for at, spec in enumerate(document.data):

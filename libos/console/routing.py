@@ -43,31 +43,37 @@ class Route:
     def __post_init__(self) -> None:
         self.hints = inspect.get_annotations(self.function)
 
+    async def arguments(self, request: Request) -> dict[str, Any]:
+        given = {**request.path_params}
+        if "query" in self.hints:
+            given["query"] = _query(request, self.hints["query"])
+        if "body" in self.hints:
+            given["body"] = parse(await read_body(request), self.hints["body"])
+        return given
+
     async def answer(self, request: Request) -> Any:
         kernel, news = request.app.state.kernel, request.app.state.news
         token = auth.credential(request)
         holder = await asyncio.to_thread(auth.authenticate, kernel, token, self.roles)
-        asked, given = Asked(kernel, news, holder, request), {**request.path_params}
-        if "query" in self.hints:
-            given["query"] = _query(request, self.hints["query"])
-        if "body" in self.hints:
-            given["body"] = parse(await _body(request), self.hints["body"])
+        asked, given = Asked(kernel, news, holder, request), await self.arguments(request)
         if inspect.iscoroutinefunction(self.function):
             return await self.function(asked, **given)
         return await asyncio.to_thread(self.function, asked, **given)
 
 
-ROUTES: list[Route] = []
+class Table(list[Route]):
+    def add(self, method: str, path: str, *roles: str) -> Callable[[F], F]:
+        """A decorator. A token needs one of the `roles`."""
+
+        def register(function: F) -> F:
+            self.append(Route(method, path, roles, function))
+            return function
+
+        return register
 
 
-def route(method: str, path: str, *roles: str) -> Callable[[F], F]:
-    """A token needs one of the `roles`."""
-
-    def register(function: F) -> F:
-        ROUTES.append(Route(method, path, roles, function))
-        return function
-
-    return register
+ROUTES = Table()
+route = ROUTES.add
 
 
 def _query(request: Request, model: Any) -> Any:
@@ -78,7 +84,7 @@ def _query(request: Request, model: Any) -> Any:
         raise Refused(400, "BadInput", f"{describe(first['loc'], first['msg'])[:300]}.") from None
 
 
-async def _body(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     raw = bytearray()
     check_size(int(request.headers.get("content-length", 0)))
     try:

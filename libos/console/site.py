@@ -98,7 +98,7 @@ class Site:
         return _html(h("main", frame.problem(text)), status)
 
     async def _enter(self, request: Request) -> Response:
-        entry = parse(await routing._body(request), Entry)
+        entry = parse(await routing.read_body(request), Entry)
         cookie, key = await self._aside(self.logins.enter, entry.code, entry.token)
         response = _html(Html())
         response.headers[KEY] = key
@@ -125,11 +125,7 @@ class Site:
         holder = await self._aside(self.logins.holder, login)
         refreshing = "X-Libos-Refresh" in request.headers
         visit = Visit(self.kernel, self.checker, self._closing, login, holder, refreshing)
-        given = {**request.path_params}
-        if "query" in route.hints:
-            given["query"] = routing._query(request, route.hints["query"])
-        if "body" in route.hints:
-            given["body"] = parse(await routing._body(request), route.hints["body"])
+        given = await route.arguments(request)
 
         def render() -> Response:
             try:

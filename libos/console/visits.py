@@ -8,7 +8,7 @@ from typing import TypeVar
 from libos.console import oversight
 from libos.console.checker import Checker
 from libos.console.logins import Login
-from libos.console.routing import F, Route
+from libos.console.routing import Table
 from libos.console.tokens import Holder
 from libos.kernel import index
 from libos.kernel.journal import Journal
@@ -16,15 +16,8 @@ from libos.kernel.kernel import Kernel
 from libos.kernel.protocol import missing
 
 T = TypeVar("T")
-PAGES: list[Route] = []
-
-
-def page(method: str, path: str, *roles: str) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        PAGES.append(Route(method, path, roles, function))
-        return function
-
-    return register
+PAGES = Table()
+page = PAGES.add
 
 
 @dataclass(frozen=True)

@@ -53,15 +53,15 @@ class Listing(Inspector):
         ancestors: bool = False,
     ) -> Listed:
         """The end of `ps`, or of those in one `state`, and if asked all that they came from."""
-        if state is not None and state not in STATES:
-            raise BadInput(f"A state is one of {', '.join(STATES)}, not {state!r}.")
+        if state is not None:
+            check_state(state)
         if not self._exists():
             return Listed([], 0)
         journal = self._journal()
         where = "1 = 1" if all else f"state NOT IN {ENDS} AND NOT ({_KEEPERS})"
 
         def job(_: None) -> Listed:
-            chosen = _shown_as(journal, state) if state else where
+            chosen = shown_as(journal, state) if state else where
             newest = _NEWEST.format(chosen, 2**62 if limit is None else min(int(limit), 2**62))
             rows = {row.pid: row for row in journal.rows(newest)}
             while ancestors and (missing := {row.parent for row in rows.values()} - {None, *rows}):
@@ -72,7 +72,7 @@ class Listing(Inspector):
             count = f"SELECT count(*) FROM processes WHERE {chosen}"
             [(total,)] = journal.store.query(count)
             [(shown,)] = journal.store.query(f"{count} AND {among('pid')}", (json_list(rows),))
-            return Listed([_summary(journal, row) for row in sorted(rows.values())], total - shown)
+            return Listed([summary(journal, row) for row in sorted(rows.values())], total - shown)
 
         return journal.read(job)
 
@@ -82,7 +82,7 @@ class Listing(Inspector):
         where = """first IN (SELECT first FROM processes WHERE first > coalesce(
             (SELECT first FROM processes WHERE pid = ?), -1) ORDER BY first LIMIT ?)"""
         return journal.read(
-            lambda _: [_summary(journal, row) for row in journal.rows(where, pid, limit)]
+            lambda _: [summary(journal, row) for row in journal.rows(where, pid, limit)]
         )
 
     def activity(self, limit: int) -> Activity:
@@ -96,7 +96,7 @@ class Listing(Inspector):
             [(requests,)] = store.query("SELECT count(*) FROM requests")
             rows = journal.rows(_BUSIEST.format(ENDS, int(limit)))
             rows.sort(key=lambda row: (row.state != "running", -row.last))
-            summaries = [_summary(journal, row) for row in rows]
+            summaries = [summary(journal, row) for row in rows]
             return Activity(states, requests, journal.owners.is_served(), summaries)
 
         return journal.read(job)
@@ -182,23 +182,29 @@ def among(column: str) -> str:
     return f"{column} IN (SELECT value FROM json_each(?))"
 
 
-def _summary(journal: Journal, row: index.Row) -> Summary:
+def summary(journal: Journal, row: index.Row) -> Summary:
     orphaned = row.state == "running" and not has_owner(journal, row.pid, row.owner)
     in_doubt = orphaned and bool(approvals.waiting(journal.state(row.pid), orphaned))
     state = reports.shown_state(row.state, orphaned, in_doubt)
     return Summary(row.pid, row.name, state, row.parent, row.steps, row.started)
 
 
-def _shown_as(journal: Journal, state: str) -> str:
+def check_state(state: str) -> str:
+    if state not in STATES:
+        raise BadInput(f"A state is one of {', '.join(STATES)}, not {state!r:.40}.")
+    return state
+
+
+def shown_as(journal: Journal, state: str) -> str:
     """A condition on rows. One whose owner has died still says that it is running."""
     lending = index.listed(journal.store, "state = 'running' AND owner IS NULL")
-    lost = [_summary(journal, row) for row in (*_orphans(journal, "state = 'running'"), *lending)]
+    lost = [summary(journal, row) for row in (*_orphans(journal, "state = 'running'"), *lending)]
     firsts = {
         fits: [journal.state(it.pid).first for it in lost if (it.state == state) == fits]
         for fits in (True, False)
     }
     also, but = (",".join(map(str, [-1, *firsts[fits]])) for fits in (True, False))
-    return f"((state = '{state}' AND first NOT IN ({but})) OR first IN ({also}))"
+    return f"((state = '{check_state(state)}' AND first NOT IN ({but})) OR first IN ({also}))"
 
 
 def _owned(journal: Journal, where: str, *values: str) -> list[index.Row]:

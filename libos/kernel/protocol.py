@@ -43,7 +43,8 @@ def parse(raw: bytes, model: type[B]) -> B:
         data = json.loads(raw.decode("utf-8-sig").strip() or "{}", object_pairs_hook=_unique)
         level = [data]
         for _ in range(API_DEPTH + 1):
-            nested = [each for each in level if isinstance(each, dict | list)]
+            if not (nested := [each for each in level if isinstance(each, dict | list)]):
+                break
             level = [
                 it for each in nested for it in (each.values() if type(each) is dict else each)
             ]

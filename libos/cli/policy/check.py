@@ -11,6 +11,7 @@ from libos.cli.commands import FAILED, FINE, command
 from libos.cli.output import emit
 from libos.cli.parameters import flag, option
 from libos.cli.policy.group import File, policy
+from libos.console.phrases import some
 
 if TYPE_CHECKING:
     from libos.kernel.tools import HostTool
@@ -46,10 +47,10 @@ def check(
     problems = lints.check(loaded, tools_of(images, lists))
     errors, count = sum(each.level == "error" for each in problems), len(loaded.rules)
     ok = not (errors or (strict and problems))
-    summary = f"{file} is valid: {_some(count, 'rule')}, and the default is {loaded.default}."
+    summary = f"{file} is valid: {some(count, 'rule')}, and the default is {loaded.default}."
     if problems:
-        warnings = _some(len(problems) - errors, "warning")
-        summary = f"{file} loads, with {_some(errors, 'error')} and {warnings}."
+        warnings = some(len(problems) - errors, "warning")
+        summary = f"{file} loads, with {some(errors, 'error')} and {warnings}."
     answer = {"ok": ok, "rules": count, "default": loaded.default, "digest": loaded.digest}
     emit(
         {**answer, "problems": [each._asdict() for each in problems]},
@@ -64,10 +65,6 @@ def schema() -> None:
     from libos.policy.tools.schema import schema
 
     emit(made := schema(), json.dumps(made, indent=2))
-
-
-def _some(count: int, thing: str) -> str:
-    return f"{count} {thing}{'s' * (count != 1)}"
 
 
 def tools_of(images: list[str] | None, lists: list[str] | None) -> "Tools":

@@ -7,6 +7,7 @@ from typing import Any
 from libos import limits
 from libos.console.logins import EVERYONE, READERS
 from libos.console.markup import Html, badge, field, h, join, link, when, word
+from libos.console.phrases import some
 from libos.console.visits import Visit, page
 from libos.console.waiting import waiting
 from libos.errors import LibosError
@@ -70,7 +71,7 @@ def problem(text: str) -> Html:
 
 
 def state_of(visit: Visit, row: Row) -> str:
-    return visit.read(lambda journal: listing._summary(journal, row).state)
+    return visit.read(lambda journal: listing.summary(journal, row).state)
 
 
 def run(visit: Visit, row: Row, tab: str, *content: Any) -> Html:
@@ -84,7 +85,7 @@ def run(visit: Visit, row: Row, tab: str, *content: Any) -> Html:
     parent = row.parent and [" · from ", link(word(row.parent), f"/processes/{row.parent}")]
     about = [
         word(row.pid),
-        f" · {row.steps:,} step{'s' * (row.steps != 1)} · started ",
+        f" · {some(row.steps, 'step')} · started ",
         when(row.started),
         parent,
     ]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from libos import limits
-from libos.console import waiting
+from libos.console import patches, waiting
 from libos.console.logins import ANSWERERS, EVERYONE, READERS
 from libos.console.markup import (
     Html,
@@ -27,6 +27,7 @@ from libos.console.markup import (
     when,
     word,
 )
+from libos.console.phrases import TITLES, length, quorums
 from libos.console.visits import Visit, page
 from libos.errors import BadInput
 from libos.kernel import approvals
@@ -36,7 +37,6 @@ from libos.kernel.listing import open_requests
 from libos.kernel.protocol import Body
 from libos.kernel.recorded import Recorded, implied
 
-_TITLES = {"approval": "Approval", "question": "Question", "unknown": "Unknown outcome"}
 _DONE = {"approve": "Approved", "remember": "Approved and remembered", "reject": "Rejected"}
 _GONE = "That request no longer waits: it was answered, withdrawn or asked afresh."
 _CUT = "This is too large to show whole, so it can't be approved here. Use `agentctl approvals`."
@@ -84,7 +84,7 @@ def _inbox(visit: Visit, place: Place, instead: Html | None = None) -> Html:
 
 def _item(request: Request, place: Place, current: bool) -> Html:
     text = [
-        h("span", badge(_TITLES[request.kind].lower(), request.kind), when(request.time)),
+        h("span", badge(TITLES[request.kind].lower(), request.kind), when(request.time)),
         h("span", h("b", request.op), " ", word(request.target, 60)),
         h("small", h("bdi", request.name[:60]), f", step {request.step}"),
     ]
@@ -99,7 +99,7 @@ def _shown(visit: Visit, pid: str, id: str) -> tuple[Request, Html, bool] | None
         for state, step in open_requests(pid, journal):
             if step.request_id(pid) == id:
                 request = approvals.describe(state, step)
-                diff = waiting.patches(journal, state, step, request)
+                diff = patches.of_request(journal, state, step, request)
                 return request, diff, implied(Recorded(state, step).notes)
         return None
 
@@ -137,7 +137,7 @@ def _card(visit: Visit, request: Request, action: Html, whole: bool) -> Html:
         "Why it waits": request.reason and h("bdi", request.reason),
         "Rules": [[word(rule), " "] for rule in request.rules],
         "Labels": [badge(label, "label") for label in request.labels],
-        "It takes": request.needs and f"{_needs(request)}, other than whoever asked",
+        "It takes": request.needs and f"{quorums(request.needs)}, other than whoever asked",
         "Approved by": ", ".join(request.approvers),
     }
     known = {"pid": request.pid, "id": request.id, "shown": _seal(action)}
@@ -145,12 +145,8 @@ def _card(visit: Visit, request: Request, action: Html, whole: bool) -> Html:
     form = h("form.answer", hidden, _controls(request, whole), method="post", action="/inbox")
     if not visit.may(ANSWERERS):
         form = h("p.note", "You can read this, but only an approver can answer it.")
-    title = h("h2", _TITLES[request.kind], " ", h("small", word(request.id)))
+    title = h("h2", TITLES[request.kind], " ", h("small", word(request.id)))
     return h("article.card", title, facts(why), action, form)
-
-
-def _needs(request: Request) -> str:
-    return " and ".join(f"{each['quorum']} of {each['role']}" for each in request.needs)
 
 
 def _controls(request: Request, whole: bool) -> list[Any]:
@@ -180,16 +176,11 @@ def _controls(request: Request, whole: bool) -> list[Any]:
         which = f" with {'the arguments below and ' * bool(rule['args'])}{others}"
         which += " others" if rule["args"] else " arguments"
         text = ["Or also allow ", h("b", rule["op"]), " ", word(rule["target"]), which]
-        text.append(f", in this process, for {_length(rule['seconds'])}.")
+        text.append(f", in this process, for {length(rule['seconds'])}.")
         button = buttons(("button", "Approve and remember", "remember"))
         fixed = bool(rule["args"]) and value(rule["args"])
         controls.append(h("div.remember", h("p", text), fixed, button))
     return controls
-
-
-def _length(seconds: int) -> str:
-    units = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
-    return next(f"{seconds // size}{unit}" for size, unit in units if not seconds % size)
 
 
 @page("POST", "/inbox", *ANSWERERS)
@@ -215,7 +206,7 @@ def answer(visit: Visit, body: Reply) -> Html:
     done = [
         h("h2", _DONE.get(body.answer, "Answered"), f" by {by}", tabindex=-1, data_focus=True),
         h("p.action", h("b", request.op), " ", word(request.target, 200)),
-        bool(request.needs) and h("p", f"It still waits: it takes {_needs(request)}."),
+        bool(request.needs) and h("p", f"It still waits: it takes {quorums(request.needs)}."),
         not request.needs and _stranded(visit, request.pid),
     ]
     return _inbox(visit, Place(), h("article.card", done, role="status"))

@@ -24,8 +24,8 @@ from libos.console.markup import (
 )
 from libos.console.markup import value as shown
 from libos.console.pages import frame
+from libos.console.phrases import SPENT
 from libos.console.visits import Visit, page
-from libos.errors import BadInput
 from libos.kernel import listing, reports
 from libos.kernel.index import Row
 from libos.kernel.journal import Journal
@@ -35,7 +35,6 @@ from libos.kernel.state import STATES
 _BATCH = (
     "first IN (SELECT first FROM processes WHERE first < ? AND {} ORDER BY first DESC LIMIT {})"
 )
-_SPENT = ("calls", "tokens", "usd", "processes")
 _LAST = 2**62
 
 
@@ -70,9 +69,7 @@ def processes(visit: Visit, query: Filter) -> Html:
         start = name.lower().replace("!", "!!").replace("%", "!%").replace("_", "!_")
         values += [f"%{start}%", f"{start}%"]
     if query.state:
-        if query.state not in STATES:
-            raise BadInput(f"A state is one of {', '.join(STATES)}.")
-        where.append(visit.read(lambda journal: listing._shown_as(journal, query.state)))
+        where.append(visit.read(lambda journal: listing.shown_as(journal, query.state)))
     tops = newest(visit, query.before, most + 1, " AND ".join(where) or "parent IS NULL", *values)
     rows: list[list[Any]] = []
     for top in tops[:most]:
@@ -114,7 +111,7 @@ def _branch(visit: Visit, row: Row, depth: int, room: list[int]) -> list[list[An
         marks += [badge("invented past", "invented")] * bool(state.invented)
         marks += [badge(label, "label") for label in sorted(state.labels)]
         spent = _spent(*map(reports._unscaled, (account.spent, account.budget)))
-        now = badge(listing._summary(journal, row).state)
+        now = badge(listing.summary(journal, row).state)
         return [h("div.name", indent(depth), h("div", name, marks)), now, f"{row.steps:,}", spent]
 
     rows = [[*visit.read(job), when(row.started), word(row.pid)]]
@@ -137,7 +134,7 @@ def _spent(spent: dict[str, float], budget: dict[str, float]) -> list[Html]:
         meter = h("meter", value=used, max=most, high=most * 0.8, optimum=0, aria_label=name)
         return h("span.spent", meter, text)
 
-    return [one(it) for it in _SPENT if it in budget or (spent.get(it) and it != "processes")]
+    return [one(it) for it in SPENT if it in budget or (spent.get(it) and it != "processes")]
 
 
 def _amount(number: float) -> str:
@@ -157,7 +154,7 @@ def _replaced(it: dict[str, Any]) -> Html:
 def about(visit: Visit, pid: str) -> Html:
     row = visit.row(pid)
     it, most = visit.kernel.show(pid), limits.CONSOLE_CHARS * 10
-    bounds = {name: n for name, n in it.budget.items() if name not in _SPENT}
+    bounds = {name: n for name, n in it.budget.items() if name not in SPENT}
     known = {
         "Goal": it.goal and prose(it.goal, most),
         "Result": it.result is not None and shown(it.result, most),

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from libos import limits
-from libos.console import waiting
+from libos.console import patches
 from libos.console.logins import READERS
 from libos.console.markup import Html, field, h, link, patch, prose
 from libos.console.pages import frame, steps
@@ -70,7 +70,7 @@ def _changes(visit: Visit, pid: str, number: int, most: int | None) -> list[Any]
             trees = state.trees[at - 1][1], state.trees[at][1]
         else:
             return []
-        found = waiting.between(journal, state.spec["workspace"], *trees, most)
+        found = patches.between(journal, state.spec["workspace"], *trees, most)
         return [
             title and h("p.note", title),
             [patch(it, most and limits.CONSOLE_ENTRIES) for it in found],

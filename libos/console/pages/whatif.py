@@ -10,6 +10,7 @@ from libos import limits
 from libos.console.logins import READERS
 from libos.console.markup import Html, badge, editor, h, join, link, table, word
 from libos.console.pages import frame
+from libos.console.phrases import some
 from libos.console.visits import Visit, page
 from libos.errors import BadInput
 from libos.kernel import policies, review
@@ -104,7 +105,7 @@ def _changes(visit: Visit, policy: Policy, pid: str) -> Iterator[Changed]:
 
 def _result(changed: list[Changed]) -> Html:
     most, count = limits.CONSOLE_CHANGES, len(changed)
-    title = f"{count} verdict{'s' * (count > 1)}" if count <= most else f"Over {most} verdicts"
+    title = some(count, "verdict") if count <= most else f"Over {most} verdicts"
     rows = [
         (
             link([word(it.pid), f" step {it.step}"], f"/processes/{it.pid}/steps/{it.step}"),

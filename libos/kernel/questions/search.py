@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
@@ -89,16 +90,8 @@ class Filter:
         self.terms = terms | {f"target {word}" for word in WORD.findall(whole)}
 
     def selects(self, target: str) -> bool:
-        first, *others = folded(self.target if self.target is not None else "*").split("*")
-        rest = folded(target)
-        if not others or not rest.startswith(first):
-            return rest == first
-        rest = rest[len(first) :]
-        for part in others[:-1]:
-            if part not in rest:
-                return False
-            rest = rest[rest.index(part) + len(part) :]
-        return rest.endswith(others[-1])
+        pattern = folded("*" if self.target is None else self.target)
+        return fnmatchcase(folded(target), re.sub(r"[?[]", r"[\g<0>]", pattern))
 
 
 def _unless_starred(word: re.Match[str]) -> str:
