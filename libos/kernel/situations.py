@@ -41,8 +41,8 @@ class Weighing:
 
     def __init__(self, authority: Authority, actions: Sequence[Action], first: bool) -> None:
         self._authority, self._actions = authority, actions
-        _, _, _, _, policy, _, now, situation = authority
-        self._facts = facts_of(actions, now, situation) if first else []
+        policy = authority.policy
+        self._facts = facts_of(actions, authority.now, authority.situation) if first else []
         self._policy, self._risen = policy, policy.weigh(self._facts)
 
     def marks(self, ruling: Ruling, folder: bool = False) -> Leaf:

@@ -10,7 +10,7 @@ from libos.audit.records import Leaf
 from libos.audit.values import canonical
 from libos.capabilities.action import Action
 from libos.capabilities.globs import fold
-from libos.capabilities.grants import Grant
+from libos.capabilities.grants import Grant, check_asked
 from libos.documents import describe
 from libos.errors import BadInput, Denied, InvalidCall, ToolError
 from libos.kernel import arguments, children, registry
@@ -134,6 +134,10 @@ def _check_grants(specs: Any) -> None:
         return
     if not isinstance(specs, list | tuple) or len(specs) > limits.TOOL_GRANTS:
         raise InvalidCall(f"grants must be a list of at most {limits.TOOL_GRANTS} grants.")
+    try:
+        check_asked(specs)
+    except BadInput as error:
+        raise InvalidCall(str(error)) from None
     for at, spec in enumerate(specs):
         if not isinstance(spec, dict) or spec.keys() & {"uses", "expires"}:
             raise InvalidCall(f"grants[{at}] must be a mapping, without `uses` or `expires`.")
