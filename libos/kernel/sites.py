@@ -15,9 +15,8 @@ from libos.errors import LibosError
 from libos.memory import layers, private, statcache
 from libos.memory.mask import Hidden
 from libos.memory.stage import Stage
-from libos.sandbox.container import bubblewrap, janitor
+from libos.sandbox.container import bubblewrap, janitor, probe
 from libos.sandbox.container.command import Ready
-from libos.sandbox.container.probe import overlay_works
 from libos.sandbox.container.spec import Sandbox, Spec
 
 if TYPE_CHECKING:
@@ -111,7 +110,7 @@ def _has_overlay(home: Path) -> bool:
     program = bubblewrap.program()
     facts = layers.boot(), os.getuid(), os.stat(home).st_dev, os.stat(program).st_ctime_ns
     note = statcache.location(home, Path(program), f"overlay {facts}")
-    if not (works := note.exists()) and (works := overlay_works(Sandbox(), home)):
+    if not (works := note.exists()) and (works := probe.overlay_works(Sandbox(), home)):
         statcache.save(note, True)
     return works
 
