@@ -215,3 +215,24 @@ def test_spares_end_with_their_os_process_and_leave_nothing(kernel, until, home,
     assert (child.returncode, said) == (0 if how == "exit" else -9, "")
     until(lambda: not os.path.exists(f"/proc/{int(init)}/root"))
     until(lambda: not (stages(home) or glob.glob(f"/sys/fs/cgroup/pids/libos-{child.pid}-*")))
+
+
+MOUNTING = f"""
+import libos, subprocess, sys, time
+from libos.kernel.spares import _keeper
+top = sys.argv[1]
+with libos.Kernel().attach("a", grants={ANY}, expose=[top]) as proc:
+    proc.sync(proc.exec("true"))
+    while not _keeper.stock:
+        time.sleep(0.005)
+    time.sleep(0.1)
+    subprocess.check_call(f"mount -t tmpfs none {{top}}/disk; echo new >{{top}}/disk/f", shell=True)
+    print(proc.sync(proc.exec(f"cd {{top}}/disk; echo more >> f; cat f")).stdout, end="")
+"""
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can mount")
+def test_a_disk_that_the_host_mounts_meanwhile_is_shown_read_only(folder):
+    (folder / "disk").mkdir()
+    command = ["unshare", "--mount", sys.executable, "-c", MOUNTING, folder]
+    assert subprocess.check_output(command, text=True) == "new\n"
