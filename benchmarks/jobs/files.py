@@ -1,11 +1,14 @@
 """Every call on files, commands and code: on small inputs, and on ten times the usual."""
 
 import asyncio
+import os
 import random
 import shutil
 import statistics
+import subprocess
 import time
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 
 import libos
@@ -25,14 +28,14 @@ def run(folder):
     if problem := bubblewrap_problem():
         yield Row("Calls on files", peer=problem, result="not measured")
         return
-    few, many = folder / "few", folder / "many"
-    for files, number in ((few, FEW), (many, MANY)):
-        fill(files, number, LINE.encode() * 57)
-        with attached(folder / f"store-{number}", files) as bench:
-            yield from by_folder(bench, number)
-    for cases in (by_size, by_changes, in_a_row):
-        with attached(folder / cases.__name__, few) as bench:
+    for cases, number in (
+        *((partial(by_folder, number=number), number) for number in (FEW, MANY)),
+        *((cases, FEW) for cases in (by_size, by_changes, in_a_row)),
+    ):
+        fill(files := folder / "files", number, LINE.encode() * 57)
+        with attached(folder / "store", files) as bench:
             yield from cases(bench)
+        shutil.rmtree(files, ignore_errors=True)
 
 
 def by_folder(bench, number):
@@ -45,13 +48,20 @@ def by_folder(bench, number):
     yield bench.call(f"`fs.list` {among}", lambda n: fs.list("src0/part0"), PER_FOLDER, len)
     last = f"^file {number - 1}$"
     yield bench.call(f"`fs.search` of {number:,} files", lambda n: fs.search(last), 1, len, slow)
+    seconds, found = timed(subprocess.check_output, ["grep", "-r", last, bench.files])
+    expect("lines", found.count(b"\n"), 1)
+    yield Row("The same by `grep -r`, which judges and records nothing", peer=duration(seconds))
     seconds, ran = timed(bench.proc.sync, bench.proc.exec("find . -type f | wc -l"))
     expect("files", int(ran.stdout), number + 1)
     yield Row(f"The first command {among}, which lays them out and counts them", duration(seconds))
     yield from bench.accept(f"one change {among}", 1, 11)
+    os.sync()  # as the workspace is: a file that is still only in memory is quicker to remove
     seconds, freed = timed(bench.kernel.gc)
     expect("layers freed", freed.bytes > number * len(text), True)
-    yield Row(f"`gc` with {number:,} files laid out", duration(seconds))
+    bare, _ = timed(subprocess.check_call, ["rm", "-r", bench.files])
+    yield Row(
+        f"`gc` with {number:,} files laid out", duration(seconds), f"{duration(bare)} (`rm -r`)"
+    )
 
 
 def by_size(bench):
