@@ -7,6 +7,8 @@ import random
 import sys
 import tempfile
 import time
+import traceback
+from hashlib import sha256
 from pathlib import Path
 
 from tests.fuzz.running import TARGETS, load, prepared
@@ -16,10 +18,10 @@ INPUT_BYTES = 4096
 
 
 def fuzz(name, seconds, corpus, scratch):
-    """In an OS process of its own, which libFuzzer ends."""
+    """In an OS process of its own, as libFuzzer never returns."""
     import atheris
 
-    with atheris.instrument_imports(include=TARGETS[name], enable_loader_override=False):
+    with atheris.instrument_imports(include=["libos", "h11"], enable_loader_override=False):
         target = load(name)
     (folder := corpus / name).mkdir(parents=True, exist_ok=True)
     for at, seed in enumerate(target.SEEDS):
@@ -35,10 +37,15 @@ def fuzz(name, seconds, corpus, scratch):
         nonlocal count
         if (began := time.process_time()) > end:
             print(f"{name}: {count:,} inputs, no fault", flush=True)
-            os._exit(0)  # libFuzzer would report any other way out as a fault
-        check(data)
+            os._exit(0)
+        try:
+            check(data)
+            assert time.process_time() - began < INPUT_SECONDS, "this input is slow"
+        except Exception:
+            (saved := corpus / f"{name}-{sha256(data).hexdigest()[:12]}").write_bytes(data)
+            print(f"{traceback.format_exc()}{name}: this input is in {saved}", flush=True)
+            os._exit(1)
         count += 1
-        assert time.process_time() - began < INPUT_SECONDS, "this input is slow"
 
     with prepared(target, scratch) as check:
         count, end = 0, time.process_time() + seconds

@@ -45,9 +45,9 @@ def check(data):
         assert str(Verifier.parse(text)) == text.strip()
     with suppress(BadInput, Tampered):
         proof = proofs.Proof.parse(text)
-        assert proofs.Proof.parse(str(proof)) == proof
         head = proofs.check(proof, key, OLD if proof.leaf is None else None)
         assert head in HEADS
+        assert proofs.Proof.parse(str(proof)) == proof
         if proof.leaf is None:
             assert (proof.number, proof.hashes) == (3, merkle.prove_consistency(3, head.size, root))
         else:

@@ -52,6 +52,8 @@ def checking(folder):
             record = client.relay(exchange.status, exchange.headers, body)
             seen = [sock.sent, record["body"]]
             read(request, record)
+        for placeholder in secrets.env.values():  # whose last digit may complete one by chance
+            seen = [piece for text in seen for piece in text.split(placeholder.encode())]
         assert not [each for each in SPELLINGS for text in seen if each in text]
 
     yield check

@@ -8,20 +8,10 @@ import importlib
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-TARGETS = {
-    "globs": ["libos.capabilities", "libos.policy", "fnmatch"],
-    "urls": ["libos.capabilities", "libos.policy"],
-    "commands": ["libos.capabilities"],
-    "stretches": ["libos.capabilities", "libos.documents"],
-    "documents": ["libos.capabilities", "libos.policy", "libos.documents", "libos.adapters.mcp"],
-    "notes": ["libos.audit"],
-    "bundles": ["libos.audit"],
-    "requests": ["libos.network", "h11"],
-    "responses": ["libos.network", "h11"],
-    "gateway": ["libos.adapters.mcp"],
-}
-"""Each with the modules whose coverage guides it."""
-
+TARGETS = (
+    *("globs", "urls", "commands", "stretches", "documents"),
+    *("notes", "bundles", "requests", "responses", "gateway"),
+)
 _DOORS = (
     *("socket.socket.connect", "socket.socket.connect_ex", "socket.socket.sendto"),
     *("socket.getaddrinfo", "subprocess.Popen.__init__", "os.system", "os.posix_spawn", "os.fork"),
