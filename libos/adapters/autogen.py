@@ -34,6 +34,7 @@ from libos.kernel.call import UNWINDING
 __all__ = ["govern", "sandbox_tools"]
 
 Runner = TypeVar("Runner", bound=ChatAgent | Team)
+_ANSWERS = {Response, TaskResult}  # `isinstance` is slow with pydantic's classes
 _ended: ContextVar[dict[str, Any]] = ContextVar("libos.autogen")
 """The `value` or the `error` of the tool that is running, of which AutoGen keeps only the text."""
 
@@ -55,7 +56,7 @@ def govern(runner: Runner, policy: Any = None, **options: Any) -> Runner:
         steps: Any = _repeatable(runner, partial(start, *args, **more))
         async with aclosing(sessions.turn(id, goal=_goal(task)).astream(steps)) as held:  # type: ignore[type-var]
             async for step in held:
-                if isinstance(step, Response | TaskResult):  # at which its reader may stop
+                if not _ANSWERS.isdisjoint(type(step).__mro__):  # its reader may stop here
                     await anext(held, None)
                 yield step
 
@@ -150,7 +151,7 @@ def _helpers(runner: Any) -> Iterator[Any]:
 
 
 def _check_tool(tool: Any) -> None:
-    if isinstance(getattr(tool, "_executor", None), CodeExecutor):
+    if (executor := getattr(tool, "_executor", None)) and isinstance(executor, CodeExecutor):
         raise _own_means(tool)
     if helper := getattr(tool, "_task_runner", None):
         _members(helper)
@@ -193,9 +194,9 @@ def _install() -> None:
         handoffs = dict(handoffs)
         async with aclosing(process.__func__(cls, handoffs=handoffs, **how)) as events:
             async for event in events:
-                is_ours = active() and isinstance(event, ToolCallExecutionEvent)
+                is_ours = type(event) is ToolCallExecutionEvent and active()
                 for result in event.content if is_ours else ():
-                    if isinstance(result, _Halted):
+                    if type(result) is _Halted:
                         raise result._error
                     if result.is_error:  # AutoGen would hand off all the same
                         handoffs.pop(result.name, None)

@@ -175,14 +175,14 @@ async def _call(
     work: Callable[[], Awaitable[Any]],
 ) -> Any:
     async def run(_: object) -> Any:
-        with (active() or turn).inner(resumed=False).running():  # a sub-agent starts from its top
-            return await work()
+        return await work()
 
     if schema and ctx._tool_call:  # a default that is made anew has no value in the JSON schema
         listed = schema.json_schema
-        made = {name for name, it in listed.get("properties", {}).items() if "default" not in it}
-        if made := made.difference(listed.get("required", ())):
-            made -= ctx._tool_call.args_as_dict().keys()
+        fields, required = listed.get("properties", {}), listed.get("required", ())
+        if len(fields) > len(required):
+            made = {name for name, it in fields.items() if "default" not in it}
+            made = made.difference(required, ctx._tool_call.args_as_dict())
             args = {name: value for name, value in args.items() if name not in made}
     messages = ctx.messages
     replies = (at for at in reversed(range(len(messages))) if messages[at].kind == "response")
@@ -194,6 +194,7 @@ async def _call(
         at=next(replies, ""),
         declared=getattr(schema, "function", None),
         pauses=(ApprovalRequired,),
+        afresh=True,
         signals=(ModelRetry, ToolFailed, CallDeferred),
         plain=lambda value: value.return_value if isinstance(value, ToolReturn) else value,
     )

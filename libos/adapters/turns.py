@@ -100,6 +100,7 @@ class Turn:
         at: object = "",
         declared: object = None,
         effect: Effect | None = None,
+        afresh: bool = False,
         **how: Any,
     ) -> Any:
         """Run `function(args)` once, if the gate lets it. A `def` gets a thread.
@@ -107,6 +108,7 @@ class Turn:
         `args` are as the tool will get them, after the framework's validation. `id` is the
         provider's, and `at` tells this reply of the model from the turn's others: give both if the
         framework resumes in mid-turn. `declared` is the user's function, for its effect.
+        With `afresh`, an agent that the tool starts is never resumed, but begins from its top.
         `how` is as for `Attempt`.
         """
         try:
@@ -120,7 +122,7 @@ class Turn:
         proc = self.proc.keyed(key)
         if key in self._earlier:
             proc.run.journal.read(self._heed, key)
-        inside = Turn(self._ledger, f"{key}>", self._earlier, self._resumed, self)
+        inside = Turn(self._ledger, f"{key}>", self._earlier, self._resumed and not afresh, self)
         marked: Any = getattr(declared, "__libos_tool__", (EXTERNAL,))
         attempt = Attempt(inside, Action("tool", name, args), function, effect or marked[0], **how)
         try:

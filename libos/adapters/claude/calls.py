@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
@@ -39,6 +39,7 @@ _PROMPTING = ("default", "acceptEdits", "plan")
 _SCHEDULING = ("CronCreate", "ScheduleWakeup")
 _NOTICE = re.compile(r"<(channel|[a-z]+(-[a-z]+)+)[ >]")  # such as <task-notification>
 _REFUSED = '"toolUseResult":"User rejected tool use"'
+_quoted = lru_cache(maxsize=64)(partial(quote, safe=":"))
 _scheduled: WeakKeyDictionary[State, list[str]] = WeakKeyDictionary()  # a prompt for each step
 
 
@@ -230,7 +231,7 @@ class Calls:
         for path in filter(Path.exists, [Path(main), *inner]):
             with path.open(errors="replace") as lines:
                 said = "".join(line for line in lines if _REFUSED in line)
-            refused |= {quote(id, safe=":") for id in re.findall(r'"tool_use_id":"([^"]+)"', said)}
+            refused |= {_quoted(id) for id in re.findall(r'"tool_use_id":"([^"]+)"', said)}
         for key in {key for use, key in uses.items() if use.partition(":")[2] in refused}:
             self._drop(key, "The user refused it, or stopped it.")
 
@@ -257,7 +258,7 @@ class Calls:
     @staticmethod
     def id_of(event: Event, call: Event) -> str:
         """That of a tool's use, as it stands in a key."""
-        return quote(f"{event.get('agent_id', '')}:{call['tool_use_id']}", safe=":")
+        return _quoted(f"{event.get('agent_id', '')}:{call['tool_use_id']}")
 
     def _key_of(self, use: str, if_open: bool = False) -> str | None:
         def job(state: State) -> str | None:
@@ -272,7 +273,7 @@ class Calls:
 
         def job(state: State) -> dict[str, str]:
             keys = Keys.of(state)
-            uses = keys.by_use.items() if state.open else ()
+            uses = [*keys.by_use.items()] if state.open else ()
             return {use: key for use, key in uses if keys.steps[key] in state.open}
 
         return self._read(job)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.1
 Answer = tuple[Reply, Loan | None]
 """The reply, and the call that waits for a person if there is one."""
+_SETTLED = Loan("", 0, "ok")  # for a use whose outcome is on record
 log = logging.getLogger("libos")
 
 
@@ -55,8 +56,8 @@ class _Talk:
     turn: Turn | None = None
     unheard: bool = False
     """Its turn has begun, but has asked the relay nothing."""
-    lent: dict[str, Loan] = field(default_factory=dict)  # by the use of a tool, until it reports
-    settled: set[str] = field(default_factory=set)  # the uses that their batch can pass over
+    uses: dict[str, Loan] = field(default_factory=dict)
+    """The loan of each use of a tool, until its batch ends. It spares searching the log."""
 
 
 class Gate:
@@ -95,7 +96,7 @@ class Gate:
     def _talk_of(self, event: Event) -> _Talk:
         session, named = event["session_id"], hold.given() or (event["session_id"], None)
         with self._lock:
-            talk = self._talks.pop(session, _Talk(named))
+            talk = self._talks.pop(session) if session in self._talks else _Talk(named)
             self._talks[session] = talk
             if len(self._talks) > limits.CLAUDE_KNOWN_SESSIONS:
                 del self._talks[next(iter(self._talks))]
@@ -113,19 +114,19 @@ class Gate:
         """A hop to a thread costs more than a call does, so what can't be slow stays here."""
         name, waiting = event["hook_event_name"], stand_ins.of_run.get({})
         if name == "PostToolBatch":
-            uses = {Calls.id_of(event, call) for call in event["tool_calls"]}
-            unsettled, talk.settled = uses - talk.settled, talk.settled - uses
+            settled = True
             for call in event["tool_calls"]:
+                use = Calls.id_of(event, call)
                 waiting.pop(call["tool_use_id"], None)
-                talk.lent.pop(Calls.id_of(event, call), None)
-            return None if unsettled else ({}, None)
+                settled &= talk.uses.pop(use, None) is _SETTLED
+            return ({}, None) if settled else None
         if name in ("PreToolUse", "Stop") and talk.unheard and "agent_id" not in event:
             raise BadInput(
                 "Claude Code's model calls go past libos. Take ANTHROPIC_BASE_URL and any "
                 "cloud provider out of its settings, or give govern() record=False."
             )
         if name.startswith("Post") and (stand_in := waiting.pop(event["tool_use_id"], None)):
-            talk.settled.add(Calls.id_of(event, event))
+            talk.uses[Calls.id_of(event, event)] = _SETTLED
             return (
                 {"continue_": False, "stopReason": stand_in.stops} if stand_in.stops else {}
             ), None
@@ -232,20 +233,24 @@ class _Calls(Calls):
 
     def __init__(self, terms: Terms, talk: _Talk, event: Event, held: Held) -> None:
         super().__init__(terms.sessions, terms.site, event)
-        self._effects, self._talk = terms.effects, talk
+        self._effects, self._talk, self._held = terms.effects, talk, held
         self.proc, self.pid = held.proc, held.proc.run.pid
 
     def before(self) -> Reply:
-        """What it finds out spares the next event a search of the log."""
+        if self._held.keys:
+            self.keys, self._held.keys = self._held.keys, None
         reply = super().before()
+        if self.lent and self.lent.key and self.lent.key not in self.keys.steps:  # a new step
+            self.keys.add(self.lent.key, self.lent.step)
+            self._held.keys = self.keys
         if self.lent:
-            self._talk.lent[self.use] = self.lent
+            self._talk.uses[self.use] = self.lent
         return reply
 
     def after(self) -> Reply:
-        self.lent = self._talk.lent.pop(self.use, None)
+        self.lent = self._talk.uses.pop(self.use, None)
         reply = super().after()
-        self._talk.settled.add(self.use)
+        self._talk.uses[self.use] = _SETTLED
         return reply
 
     def refuse(self, loan: Loan) -> Reply:

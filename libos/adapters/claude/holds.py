@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TypeVar, cast
 
 from libos import limits
+from libos.adapters.claude.keys import Keys
 from libos.adapters.sessions import Context, Sessions
 from libos.errors import LibosError
 from libos.kernel.attached import Attached
@@ -26,6 +27,8 @@ class Held:
     proc: Attached
     over = False
     """It is let go as soon as nobody uses it."""
+    keys: Keys | None = None
+    """Unless they have to be read again. While it is held, nobody else lends from it."""
 
     def __init__(self) -> None:
         self.lock, self.users, self.used = threading.Lock(), 0, 0.0

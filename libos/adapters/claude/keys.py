@@ -22,20 +22,27 @@ class Keys:
         self.by_action: dict[str, str] = {}  # the latest
         self.by_use: dict[str, str] = {}  # that of its step, which may be an earlier use's
         self.retried: set[str] = set()
+        self._read = 0
 
     @classmethod
     def of(cls, state: State) -> "Keys":
         """Part of a job."""
         keys = _known.get(state) or _known.setdefault(state, cls())
-        for key, step in added(keys_of(state), len(keys.steps)):
-            keys.steps[key] = step
-            if len(parts := key.split("/", 3)) == 4 and ":" in parts[2]:  # not a sandboxed tool's
-                keys.by_use[parts[2]] = first(key)
-                if key.startswith(AGAIN):
-                    keys.retried.add(first(key))
-                else:
-                    keys.by_action[parts[1]] = key
+        for key, step in added(keys_of(state), keys._read):
+            keys._read += 1
+            keys.add(key, step)
         return keys
+
+    def add(self, key: str, step: int) -> None:
+        if key in self.steps:
+            return
+        self.steps[key] = step
+        if len(parts := key.split("/", 3)) == 4 and ":" in parts[2]:  # not a sandboxed tool's
+            self.by_use[parts[2]] = first(key)
+            if key.startswith(AGAIN):
+                self.retried.add(first(key))
+            else:
+                self.by_action[parts[1]] = key
 
 
 _known: WeakKeyDictionary[State, Keys] = WeakKeyDictionary()
