@@ -10,19 +10,19 @@ from contextvars import ContextVar
 from typing import Any, cast
 
 from libos import limits
-from libos.adapters import threads
 from libos.adapters.arguments import digest
 from libos.adapters.ledger import Ledger
 from libos.adapters.recording import recorder_for
 from libos.adapters.sessions import Context, Sessions
+from libos.adapters.threads import followed
 from libos.adapters.turns import Turn, active
 from libos.errors import BadInput, Deferred
 from libos.kernel.attached import TURN_SECONDS, Attached
 from libos.kernel.process import Process
 from libos.kernel.runner import late_outcomes
 
-_named: ContextVar[tuple[str, Context | None] | None] = ContextVar("libos.named", default=None)
-_given: ContextVar[Ledger | None] = ContextVar("libos.given", default=None)
+_named: ContextVar[tuple[str, Context | None] | None] = followed("libos.named")
+_given: ContextVar[Ledger | None] = followed("libos.given")
 _streams: dict[object, Ledger | None] = {}
 
 
@@ -65,7 +65,6 @@ class Hold:
         after: Any,
         resumed: bool | str,
     ) -> None:
-        threads.install()
         self._sessions, (self._id, self._facts) = sessions, _named.get() or (id, context)
         self._goal, self._resumed = goal, resumed
         self._name = None if resumed and not goal and after is None else digest(goal, after)

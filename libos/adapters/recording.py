@@ -12,6 +12,7 @@ from libos.adapters import sdks
 from libos.adapters.exchange import Exchange
 from libos.adapters.relay import Relay
 from libos.adapters.repeats import Repeats
+from libos.adapters.threads import followed
 from libos.adapters.wire import Asked
 from libos.errors import BadInput
 from libos.kernel import lifecycle
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["async_http_client", "http_client", "recording"]
 
 _PLAIN_NAME = re.compile(r"[\w.:/@+-]+")  # any other could be a pattern, and so grant more
-recorders: ContextVar["Recorder | None"] = ContextVar("libos.recording", default=None)
+recorders: ContextVar["Recorder | None"] = followed("libos.recording")
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from libos.adapters.arguments import digest_plain, plain
 from libos.adapters.attempts import Args, Attempt
 from libos.adapters.ledger import Ledger
 from libos.adapters.recording import Recorder, recorders
+from libos.adapters.threads import followed
 from libos.capabilities.action import Action
 from libos.errors import Deferred, InvalidCall, ToolError, Unrecordable
 from libos.kernel.attached import Attached
@@ -18,7 +19,7 @@ from libos.kernel.history import EXTERNAL
 from libos.kernel.matching import keys_of
 from libos.kernel.tools import Effect
 
-_active: ContextVar["Turn | None"] = ContextVar("libos.turn", default=None)
+_active: ContextVar["Turn | None"] = followed("libos.turn")
 active = _active.get
 """The turn that is running here, if any."""
 

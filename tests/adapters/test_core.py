@@ -309,9 +309,13 @@ def test_a_turn_follows_its_work_to_another_thread(governing, pay, paid, way):
         (thread := threading.Thread(target=sub_agent)).start()
         thread.join()
 
+    over = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         with Sessions(governing).turn("c") as turn:
             turn.call_sync("delegate", {}, tool)
+            late = pool.submit(lambda: over.wait() and call(core.active(), pay))
+        over.set()
+        assert isinstance(late.exception(), libos.LibosError)
         assert pool.submit(core.active).result() is None
     steps = [it for it in governing.log(turn.proc.pid) if it.op == "tool"]
     assert [(it.outcome, it.parent) for it in steps] == [("ok", None), ("denied", 1)] and not paid
@@ -339,3 +343,14 @@ def test_an_agent_for_each_request_opens_the_store_once(home, tmp_path):
 def test_a_wrong_option_is_refused_at_set_up(home, given, said):
     with pytest.raises(libos.BadInput, match=said):
         Sessions(**given)
+
+
+def test_a_conversations_name_follows_a_run_to_a_pool(governing):
+    def run():
+        with Sessions(governing).turn("everyone") as turn:
+            return turn.conversation
+
+    with ThreadPoolExecutor(1) as pool:
+        with core.conversation("ann"):
+            assert pool.submit(run).result() == "ann"
+        assert pool.submit(run).result() == "everyone"

@@ -1,7 +1,6 @@
 """The SDKs' own requests through the gate, against a scripted server."""
 
 import asyncio
-import contextvars
 import json
 import os
 import subprocess
@@ -461,7 +460,7 @@ async def test_only_the_block_its_context_and_a_given_client_are_recorded(server
     client = client_for("chat")
     async with kernel.attach("a") as proc:
         with recording(proc), ThreadPoolExecutor(1) as pool:
-            pool.submit(contextvars.copy_context().run, ask, "chat", "1", client).result()
+            pool.submit(ask, "chat", "1", client).result()
             await proc.model("2", model="openai:m")
         ask("chat", "outside", client, stream=True)
         assert "stream_options" not in server.requests[-1].body
