@@ -42,7 +42,7 @@ def _marked(run: str) -> Html:
     return h("mark", " ".join(f"U+{ord(char):04X}" for char in run), title="Hidden characters")
 
 
-def link(text: Any, path: str, tag: str = "a", current: bool = False, **query: Any) -> Html:
+def link(text: Any, path: str, tag: str = "a", /, current: bool = False, **query: Any) -> Html:
     asked = urlencode({key: it for key, it in query.items() if it}, errors="replace")
     return h(tag, text, href=f"#{path}{'?' * bool(asked)}{asked}", aria_current=current and "page")
 

@@ -232,6 +232,17 @@ def test_lists_are_paged(staged, operator, monkeypatch):
         operator(f"/processes/{pids[0]}/steps/{step}", 404)
 
 
+def test_a_search_for_words_has_further_pages(staged, operator, monkeypatch):
+    monkeypatch.setattr(limits, "CONSOLE_STEPS", 2)
+    with scene.attach(staged, "payer") as proc:
+        for amount in (101, 102, 103):
+            proc.call_sync("pay", to="acct7", amount=amount)
+    first = operator("/search?text=acct7")
+    older = operator(html.unescape(re.search(r'href="#([^"]+)">Older', first)[1]))
+    assert "Paid 103" in first and "Paid 101" not in first
+    assert "Paid 101" in older and "Paid 102" not in older
+
+
 def test_a_page_of_a_long_run_folds_nothing(staged, console, operator, monkeypatch):
     monkeypatch.setattr(limits, "TIMELINE_FOLD_STEPS", 10)
     with scene.attach(staged, "long") as proc:
