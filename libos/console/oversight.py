@@ -7,8 +7,10 @@ from pydantic import BaseModel, Field
 from libos.console.routing import Asked, route
 from libos.console.tokens import Holder
 from libos.kernel import index
-from libos.kernel.approvals import Request
+from libos.kernel.approvals import Request, describe
+from libos.kernel.inspector import asking
 from libos.kernel.kernel import Kernel
+from libos.kernel.listing import open_requests
 from libos.kernel.protocol import Body, Refused, missing
 from libos.kernel.reports import StepReport, Summary
 
@@ -65,7 +67,13 @@ def visible(asked: Asked, pid: str) -> str:
 @route("GET", "/v1/requests", "approver", "auditor", "admin")
 def requests(asked: Asked) -> list[Request]:
     """What waits for a person, oldest first: approvals, questions and unknown outcomes."""
-    return [each for each in asked.kernel.approvals() if _sees(asked, each.pid)]
+    journal = asked.kernel._journal()
+
+    def job(pid: str) -> list[Request]:  # one for each process, so that no permit waits for all
+        return [describe(*each) for each in open_requests(pid, journal)]
+
+    pids = (pid for pid in journal.read(asking, journal) if _sees(asked, pid))
+    return sorted((it for pid in pids for it in journal.read(job, pid)), key=lambda it: it.time)
 
 
 @route("POST", "/v1/requests/{id}", "approver", "admin")
