@@ -5,7 +5,9 @@ import os
 import re
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +24,7 @@ from libos.memory.plan import Plan
 from libos.memory.removal import remove
 from libos.memory.swaps import Journal
 
+SYNCS_AT_ONCE = 8
 _WRITTEN_BY_GIT = re.compile(r"\.git/(?!hooks(/|$))", re.IGNORECASE)
 
 
@@ -132,7 +135,8 @@ def _transact(
         id = f"{time.time_ns():016x}{secrets.token_hex(4)}"
         journal = Journal(id, label, folder, plan.paths, plan.swaps, plan.chmod, undoes)
         swaps.begin(home, journal)
-        written = _stage(journal, plan, content)
+        with _syncing() as sync:
+            written = _stage(journal, plan, content, sync)
         if not undoes:
             backup.keep(home / "undo" / id, journal, written, content)
         plan.confirm()
@@ -184,7 +188,31 @@ def _explained(error: BaseException) -> BaseException:
     return error
 
 
-def _stage(journal: Journal, plan: Plan, content: Content) -> dict[str, Entry]:
+@contextmanager
+def _syncing() -> Iterator[Callable[[int], None]]:
+    """Gives a way to have an open file synced by the block's end. A disk does several at once."""
+    begun: deque[Future[None]] = deque()
+
+    def finish(file: int) -> None:
+        try:
+            os.fsync(file)
+        finally:
+            os.close(file)
+
+    def sync(file: int) -> None:
+        begun.append(pool.submit(finish, os.dup(file)))
+        if len(begun) > 2 * SYNCS_AT_ONCE:
+            begun.popleft().result()
+
+    with ThreadPoolExecutor(SYNCS_AT_ONCE, "libos-sync") as pool:
+        yield sync
+    for each in begun:
+        each.result()
+
+
+def _stage(
+    journal: Journal, plan: Plan, content: Content, sync: Callable[[int], None]
+) -> dict[str, Entry]:
     """Writes all that needs space. A new folder is staged whole, with its contents."""
     staged = {swap.path: journal.staged(number) for number, swap in enumerate(journal.swaps)}
     written: dict[str, Entry] = {}
@@ -199,7 +227,7 @@ def _stage(journal: Journal, plan: Plan, content: Content) -> dict[str, Entry]:
                     if entry.kind == "folder":
                         os.mkdir(paths.name(path), 0o700, dir_fd=handle)
                     else:
-                        create(handle, paths.name(path), entry, content(entry), sync=True)
+                        create(handle, paths.name(path), entry, content(entry), sync)
                 if entry.kind == "folder":
                     swaps.chmod(journal.folder, path, entry.mode)
                 folders.add(paths.parent(path))

@@ -72,9 +72,13 @@ def with_content(
 
 
 def create(
-    top: int | None, path: str, entry: Entry, pieces: Iterable[bytes], sync: bool = False
+    top: int | None,
+    path: str,
+    entry: Entry,
+    pieces: Iterable[bytes],
+    written: Callable[[int], object] = int,
 ) -> None:
-    """Makes a new file or link, with the entry's mode and time."""
+    """Makes a new file or link, with the entry's mode and time. A file is `written` while open."""
     if entry.kind == "link":
         os.symlink(b"".join(pieces), os.fsencode(path), dir_fd=top)
         os.utime(path, ns=(entry.time, entry.time), dir_fd=top, follow_symlinks=False)
@@ -86,8 +90,7 @@ def create(
                 data = data[os.write(file, data) :]
         os.fchmod(file, entry.mode)
         os.utime(file, ns=(entry.time, entry.time))
-        if sync:
-            os.fsync(file)
+        written(file)
     finally:
         os.close(file)
 
