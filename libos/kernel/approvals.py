@@ -1,30 +1,24 @@
 """What a person is asked, and what their answer allows."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
 from libos.audit.records import ERASED, Leaf
 from libos.audit.values import canonical, freeze, thaw
 from libos.capabilities.action import Action
-from libos.errors import BadInput, Denied, ToolError
-from libos.kernel import judge, loans, people, policies, standing
+from libos.errors import Denied, ToolError
+from libos.kernel import judge, loans, people, standing
 from libos.kernel.call import Call
 from libos.kernel.history import ASKING, DEFERRED, EXTERNAL, LENT, RUNNING, UNKNOWN, Step
 from libos.kernel.journal import Journal
 from libos.kernel.recorded import Recorded
 from libos.kernel.state import State
-from libos.policy.rules import ANYONE, Approval
+from libos.policy.rules import Approval
 
 KINDS = {DEFERRED: "approval", ASKING: "question", UNKNOWN: "unknown", RUNNING: "unknown"}
 KINDS[LENT] = "unknown"
-ANSWERS = {
-    "approval": ("approve", "reject"),
-    "question": ("reply", "reject"),
-    "unknown": ("done", "failed", "retry"),
-}
 HOW = {
     "approval": "Run `agentctl approve {0}` or `agentctl reject {0}`.",
     "question": "Run `agentctl answer {0} TEXT` or `agentctl reject {0}`.",
@@ -89,59 +83,22 @@ def describe(state: State, step: Step) -> Request:
         rules, reason = [], f"{_IN_DOUBT} {doubt}".rstrip() if kind == "unknown" else ""
     op, target, args = request.action()
     needs, offer = request.notes.get("needs", []), request.notes.get("remember")
-    asked = (needs, [said["by"] for _, said in _votes(state, step)], offer)
+    asked = (needs, [said["by"] for _, said in votes_on(state, step)], offer)
     more = (*(asked if kind == "approval" else ([], [], None)), request.leaf.get("labelled", []))
     return Request(*known, op, target, dict(args), rules, reason, request.leaf["time"], *more)
 
 
-def _votes(state: State, step: Step) -> list[tuple[Leaf, Leaf]]:
+def votes_on(state: State, step: Step) -> list[tuple[Leaf, Leaf]]:
     return [*map(state.records.read, state.votes.get(step.call, ()))]
 
 
-def _needs(asked: list[Approval]) -> list[dict[str, Any]]:
+def needs_of(asked: list[Approval]) -> list[dict[str, Any]]:
     roles = dict.fromkeys((each.role, each.quorum) for each in asked if each.role)
     return [{"role": role, "quorum": quorum} for role, quorum in roles]
 
 
 def standing_id(position: int) -> str:
     return f"r{position}"
-
-
-def approve(
-    journal: Journal,
-    state: State,
-    step: Step,
-    said: Leaf,
-    remember: bool,
-    bury: Callable[[Journal, State], None],
-) -> Request:
-    """The gate counts the approvers again, under the policy that it then has."""
-    request, asked = describe(state, step), [ANYONE]
-    if remember and not request.remember:
-        raise BadInput(f"Request {request.id} can't be remembered. Approve it just this once.")
-    if request.needs:
-        policy = policies.for_waking(journal.store, state.policy_path, state.policy_digest)
-        asked = people.demands(policy, request.rules)
-    oldest = journal.now - people.lifetime(asked)
-    votes = [(its, leaf["time"]) for leaf, its in _votes(state, step) if leaf["time"] > oldest]
-    people.check_approver(state, asked, said["by"], [its["by"] for its, _ in votes])
-    bury(journal, state)
-    votes.append((said := said | {"remember": remember}, journal.now))
-    names = [its["by"] for its, _ in votes]
-    if missing := people.unmet(state, asked, names):
-        journal.append(state, {"kind": "vote", "step": step.number}, freeze(said, "The answer"))
-        journal.make_durable()
-    else:
-        said |= {"approvers": names, "since": votes[0][1], "by": ", ".join(names)}
-        said["remember"] = all(its["remember"] for its, _ in votes) and request.remember
-        record_answer(journal, state, step, "approve", said)
-    return replace(request, needs=_needs(missing), approvers=names)
-
-
-def check_answer(request: Request, answer: str) -> None:
-    if answer not in ANSWERS[request.kind]:
-        what = {"approval": "an approval", "question": "a reply", "unknown": "word of its outcome"}
-        raise BadInput(f"Request {request.id} waits for {what[request.kind]}. {request.advice}")
 
 
 def record_answer(journal: Journal, state: State, step: Step, answer: str, said: Leaf) -> None:
@@ -220,7 +177,7 @@ def attach(
                 return
         notes["remember"] = offer
     notes["bound"], notes["reason"] = bound, ruling.reason
-    if needs := _needs(asked):
+    if needs := needs_of(asked):
         notes["needs"] = needs
     if contents := call.contents(actions):
         notes["args"] = thaw(call.run.discreet(freeze(call.args | contents)))

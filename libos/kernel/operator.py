@@ -1,15 +1,14 @@
 """What an operator does to a process, from any OS process. Each is one record, synced."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from libos.audit.values import freeze, thaw
 from libos.errors import BadInput
 from libos.kernel import (
+    answers,
     approvals,
     counterfactuals,
-    index,
     labels,
     lifecycle,
     loading,
@@ -17,9 +16,6 @@ from libos.kernel import (
     trees,
 )
 from libos.kernel.approvals import Request
-from libos.kernel.failures import printable
-from libos.kernel.history import Step
-from libos.kernel.inspector import asking, is_orphaned
 from libos.kernel.journal import Journal
 from libos.kernel.listing import Listing
 from libos.kernel.people import who
@@ -69,7 +65,7 @@ class Operator(Listing):
         note: str = "",
     ) -> Request:
         """An unknown outcome was `done`, giving `result`; or it was not: `retry`, or `failed`."""
-        if outcome not in approvals.ANSWERS["unknown"]:
+        if outcome not in answers.ANSWERS["unknown"]:
             raise BadInput(f"An outcome is done, retry or failed, not {outcome!r}.")
         return self._answer(id, outcome, by, note, result)
 
@@ -82,31 +78,10 @@ class Operator(Listing):
         value: Any = None,
         remember: bool = False,
     ) -> Request:
-        journal, prefix = self._existing(), printable(str(id)).strip().lower()
+        journal = self._existing()
         said = {"by": who(by), "note": note, "value": thaw(freeze(value, "result", simplify))}
-
-        def find(_: None) -> tuple[State, Step]:
-            states = map(journal.state, asking(journal, prefix))
-            found = {
-                step.request_id(state.pid): (state, step)
-                for state in (states if re.fullmatch("[0-9a-f]+", prefix) else ())
-                for step in approvals.waiting(state, is_orphaned(journal, state))
-            }
-            ids = [id for id in found if id.startswith(prefix)]
-            return found[index.only(ids, id, "open request", "agentctl approvals")]
-
-        def job(_: None) -> Request:
-            state, step = find(None)
-            request = approvals.describe(state, step)
-            approvals.check_answer(request, answer)
-            if answer == "approve":
-                return approvals.approve(journal, state, step, said, remember, lifecycle.bury)
-            lifecycle.bury(journal, state)
-            approvals.record_answer(journal, state, step, answer, said)
-            return request
-
-        journal.read(find)
-        return journal.write(job)
+        journal.read(lambda _: answers.find(journal, id))  # folds it without the writers' lock
+        return journal.write(lambda _: answers.take(journal, id, answer, said, remember))
 
     def grant(
         self,
