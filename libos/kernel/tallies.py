@@ -3,9 +3,13 @@
 They count what was admitted under any policy, so editing a rule resets nothing. Reading a day's
 records takes long, so what each stretch of the log adds is kept, under the key's seal. A stretch
 that is missing or fails its seal is read again: no change to that table can lower a count.
+
+The totals of each span of stretches are kept too. They stand in for its entries for as long as no
+window ends in the middle of them.
 """
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from hmac import compare_digest
@@ -23,7 +27,8 @@ if TYPE_CHECKING:
     from libos.kernel.journal import Journal
 
 STRETCH = 256  # records
-PAGE = 8  # stretches that are read in one job, when there are many
+SPAN = 32  # stretches
+PAGE = 8  # stretches or spans that are read in one job, when there are many
 IDLE_RECORDS = 50_000  # after which windows that no decision has asked for are let go
 
 
@@ -39,6 +44,8 @@ class Tally:
         self.windows = counters.windows()
         self.asked = journal.log.tree.size
         self.unsaved: dict[int, list[Any]] = {}
+        self.exact_until = NEVER  # when the first entry of a span that it has as totals ages out
+        self._spans = f"{counters.id}ff"  # their id in the table
         # Times are in order unless the clock has stepped back. What was kept before that knows.
         sql = "SELECT stretch FROM tallies WHERE id = ? AND until > ? ORDER BY stretch LIMIT 1"
         kept = journal.store.query(sql, (counters.id, journal.now))
@@ -47,20 +54,34 @@ class Tally:
         """The next stretch, until it has read them all and so follows the log."""
 
     def read(self, most: int = NEVER) -> None:
-        journal, first = self._journal, self.unread
-        if first is None:
+        journal, stretch = self._journal, self.unread
+        if stretch is None:
             return
         self.asked, end = journal.log.tree.size, journal.log.tree.size // STRETCH + 1
         del journal.tallies[self._counters.id]  # an error must not leave half of a stretch counted
-        for stretch in range(first, stop := min(first + most, end)):
-            if (entries := self._load(stretch)) is not None:
-                for time, id, key, amount in entries:
-                    self.windows[id].add(time, tuple(key) if type(key) is list else key, amount)
-                continue
-            for record in journal.log.stream(stretch * STRETCH, (stretch + 1) * STRETCH):
-                self._count(*record)
-            self.save()
-        self.unread, journal.tallies[self._counters.id] = stop if stop < end else None, self
+        while stretch < end and (most := most - 1) >= 0:
+            totals = self._totals(stretch)
+            entries = self._load(self._counters.id, stretch) if totals is None else totals
+            for time, id, key, amount in entries or ():
+                self.windows[id].add(time, key, amount)
+            if entries is None:
+                for record in journal.log.stream(stretch * STRETCH, (stretch + 1) * STRETCH):
+                    self._count(*record)
+                self.save()
+            stretch += 1 if totals is None else SPAN
+        self.unread, journal.tallies[self._counters.id] = stretch if stretch < end else None, self
+
+    def _totals(self, stretch: int) -> Any:
+        """Of the span that starts here, if each window has all of it or none."""
+        kept = None if stretch % SPAN else self._load(self._spans, stretch + SPAN - 1)
+        if kept is None:
+            return None
+        (earliest, latest, totals), now = kept, self._journal.now
+        ends = [earliest + per for per in self._counters.pers.values() if latest + per > now]
+        if min(ends, default=NEVER) <= now:
+            return None
+        self.exact_until = min([self.exact_until, *ends])
+        return [(latest, *total) for total in totals]
 
     def fold(self, position: int, leaf: Leaf, payload: bytes | None) -> None:
         if self.unread is None:
@@ -79,41 +100,55 @@ class Tally:
 
     def save(self) -> None:
         """Keep the stretches that are complete, if this transaction writes."""
-        journal, id, rows = self._journal, self._counters.id, []
+        journal, id = self._journal, self._counters.id
         for stretch in [*self.unsaved] if journal.store.writing else ():
             if (end := (stretch + 1) * STRETCH) <= journal.log.tree.size:
-                data = cbor2.dumps(entries := self.unsaved.pop(stretch))
+                entries = self.unsaved.pop(stretch)
                 latest = max([journal.log.time_at(end - 1), *(entry[0] for entry in entries)])
-                until = latest + self._counters.longest
-                rows.append((id, stretch, until, self._seal(stretch, data), data))
-        if rows:
-            sql = "DELETE FROM tallies WHERE id = ? AND stretch = ?"
-            journal.store.write(sql, [row[:2] for row in rows])
-            journal.store.write("INSERT INTO tallies VALUES (?, ?, ?, ?, ?)", rows)
-            journal.store.write("DELETE FROM tallies WHERE until < ?", [(journal.now,)])
+                self._keep(id, stretch, latest, entries)
+                if (stretch + 1) % SPAN == 0:
+                    self._save_span(stretch)
+                journal.store.write("DELETE FROM tallies WHERE until < ?", [(journal.now,)])
 
-    def _load(self, stretch: int) -> Any:
+    def _save_span(self, last: int) -> None:
+        totals, times = Counter[Any](), set()
+        for stretch in range(last + 1 - SPAN, last + 1):
+            if (entries := self._load(self._counters.id, stretch)) is None:
+                return
+            for time, id, key, amount in entries:
+                totals[id, key] += amount
+                times.add(time)
+        times = times or {self._journal.now}
+        listed = [(*whose, total) for whose, total in totals.items()]
+        self._keep(self._spans, last, max(times), (min(times), max(times), listed))
+
+    def _keep(self, id: str, stretch: int, latest: int, value: Any) -> None:
+        store, data = self._journal.store, cbor2.dumps(value)
+        row = id, stretch, latest + self._counters.longest, self._seal(id, stretch, data), data
+        store.write("DELETE FROM tallies WHERE id = ? AND stretch = ?", [row[:2]])
+        store.write("INSERT INTO tallies VALUES (?, ?, ?, ?, ?)", [row])
+
+    def _load(self, id: str, stretch: int) -> Any:
         sql = (
             "SELECT CAST(mac AS BLOB), CAST(data AS BLOB) FROM tallies WHERE id = ? AND stretch = ?"
         )
-        for mac, data in self._journal.store.query(sql, (self._counters.id, stretch)):
-            if compare_digest(mac, self._seal(stretch, data)):
-                return cbor2.loads(data)
+        for mac, data in self._journal.store.query(sql, (id, stretch)):
+            if compare_digest(mac, self._seal(id, stretch, data)):
+                return cbor2.loads(data, immutable=True)  # so that a key is a tuple again
         return None
 
-    def _seal(self, stretch: int, data: bytes) -> bytes:
+    def _seal(self, id: str, stretch: int, data: bytes) -> bytes:
         """It covers the stretch's last record too, so it fits no other history."""
         log = self._journal.log
         last = log.seal_at((stretch + 1) * STRETCH - 1)
-        return log.key.seal(
-            NO_RECORD, bytes.fromhex(f"{self._counters.id}{stretch:016x}"), last + data
-        )
+        return log.key.seal(NO_RECORD, bytes.fromhex(f"{id}{stretch:016x}"), last + data)
 
 
 def _tally(journal: "Journal", counters: Counters) -> Tally:
-    if counters.id not in journal.tallies:
-        journal.tallies[counters.id] = Tally(journal, counters)
-    return journal.tallies[counters.id]
+    tally = journal.tallies.get(counters.id)
+    if tally is None or journal.now >= tally.exact_until:
+        tally = journal.tallies[counters.id] = Tally(journal, counters)
+    return tally
 
 
 def is_far_behind(journal: "Journal", counters: Counters) -> bool:
@@ -138,7 +173,7 @@ def prepare(journal: "Journal", counters: Counters) -> Iterator[None]:
 
 
 def windows_for(journal: "Journal", counters: Counters) -> Any:
-    tally = journal.tallies.get(counters.id) or _tally(journal, counters)
+    tally = _tally(journal, counters)
     if tally.unread is not None:
         tally.read()
     if tally.asked // STRETCH != (size := journal.log.tree.size) // STRETCH:

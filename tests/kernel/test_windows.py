@@ -8,6 +8,7 @@ from decimal import Decimal
 import pytest
 
 import libos
+from libos.kernel import tallies
 from libos.kernel.tallies import STRETCH
 from tests.needs import needs_bubblewrap
 from tests.stores import alter
@@ -174,6 +175,23 @@ def test_no_change_to_what_is_kept_lowers_a_count(under, attempt, home, sql):
     for room in (1000 - 2 * STRETCH, 0):
         with attach(under(DAILY)) as proc:
             assert [attempt(proc, "pay", amount=n) for n in (room + 1, room)] == ["deny", "permit"]
+
+
+def test_a_span_kept_as_totals_ages_out_one_call_at_a_time(under, attempt, clock, monkeypatch):
+    monkeypatch.setattr(tallies, "STRETCH", 4)
+    monkeypatch.setattr(tallies, "SPAN", 4)
+    policy, began = cap("sum: amount, max: 30, per: 1h, by: [args.to, target]"), clock.now
+    with under(policy) as kernel, attach(kernel) as proc:
+        for minute in range(30):
+            clock.now = began + 60 * minute
+            proc.call_sync("pay", amount=1)
+    with attach(kernel := under(policy)) as proc:
+        assert attempt(proc, "pay", amount=1) == "deny"
+        (tally,) = kernel._journal().tallies.values()
+        assert tally.exact_until <= (began + 3600 + 60 * 8) * 1000
+        for minute in range(30):
+            clock.now = began + 3601 + 60 * minute
+            assert [attempt(proc, "pay", amount=n) for n in (2, 1)] == ["deny", "permit"]
 
 
 def test_each_file_of_one_call_counts(under, attempt, write, folder):

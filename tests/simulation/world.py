@@ -17,6 +17,7 @@ from greenlet import getcurrent
 
 import libos
 from libos import limits
+from libos.kernel import folds, index, tallies
 from libos.kernel.call import Call
 from libos.kernel.threads import threads
 from tests.simulation import disk, inquest, program
@@ -190,6 +191,9 @@ class World:
         self.home.rename(self.folder / "template")
 
     def run(self):
+        # Sizes that only a long log would otherwise reach.
+        index.STRIDE, folds.IDLE_STATES = self.rng.choice([4, 7, 512]), self.rng.choice([1, 64])
+        tallies.STRETCH, tallies.SPAN, tallies.PAGE = self.rng.choice([(2, 2, 2), (3, 2, 8)])
         shutil.rmtree(self.home, ignore_errors=True)
         self.write_policy(0)
         if not self.scenario.fresh:
