@@ -51,6 +51,7 @@ class Step:
     status: str = "open"  # or running, asking, unknown or ended
     approved: int = 0  # when
     outcome: int = 0
+    cancelled: bool = False
     recipient: "Process | None" = None
 
 
@@ -65,6 +66,7 @@ class Process:
         self.fork, self.rehearsal = None, False
         self.ended = self.paused = self.owner = None
         self.failures, self.erased, self.taken_up = 0, False, False
+        self.cancelling = False  # the last that its program did was to cancel a call
 
 
 def kind_of(op, target):
@@ -228,12 +230,15 @@ class Model:
         self._move(process, self.position, leaf, said)
 
     def on_cancel(self, process, leaf, said):
+        process.cancelling = process.steps[leaf["step"]].cancelled = True
         self._move(process, self.position, leaf, said)
 
-    on_interrupt = on_cancel
+    def on_interrupt(self, process, leaf, said):
+        self._move(process, self.position, leaf, said)
 
     def on_outcome(self, process, leaf, said):
         step = process.steps[leaf["step"]]
+        process.cancelling &= step.cancelled
         if step.status == "unknown":
             self.reached["path: late outcome"] += 1
         self._move(process, self.position, leaf, said)
@@ -253,6 +258,7 @@ class Model:
     def on_call(self, process, leaf, said):
         old = process.steps.get(leaf["step"])
         step = old or Step(leaf["op"], said[1]["target"], said[0], self.position)
+        process.cancelling &= old is not None
         step.recipient = self.processes.get(said[1].get("pid"))
         policy = self.policies.get(leaf.get("policy"))
         allowed, why = self._judge(process, step, policy)

@@ -49,7 +49,7 @@ class Job:
 class Scenario:
     def __init__(self, seed):
         self.rng = rng = random.Random(f"scenario {seed}")
-        self._tags = itertools.count(1)
+        self._tags, self._nestings = itertools.count(1), itertools.count()
         self._large = rng.random() < 0.15  # small runs are cheap, and their failures easy to read
         size = 2 if self._large else 1
         self.policies = [self._policy(), self._policy()]
@@ -61,7 +61,7 @@ class Scenario:
             self.faults[point, rng.randint(1, most)] = rng.choice(FAULTS[point])
         self.acts = sorted(  # each once the log has so many records
             (rng.randint(4, 13 * size), rng.choice(ACTS))
-            for _ in range(rng.choice([0, 0, 1, 2]) + self._large)
+            for _ in range(rng.choice([0, 1, 1, 2]) + self._large)
         )
         self.latency = rng.choice([0.0001, 0.0001, 0.005])
         self.rivals = rng.random() < 0.15  # two nodes go for the same process
@@ -126,9 +126,9 @@ class Scenario:
         rng, roll = self.rng, self.rng.random()
         if self._how == "session":
             return self._tool()
-        if self._how == "blocking" or roll < 0.62:
+        if self._how == "blocking" or roll < 0.55:
             return self._call(depth)
-        if roll < 0.76:
+        if roll < 0.74:
             branches = [self._calls(depth) for _ in range(rng.randint(2, 3))]
             return {"do": rng.choice(["gather", "group", "race"]), "branches": branches}
         if roll < 0.84:
@@ -145,7 +145,10 @@ class Scenario:
         return {"do": "spawn", "tag": self._tag(), "meanwhile": self._calls(depth), **child}
 
     def _calls(self, depth):
-        return [self._call(depth) for _ in range(self.rng.choice([1, 1, 2]))]
+        make = (
+            self._statement if self.rng.random() < 0.15 and next(self._nestings) < 3 else self._call
+        )
+        return [make(depth) for _ in range(self.rng.choice([1, 1, 2]))]
 
     def _call(self, depth):
         rng, roll = self.rng, self.rng.random()

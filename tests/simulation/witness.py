@@ -91,6 +91,8 @@ class Witness:
     def program_starts(self, proc):
         if self.replayed is not None:
             return self.replayed
+        if self.world.model.processes[proc.run.pid].cancelling:  # which a resume takes back
+            self.traces[proc.run.pid].clear()
         self.traces[proc.run.pid].append(trace := [])
         return trace
 
