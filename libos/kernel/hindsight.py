@@ -7,6 +7,7 @@ from libos.errors import BadInput
 from libos.kernel import judge, policies, tracking
 from libos.kernel.inspector import Inspector, PathLike
 from libos.kernel.journal import Journal
+from libos.kernel.proving import call_of
 from libos.kernel.recorded import Recorded
 from libos.kernel.review import Review, span
 from libos.kernel.state import State, inherited
@@ -51,21 +52,15 @@ def explain_step(
 def _recall(
     journal: Journal, state: State, step: int, policy: Policy | None
 ) -> tuple[Policy, Moment, Leaf]:
-    if not 0 < step <= len(state.steps):
-        raise BadInput(f"Process {state.pid} has {len(state.steps)} steps, so no step {step}.")
+    position = call_of(state, step)
     records = [
         it for it in inherited(journal.log, journal.chain, state.pid) if it[1].get("step") == step
     ]
-    calls = [it for it in records if it[1]["kind"] == "call"]
-    position, leaf = calls[-1]
-    args, notes = journal.log.read(position)[1]
+    leaf, (args, notes) = journal.log.read(position)
     if "policy" not in leaf or leaf.get("by") == "call":
         raise BadInput(f"No policy judged step {step}. `agentctl log {state.pid}` shows it.")
-    digest, first, actions = (
-        leaf["policy"],
-        len(calls) == 1,
-        tracking.judged(leaf["op"], args, notes),
-    )
+    digest, first = leaf["policy"], position == state.steps[step - 1].first
+    actions = tracking.judged(leaf["op"], args, notes)
     if leaf["op"] == "model":
         actions = [Recorded(state, state.steps[step - 1]).action()]
     for at, outcome in records:
@@ -81,7 +76,7 @@ def _recall(
     recall = _as_it_was if policy.digest == digest else _as_it_would_be
     situation = recall(journal, policy, state, position, leaf)
     situation.again = leaf.get("again", 0)
-    how = {flag: True for flag in ("folder", "named") if flag in notes}
+    how = tracking.flags(notes)
     return policy, Moment(actions, leaf["time"], situation, how, first), leaf
 
 

@@ -82,15 +82,8 @@ class Inspector:
         if not self._exists():
             return []
         journal = self._journal()
-
-        def summarize(row: index.Row) -> Summary:
-            orphaned = row.state == "running" and not has_owner(journal, row.pid, row.owner)
-            in_doubt = orphaned and bool(approvals.waiting(journal.state(row.pid), orphaned))
-            state = reports.shown_state(row.state, orphaned, in_doubt)
-            return Summary(row.pid, row.name, state, row.parent, row.steps, row.started)
-
         where = "1 = 1" if all else f"state NOT IN {ENDS}"
-        return journal.read(lambda _: [*map(summarize, journal.rows(where))])
+        return journal.read(lambda _: [summary(journal, row) for row in journal.rows(where)])
 
     def show(self, pid: str) -> Report:
         """Wherever a pid is taken, a unique start of it will do, or a name that only one has."""
@@ -205,6 +198,13 @@ def signed_head(journal: Journal) -> str:
     return stored_head(journal.store, journal.log.key.signer.verifier)[0]
 
 
+def summary(journal: Journal, row: index.Row) -> Summary:
+    orphaned = row.state == "running" and not has_owner(journal, row.pid, row.owner)
+    in_doubt = orphaned and bool(approvals.waiting(journal.state(row.pid), orphaned))
+    state = reports.shown_state(row.state, orphaned, in_doubt)
+    return Summary(row.pid, row.name, state, row.parent, row.steps, row.started)
+
+
 def is_orphaned(journal: Journal, state: State) -> bool:
     return state.owner is not None and not has_owner(journal, state.pid, state.owner)
 
@@ -214,6 +214,9 @@ def asking(journal: Journal, prefix: str = "") -> list[str]:
     sql = "SELECT pid FROM requests WHERE id BETWEEN ?1 AND ?1 || 'g'"
     pids = [pid for (pid,) in journal.store.query(sql, (prefix,))]
     if len(prefix) < 12 or not pids:
-        owned = index.listed(journal.store, "owner IS NOT NULL OR state IN ('running', 'paused')")
+        # Each query is worded so that it uses a partial index.
+        lending = f"state NOT IN {ENDS} AND state IN ('running', 'paused')"
+        rows = journal.store.query("SELECT * FROM processes WHERE owner IS NOT NULL")
+        owned = sorted([*index.listed(journal.store, lending), *map(index.Row._make, rows)])
         pids += [row.pid for row in owned if not has_owner(journal, row.pid, row.owner)]
     return list(dict.fromkeys(pids))

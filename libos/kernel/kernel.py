@@ -150,9 +150,7 @@ class Kernel(Branches, Exports):
             with suppress(BadInput):  # all below it have ended too
                 self.unpause(state.pid)
         else:
-            path, digest = state.policy_path, state.policy_digest
-            policy = policies.for_resume(self._policy, journal.store, path, digest)
-            foreground.take_up(state, policy, who(None))
+            foreground.take_up(state, self._policy_for(state), who(None))
         await foreground.run()
         return self.show(state.pid)
 
@@ -166,10 +164,12 @@ class Kernel(Branches, Exports):
             self.unpause(state.pid)
         else:
             loading.recorded_image(state)  # whoever resumes it should be the one to see a fault
-            path, digest = state.policy_path, state.policy_digest
-            policy = policies.for_resume(self._policy, journal.store, path, digest)
-            hand_over(journal, state, policy, who(None))
+            hand_over(journal, state, self._policy_for(state), who(None))
         return self.show(state.pid)
+
+    def _policy_for(self, state: State) -> Policy:
+        store = state.records.store
+        return policies.for_resume(self._policy, store, state.policy_path, state.policy_digest)
 
     async def serve_async(self, stop: asyncio.Event | None = None) -> None:
         """Run every process of the store that is due, until `stop` is set or this is cancelled."""

@@ -37,9 +37,8 @@ class _Observer:
         self._journal, self._pid = journal, pid
         self._origin = journal.read(lambda _: tracking.find_origin(journal, pid))
         self._policy = cache(lambda digest: Policy.restore(journal.store.blob(digest).decode()))
-        self._open: dict[
-            int, tuple[Action, Leaf]
-        ] = {}  # by step: calls whose outcome says what they saw
+        # By step: the calls whose outcome says what they saw.
+        self._open: dict[int, tuple[Action, Leaf]] = {}
 
     def all(self) -> Iterator[Seen]:
         """It holds the store for one page at a time."""
@@ -74,7 +73,7 @@ class _Observer:
             return
         args, notes = self._journal.log.read(position)[1]
         actions = tracking.judged(leaf["op"], args, notes)
-        how = {flag: True for flag in ("folder", "named") if flag in notes} or NOTHING
+        how = tracking.flags(notes) or NOTHING
         admitted, held = tracking.is_admitted(leaf), []
         if not admitted or "approval" in leaf:
             held = self._held(leaf, actions, "folder" in how)

@@ -199,7 +199,7 @@ class Review:
             actions = [Recorded(state, state.steps[step - 1]).action()]
         if not actions:
             return None
-        how = {flag: True for flag in ("folder", "named") if flag in notes}
+        how = tracking.flags(notes)
         now, rules, reason = self._trial.judge(
             tracker.subject, actions, leaf["time"], first, leaf.get("again", 0), bool(by), how
         )

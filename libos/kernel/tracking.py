@@ -80,6 +80,11 @@ def judged(op: str, written: Leaf, notes: Leaf) -> list[Action]:
     return [Action(op, target, args), *actions]
 
 
+def flags(notes: Leaf) -> dict[str, bool]:
+    """The options with which the policy was asked about a call."""
+    return {flag: True for flag in ("folder", "named") if flag in notes}
+
+
 def writes(journal: "Journal", origin: Origin, leaf: Leaf) -> list[Action]:
     """Those of a command, whose outcome this is."""
     from libos.kernel.changesets import ChangeSet

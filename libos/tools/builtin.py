@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from libos import limits
+from libos.capabilities.grants import Grant
 from libos.errors import Denied
 from libos.kernel.process import Process
 from libos.models.draft import Json
@@ -16,6 +17,10 @@ NOTE_CHARS = 200  # room in a result for saying where to read on
 
 def listed(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
+
+
+def grants_of(catalog: Json) -> list[Grant]:
+    return [Grant.parse(spec, "", 0) for spec in catalog["grants"]]
 
 
 def granted(catalog: Json) -> set[str]:
@@ -158,7 +163,12 @@ def printed(error: str | None, stdout: str, stderr: str) -> str:
     return "\n".join(shown) or "The code ran and printed nothing."
 
 
-class RunPython(Builtin):
+class RunsCode(Builtin):
+    def paths(self) -> list[str]:
+        return ["."]
+
+
+class RunPython(RunsCode):
     """Run Python in a sandbox and see what it prints. Each run starts afresh, with the standard
     library and no network. `open()` doesn't reach the workspace: after `import libos`, use
     `libos.fs.read(path)`, `libos.fs.list(path)`, `libos.fs.search(pattern, path)` and
@@ -176,11 +186,8 @@ class RunPython(Builtin):
         ran = await proc.code(self.code, timeout=self.timeout)
         return printed(ran.error, ran.stdout, ran.stderr)
 
-    def paths(self) -> list[str]:
-        return ["."]
 
-
-class RunCommand(Builtin):
+class RunCommand(RunsCode):
     """Run a bash command in a sandbox, in the workspace. Its changes to files are kept if all of
     them are permitted. Nothing else lasts: no variable, current folder or background job."""
 
@@ -203,9 +210,6 @@ class RunCommand(Builtin):
         return "\n".join(
             filter(None, [f"Exit status {ran.exit_code}.", *said, *ran.notes, *streams])
         )
-
-    def paths(self) -> list[str]:
-        return ["."]
 
 
 class Fetch(Builtin):

@@ -5,26 +5,16 @@ from typing import Any
 
 from pydantic import Field
 
-from libos.capabilities.grants import Grant
 from libos.errors import InvalidCall
 from libos.kernel import registry
 from libos.kernel.process import Process
 from libos.models.draft import Json
-from libos.tools.builtin import Builtin, printed
+from libos.tools.builtin import Builtin, RunsCode, granted, grants_of, printed
 
 _SCRIPTS = {".py": "python", ".js": "javascript"}
 
 
-def _granted(catalog: Json, op: str, target: str) -> bool:
-    return registry.covered((Grant.parse(spec, "", 0) for spec in catalog["grants"]), op, target)
-
-
-class _RunsCode(Builtin):
-    def paths(self) -> list[str]:
-        return ["."]
-
-
-class RegisterTool(_RunsCode):
+class RegisterTool(RunsCode):
     """Write a tool, which is yours to call from your next turn on if it passes its tests. The
     source defines a function with the tool's name, which returns the result: in Python
     `def name(a, b)`, in JavaScript `function name({a, b})`. It runs in a sandbox, and reaches
@@ -43,7 +33,7 @@ class RegisterTool(_RunsCode):
     async def run(self, proc: Process) -> str:
         given = self.model_dump(exclude={"parameters"})
         await proc.register_tool(**given, schema=self.parameters)
-        if not _granted(await proc.catalog(), "tool", self.name):
+        if not registry.covered(grants_of(await proc.catalog()), "tool", self.name):
             return f"Registered {self.name}, but no grant lets you call it."
         return f"Registered {self.name}."
 
@@ -65,7 +55,7 @@ class RegisterImage(Builtin):
         return f"Registered {self.name}."
 
 
-class RunJavaScript(_RunsCode):
+class RunJavaScript(RunsCode):
     """Run JavaScript in a sandbox and see what `console.log` prints. Each run starts afresh, with
     no modules, timers or Node APIs. Use `libos.fs.read(path)`, `libos.fs.write(path, text)` and
     `libos.call("name", {argument: value})`, which have the same permissions as your tools."""
@@ -76,8 +66,8 @@ class RunJavaScript(_RunsCode):
     @classmethod
     def offered(cls, catalog: Json) -> bool:
         """Python does the same job and needs no extra, so a grant has to ask for this by name."""
-        grants = (Grant.parse(spec, "", 0) for spec in catalog["grants"])
-        return any("code" in each.ops and "javascript" in each.selector.targets for each in grants)
+        coding = (grant for grant in grants_of(catalog) if "code" in grant.ops)
+        return any("javascript" in grant.selector.targets for grant in coding)
 
     async def run(self, proc: Process) -> str:
         ran = await proc.code(self.code, "javascript")
@@ -106,7 +96,7 @@ class LoadSkill(Builtin):
         return f"{text}\n[The skill's files: {', '.join(await proc.list_skill(self.name))}]"
 
 
-class RunSkillScript(_RunsCode):
+class RunSkillScript(RunsCode):
     """Run a script of a skill in a sandbox, with your own permissions, and see what it prints."""
 
     op = "skill"
@@ -116,8 +106,7 @@ class RunSkillScript(_RunsCode):
 
     @classmethod
     def offered(cls, catalog: Json) -> bool:
-        ops = {op for grant in catalog["grants"] for op in grant["op"]}
-        return LoadSkill.offered(catalog) and not ops.isdisjoint(("code", "exec"))
+        return LoadSkill.offered(catalog) and not granted(catalog).isdisjoint(("code", "exec"))
 
     async def run(self, proc: Process) -> str:
         suffix, argv = PurePosixPath(self.script).suffix.lower(), [self.script, *self.args]

@@ -6,13 +6,12 @@ from typing import Any, Literal
 from pydantic import Field
 
 from libos.capabilities.action import Action
-from libos.capabilities.grants import Grant
 from libos.errors import InvalidCall
 from libos.kernel.lifecycle import default_model
 from libos.kernel.primitives.supervise import Follow
 from libos.kernel.process import Process
 from libos.models.draft import Json
-from libos.tools.builtin import NOTE_CHARS, Builtin, granted
+from libos.tools.builtin import NOTE_CHARS, Builtin, granted, grants_of
 from libos.tools.results import Titled, show
 
 # A path could lead to host code in a repository that nobody has vetted.
@@ -46,7 +45,7 @@ class Spawn(InTree):
 
     @classmethod
     def describe(cls, catalog: Json) -> str:
-        grants = [Grant.parse(spec, "", 0) for spec in catalog["grants"]]
+        grants = grants_of(catalog)
         ops = ", ".join(dict.fromkeys(op for grant in grants for op in grant.ops))
         copies = any(grant.matches(Action("spawn", catalog["name"])) for grant in grants)
         said = f"Your ops: {ops}." + " Leave `image` out for a copy of yourself." * copies
