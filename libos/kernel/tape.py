@@ -47,6 +47,7 @@ class Tape:
         self._pending = {step.number for step in due}
         self._alone = _alone(steps)
         self._turns: dict[int, Future[None]] = {}  # of the calls that have met a due step
+        self._moves = 0  # due steps met and passed
         self._strangers: list[Call] = []
         self._began = steps[0].time - steps[0].patience if steps else 0
         self._end = _turn(now=not due)
@@ -66,7 +67,7 @@ class Tape:
         if not (self._in_line or self._unmet or self._pending or call.run.replaying):
             return False
         step, journal = self._meet(call), call.run.journal
-        due = step is not None and step.number in self._pending
+        due, entered = step is not None and step.number in self._pending, self._moves
         if step is None and call.key is not None:
             step = journal.read(lambda _: matching.keyed_step(call, self._state))
         if step and step.loose and step.raises and not step.outcome:
@@ -84,7 +85,8 @@ class Tape:
                 self._show(call, step)
             if due and step.cancelled:  # the program will do that again
                 await self._wait(call, _turn(now=False), caller)
-            if step.number not in self._alone:
+            # Calls that commit at once never overlap on record, though the program made them so.
+            if step.number not in self._alone or self._moves != entered or len(self._turns) > 1:
                 await caller.idle(limits.SETTLE_TICKS)
             elif getattr(caller.loop, "_ready", True) or not step.number % BREATH:
                 await caller.idle(1)
@@ -145,6 +147,7 @@ class Tape:
             return None
         with self._lock:
             if step.number in self._pending:
+                self._moves += 1
                 self._turns[step.number] = _NOW if step is self._due[0] else _turn(now=False)
             elif step.outcome is None:
                 call.number = step.number
@@ -156,6 +159,7 @@ class Tape:
             if self._turns.pop(step.number, None) is None:
                 return
             self._pending.remove(step.number)
+            self._moves += 1
             while self._due and self._due[0].number not in self._pending:
                 self._due.popleft()
             following = self._turns.get(self._due[0].number) if self._due else self._end

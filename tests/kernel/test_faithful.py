@@ -26,6 +26,22 @@ async def record_and_replay(kernel, program, tools):
     return views
 
 
+async def test_calls_that_commit_at_once_keep_their_order_beside_slower_code(kernel):
+    async def program(proc):
+        seen = []
+
+        async def branch(name, ticks):
+            await proc.checkpoint(name)
+            for _ in range(ticks):  # as leaving a `timeout` block takes
+                await asyncio.sleep(0)
+            seen.append(name)
+
+        await asyncio.gather(branch("first", 6), branch("second", 0))
+        return seen
+
+    assert await record_and_replay(kernel, program, []) == [["first", "second"]] * 2
+
+
 async def test_values_and_errors_come_back_equal(kernel):
     value = {"z": {(1, 2), (3, 4)}, "a": b"\xff", 3: [2**90, -0.0, ("t",)], "none": None}
 
