@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import tempfile
 import time
@@ -48,9 +49,12 @@ def loaded(folder, left_out):
         load = Load(folder / "work", kernel, server.port)
         for name in left_out:
             del load.operations[name]
-        yield SimpleNamespace(kernel=kernel, load=load, samples=trends.Samples(server))
-    failures = server.log.read_text().partition("Traceback")[2]
-    expect(f"a traceback in the server's log {failures[:3000]}", bool(failures), False)
+        try:
+            yield SimpleNamespace(kernel=kernel, load=load, samples=trends.Samples(server))
+        finally:
+            lines = server.log.read_text().splitlines()
+            trouble = [it for it in lines if re.search("Traceback|failed|Error|was lost", it)]
+            expect(f"trouble in the server's log {trouble[:5]}", bool(trouble), False)
 
 
 def keep_up(servers, seconds, share):
