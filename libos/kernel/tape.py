@@ -6,6 +6,7 @@ order in which they were first seen, and nothing goes live until all of them hav
 
 import threading
 from asyncio import CancelledError
+from bisect import bisect
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,7 +20,7 @@ from libos.kernel import matching
 from libos.kernel.call import Call
 from libos.kernel.history import NEVER, Step
 from libos.kernel.recorded import Recorded, describe, identity_of
-from libos.kernel.state import State
+from libos.kernel.state import State, inherited
 
 if TYPE_CHECKING:
     from libos.kernel.callers import Caller
@@ -48,6 +49,8 @@ class Tape:
         self._alone = _alone(steps)
         self._turns: dict[int, Future[None]] = {}  # of the calls that have met a due step
         self._moves = 0  # due steps met and passed
+        self._seen = steps[0].first if steps else 0  # the latest record that it has handed over
+        self._holds: list[int] | None = None  # where each resume and pause ended
         self._strangers: list[Call] = []
         self._began = steps[0].time - steps[0].patience if steps else 0
         self._end = _turn(now=not due)
@@ -66,7 +69,18 @@ class Tape:
         """True if the call now has its recorded outcome, False if it may go live."""
         if not (self._in_line or self._unmet or self._pending or call.run.replaying):
             return False
-        step, journal = self._meet(call), call.run.journal
+        step = self._meet(call)
+        try:
+            return await self._play(call, step, caller)
+        except CancelledError:
+            if step and self._is_a_later_calls(call, step):
+                self._put_back(call, step)
+            elif step:
+                self._pass(step)
+            raise
+
+    async def _play(self, call: Call, step: Step | None, caller: "Caller") -> bool:
+        journal = call.run.journal
         due, entered = step is not None and step.number in self._pending, self._moves
         if step is None and call.key is not None:
             step = journal.read(lambda _: matching.keyed_step(call, self._state))
@@ -78,27 +92,51 @@ class Tape:
             return False  # the results that are due may have come of what it had streamed
         if step is None or not (due or step.outcome):
             return await self._wait_for_end(call, step, caller)
-        try:
-            if due and (turn := self._turns[step.number]) is not _NOW:
-                await self._wait(call, turn, caller)
-            if self.pause:
-                self._show(call, step)
-            if due and step.cancelled:  # the program will do that again
-                await self._wait(call, _turn(now=False), caller)
-            # Calls that commit at once never overlap on record, though the program made them so.
-            if step.number not in self._alone or self._moves != entered or len(self._turns) > 1:
-                await caller.idle(limits.SETTLE_TICKS)
-            elif getattr(caller.loop, "_ready", True) or not step.number % BREATH:
-                await caller.idle(1)
-            outcomes, at = self._outcomes, step.outcome or -1
-            leaf, data = outcomes.page.get(at) or journal.read(outcomes.read, at)
-            value, notes = thaw(data)
-            call.number, call.outcome = step.number, (leaf.get("error"), value, notes)
-        except CancelledError:
-            self._pass(step)
-            raise
+        if due and (turn := self._turns[step.number]) is not _NOW:
+            await self._wait(call, turn, caller)
+        if self.pause:
+            self._show(call, step)
+        if due and step.cancelled:  # the program will do that again
+            await self._wait(call, _turn(now=False), caller)
+        # Calls that commit at once never overlap on record, though the program made them so.
+        if step.number not in self._alone or self._moves != entered or len(self._turns) > 1:
+            await caller.idle(limits.SETTLE_TICKS)
+        elif getattr(caller.loop, "_ready", True) or not step.number % BREATH:
+            await caller.idle(1)
+        outcomes, at = self._outcomes, step.outcome or -1
+        leaf, data = outcomes.page.get(at) or journal.read(outcomes.read, at)
+        value, notes = thaw(data)
+        call.number, call.outcome = step.number, (leaf.get("error"), value, notes)
+        self._seen = max(self._seen, at)
         self._pass(step)
         return True
+
+    def _is_a_later_calls(self, call: Call, step: Step) -> bool:
+        """A call that was cancelled while a resume or a pause held it back has no record.
+
+        So it meets the step of the next call that asks the same, which came after that hold.
+        """
+        if step.cancelled or call.run.stopped or step.first <= self._seen:
+            return False
+        if self._holds is None:
+            journal = call.run.journal
+            records = journal.read(
+                lambda pid: inherited(journal.log, journal.chain, pid), call.run.pid
+            )
+            self._holds = [at for at, leaf in records if leaf["kind"] in ("own", "unpause")]
+        return bisect(self._holds, self._seen) < bisect(self._holds, step.first)
+
+    def _put_back(self, call: Call, step: Step) -> None:
+        run, identity = call.run, call.identity()
+        with self._state.records.store.lock:
+            run.journal.read(self._index)
+            steps = [step, *self._unmet.get(identity, ())]
+            self._unmet[identity] = deque(sorted(steps, key=lambda it: it.number))
+            if run.claimed.get(step.number) is call:
+                del run.claimed[step.number]
+            call.number = 0
+        with self._lock:
+            self._turns.pop(step.number, None)
 
     def _show(self, call: Call, step: Step) -> None:
         with self._lock:

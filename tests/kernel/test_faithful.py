@@ -42,6 +42,44 @@ async def test_calls_that_commit_at_once_keep_their_order_beside_slower_code(ker
     assert await record_and_replay(kernel, program, []) == [["first", "second"]] * 2
 
 
+@pytest.mark.parametrize("in_doubt", [False, True])
+async def test_a_call_cancelled_off_the_record_leaves_a_later_one_its_step(kernel, in_doubt):
+    paid = []
+
+    def pay():
+        paid.append(len(paid))
+        if in_doubt:
+            raise TimeoutError
+        return "paid"
+
+    async def program(proc, goal, stop=False):
+        await proc.checkpoint("first")
+        if stop:
+            return await proc.now()
+        early = asyncio.create_task(proc.call("pay"))  # it waits for the recorded results
+        await asyncio.sleep(0)
+        await proc.now()
+        early.cancel()
+        await asyncio.wait([early])
+        assert await proc.call("pay") == "paid"
+
+    def attach():
+        watch = libos.Watch(request=lambda _: proc.detach())
+        return kernel.attach("a", [pay], resume=True, watch=watch)
+
+    await program(proc := attach(), "", stop=True)
+    proc.detach()
+    with suppress(libos.Stopped):
+        await program(proc := attach(), "")
+    proc.detach()
+    for request in kernel.approvals():
+        kernel.resolve(request.id, "done", "paid")
+    async with attach() as proc:
+        await program(proc, "")
+    await kernel.replay_async(proc.pid, program)
+    assert paid == [0]
+
+
 async def test_values_and_errors_come_back_equal(kernel):
     value = {"z": {(1, 2), (3, 4)}, "a": b"\xff", 3: [2**90, -0.0, ("t",)], "none": None}
 

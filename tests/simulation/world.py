@@ -19,6 +19,7 @@ import libos
 from libos import limits
 from libos.kernel import folds, index, tallies
 from libos.kernel.call import Call
+from libos.kernel.images import Loaded
 from libos.kernel.threads import threads
 from tests.simulation import disk, inquest, program
 from tests.simulation import machine as fake
@@ -51,6 +52,7 @@ def install(folder):
         "child.yaml": json.dumps({"name": "child", **IMAGE}),
     }.items():
         (folder / "work" / name).write_text(text)
+    Loaded.read("child.yaml")  # so that agent.py is loaded code from the first run on
     logging.getLogger().addHandler(_Errors(logging.ERROR))
     World(0, folder).make_template()
 
