@@ -10,6 +10,7 @@ from bisect import bisect
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING
 
 from libos import limits
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from libos.kernel.callers import Caller
 
 POLL_SECONDS = 0.05
+ADMIT_TICKS = 2  # turns of the event loop that a live call takes at least
 BREATH = 64  # results after which the event loop gets a turn, even with nothing ready to run
 
 
@@ -98,11 +100,11 @@ class Tape:
             self._show(call, step)
         if due and step.cancelled:  # the program will do that again
             await self._wait(call, _turn(now=False), caller)
+        if getattr(caller.loop, "_ready", True) or not step.number % BREATH:
+            await caller.idle(ADMIT_TICKS)
         # Calls that commit at once never overlap on record, though the program made them so.
         if step.number not in self._alone or self._moves != entered or len(self._turns) > 1:
             await caller.idle(limits.SETTLE_TICKS)
-        elif getattr(caller.loop, "_ready", True) or not step.number % BREATH:
-            await caller.idle(1)
         outcomes, at = self._outcomes, step.outcome or -1
         leaf, data = outcomes.page.get(at) or journal.read(outcomes.read, at)
         value, notes = thaw(data)
@@ -120,9 +122,7 @@ class Tape:
             return False
         if self._holds is None:
             journal = call.run.journal
-            records = journal.read(
-                lambda pid: inherited(journal.log, journal.chain, pid), call.run.pid
-            )
+            records = journal.read(partial(inherited, journal.log, journal.chain), call.run.pid)
             self._holds = [at for at, leaf in records if leaf["kind"] in ("own", "unpause")]
         return bisect(self._holds, self._seen) < bisect(self._holds, step.first)
 

@@ -42,6 +42,23 @@ async def test_calls_that_commit_at_once_keep_their_order_beside_slower_code(ker
     assert await record_and_replay(kernel, program, []) == [["first", "second"]] * 2
 
 
+async def test_equal_calls_keep_their_branches_when_one_branch_starts_late(kernel):
+    async def program(proc):
+        async def prompt():
+            await proc.now()
+            return await proc.random()
+
+        async def late():
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
+            return await proc.random()
+
+        return await asyncio.gather(late(), prompt())
+
+    live, replayed = await record_and_replay(kernel, program, [])
+    assert replayed == live
+
+
 @pytest.mark.parametrize("in_doubt", [False, True])
 async def test_a_call_cancelled_off_the_record_leaves_a_later_one_its_step(kernel, in_doubt):
     paid = []
