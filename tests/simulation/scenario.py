@@ -92,6 +92,7 @@ class Scenario:
         rng = self.rng
         how = rng.choice(["foreground", "attached"] * 3 + ["served", "blocking", "session"])
         self._how, self._word = how, f"word{rng.getrandbits(48):012x}"
+        self._asked = []
         self._files = how != "session" and rng.random() < 0.12
         kinds = [kind for kind in KINDS if rng.random() < 0.95 and (self._files or kind != "files")]
         grants, budget = [*map(self._grant, kinds)], self._budget()
@@ -115,10 +116,7 @@ class Scenario:
 
     def _program(self, least, most, depth):
         program = [self._statement(depth) for _ in range(self.rng.randint(least, most))]
-        calls = [each for each in program if each["do"] == "tool"]
-        if calls and self._how != "session" and self.rng.random() < 0.15:
-            program.append({**self.rng.choice(calls)})  # the very same action, once more
-        if calls and self._how in ("foreground", "served") and self.rng.random() < 0.1:
+        if self._how in ("foreground", "served") and self.rng.random() < 0.1:
             program.append(self._tool() | {"strict": True})  # its error fails the process
         return program
 
@@ -166,10 +164,13 @@ class Scenario:
 
     def _tool(self):
         rng = self.rng
+        if self._asked and self._how != "session" and rng.random() < 0.2:
+            return rng.choice(self._asked)  # the very same action, once more
         name = rng.choice(["pay", "pay", "post", "post", "store", "look", "look", "peek", "relay"])
         ends = rng.choice(["well"] * 8 + ["error", "lost", "secret", "secret error"])
         args = {"amount": rng.randint(1, 100), "ms": rng.choice([0, 0, 1, 4, 30]), "ends": ends}
-        return {"do": "tool", "tag": self._tag(), "name": name, "args": args}
+        self._asked.append({"do": "tool", "tag": self._tag(), "name": name, "args": args})
+        return self._asked[-1]
 
     def _tag(self):
         return f"{self._word}-{next(self._tags)}"

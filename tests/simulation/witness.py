@@ -1,10 +1,12 @@
 """What tools and programs tell the world, checked against the disk at that very moment."""
 
-from collections import Counter, defaultdict
+import json
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import libos
+from libos.kernel.call import current
 from tests.simulation import machine as fake
 from tests.simulation.model import is_external
 from tests.simulation.program import SECRET
@@ -37,12 +39,10 @@ class Witness:
         if self.replayed is not None:
             self.complain("Faithful", f"a replay ran {name} {tag}")
         process = world.model.processes.get(pid)
-        steps = (
-            [it for it in process.steps.values() if it.args.get("tag") == tag] if process else []
-        )
-        free = [it for it in steps if it.intent > process.first and it.intent not in self.intents]
-        step = max(free, key=lambda it: it.intent, default=None)
-        if step is None and world.disk.full_until and not steps:
+        step = process.steps.get(current.get().number) if process else None
+        if step and (step.intent <= process.first or step.intent in self.intents):
+            step = None
+        if step is None and world.disk.full_until:
             self.complain("Write-ahead", f"{name} {tag} ran, though the log couldn't be written")
         elif step is None or (step.target, step.args) != (name, args):
             self.complain("Mediated", f"{name} ran with {args}, which has no unused permit")
@@ -64,7 +64,8 @@ class Witness:
         effect.landed = True
         if effect.external:
             process = self.world.model.processes[effect.pid]
-            if (count := self._landings(process, effect.tag)) > self._asked(process)[effect.tag]:
+            asked = _times_asked(json.loads(process.spec["goal"]), effect.tag.removesuffix("i"))
+            if (count := self._landings(process, effect.tag)) > asked:
                 self.complain("At most once", f"{effect.tag} has now happened {count} times")
         self.world.point("after effect")
 
@@ -74,12 +75,6 @@ class Witness:
         count = sum(it.landed and it.intent <= cut for it in own)
         source = process.source
         return count + (self._landings(source, tag, min(cut, process.cut)) if source else 0)
-
-    def _asked(self, process):
-        """How often its program asks for each tag."""
-        goal = process.spec["goal"]
-        tags = Counter(part.partition('"')[0] for part in goal.split('"tag": "')[1:])
-        return tags + Counter({f"{tag}i": count for tag, count in tags.items()})
 
     def fate(self, intent):
         """Whether the effect under that record has happened. None while it still may."""
@@ -113,3 +108,12 @@ class Witness:
         """A power cut has left that many records. A program may have seen outcomes that it lost."""
         self.intents = {intent for intent in self.intents if intent < count}
         self.traces.clear()
+
+
+def _times_asked(program, tag):
+    """By this program, and not by its children's."""
+    parts = (
+        [*it.get("branches", ()), it.get("body", ()), it.get("meanwhile", ())] for it in program
+    )
+    inner = sum(_times_asked(part, tag) for each in parts for part in each)
+    return inner + sum(it.get("tag") == tag for it in program)
