@@ -13,7 +13,7 @@ from libos.errors import BadInput
 from libos.kernel import approvals, index, reports
 from libos.kernel.approvals import Request
 from libos.kernel.history import READ, RUNNING, Step
-from libos.kernel.inspector import Inspector, asking, is_orphaned
+from libos.kernel.inspector import Inspector, asking, is_orphaned, summary
 from libos.kernel.journal import Journal
 from libos.kernel.lifecycle import has_owner, is_schedulable
 from libos.kernel.reports import Report, StepReport, Summary
@@ -180,13 +180,6 @@ def json_list(names: Iterable[str | None]) -> str:
 
 def among(column: str) -> str:
     return f"{column} IN (SELECT value FROM json_each(?))"
-
-
-def summary(journal: Journal, row: index.Row) -> Summary:
-    orphaned = row.state == "running" and not has_owner(journal, row.pid, row.owner)
-    in_doubt = orphaned and bool(approvals.waiting(journal.state(row.pid), orphaned))
-    state = reports.shown_state(row.state, orphaned, in_doubt)
-    return Summary(row.pid, row.name, state, row.parent, row.steps, row.started)
 
 
 def check_state(state: str) -> str:
