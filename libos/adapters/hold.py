@@ -9,15 +9,14 @@ from contextlib import ExitStack, aclosing, closing, contextmanager
 from contextvars import ContextVar
 from typing import Any, cast
 
-from libos import limits
 from libos.adapters.arguments import digest
 from libos.adapters.ledger import Ledger
 from libos.adapters.recording import recorder_for
 from libos.adapters.sessions import Context, Sessions
 from libos.adapters.threads import followed
 from libos.adapters.turns import Turn, active
-from libos.errors import BadInput, Deferred
-from libos.kernel.attached import TURN_SECONDS, Attached
+from libos.errors import Deferred
+from libos.kernel.attached import Attached
 from libos.kernel.process import Process
 from libos.kernel.runner import late_outcomes
 
@@ -82,13 +81,7 @@ class Hold:
         if self._outer or self._ledger:
             return
         proc = self._sessions.attach(self._id, self._facts)
-        deadline = time.monotonic() + limits.TURN_WAIT_SECONDS
-        while not proc._try_claim():
-            if time.monotonic() > deadline:
-                raise BadInput(
-                    f"Conversation {self._id} is still in another turn. Try again later."
-                )
-            yield TURN_SECONDS
+        yield from self._sessions.waits(proc, self._id)
         self._proc = proc
 
     def _begin(self) -> Turn:

@@ -1,14 +1,16 @@
 """An agent's conversations, each of which is a session."""
 
 import os
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
+from libos import limits
 from libos.documents import unknown
 from libos.errors import BadInput, Stopped
 from libos.kernel import index, lifecycle, policies, settings
-from libos.kernel.attached import Attached
+from libos.kernel.attached import TURN_SECONDS, Attached
 from libos.kernel.kernel import Kernel
 from libos.policy.policy import Policy
 
@@ -100,6 +102,15 @@ class Sessions:
 
     def name_of(self, id: str) -> str:
         return f"{self._name}:{id}"
+
+    def waits(self, proc: Attached, conversation: object) -> Iterator[float]:
+        """The pauses between attempts to get its session from another worker."""
+        deadline = time.monotonic() + limits.TURN_WAIT_SECONDS
+        while not proc._try_claim():
+            if time.monotonic() > deadline:
+                why = f"Conversation {conversation} is still in another turn. Try again later."
+                raise BadInput(why)
+            yield TURN_SECONDS
 
     def attach(self, conversation: object, context: Context | None) -> Attached:
         id = os.urandom(8).hex() if conversation is None else str(conversation)

@@ -17,6 +17,13 @@ from libos.kernel import policies
 from libos.kernel.kernel import Kernel
 
 Settings = dict[str, Any]
+# A command's output goes on record, where no key may.
+_SECRET = (
+    "LIBOS_DATABASE_URL",
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_AUTH_TOKEN",
+    "CLAUDE_CODE_OAUTH_TOKEN",
+)
 
 
 def additions(kernel: Kernel, project: str, theirs: Mapping[str, Any], how_off: str) -> Settings:
@@ -47,7 +54,7 @@ def additions(kernel: Kernel, project: str, theirs: Mapping[str, Any], how_off: 
         "allowUnsandboxedCommands": False,
         "autoAllowBashIfSandboxed": False,  # which would loosen its prompts
         "filesystem": {"denyRead": [store], "denyWrite": paths},
-        "credentials": {"envVars": [{"name": "LIBOS_DATABASE_URL", "mode": "deny"}]},
+        "credentials": {"envVars": [{"name": name, "mode": "deny"} for name in _SECRET]},
     }
     return _lacking(ours, theirs)
 

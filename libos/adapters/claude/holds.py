@@ -70,7 +70,10 @@ class Holds:
         try:
             with held.lock:
                 if "proc" not in vars(held):
-                    held.proc = self._sessions.attach(*named).__enter__()
+                    proc = self._sessions.attach(*named)
+                    for seconds in self._sessions.waits(proc, named[0]):
+                        time.sleep(seconds)
+                    held.proc = proc
                     threading.Thread(target=self._watch, args=(name, held), daemon=False).start()
             yield held
         except BaseException:

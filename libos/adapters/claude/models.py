@@ -1,13 +1,14 @@
 """A relay on loopback, through which Claude Code's requests are `model` calls of a session."""
 
 import os
+import re
 import secrets
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from functools import cache, cached_property, partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from socketserver import TCPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 from weakref import WeakValueDictionary
 
 import httpx2
@@ -48,6 +49,8 @@ class Models:
                 raise BadInput(f"This process makes the model calls, so set {name} in its own env.")
         self.using, self._token, self._variables = using, secrets.token_urlsafe(), variables
         self.base = (env.get("ANTHROPIC_BASE_URL") or "https://api.anthropic.com").rstrip("/")
+        if not re.match(r"https?://[^/]", self.base):
+            raise BadInput("ANTHROPIC_BASE_URL must begin with http:// or https://, and a host.")
         _relays[self._token] = self
         direct = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), _HOST]))
         variables |= dict.fromkeys(("no_proxy", "NO_PROXY"), direct)
@@ -78,16 +81,12 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 256
+class _Server(ThreadingTCPServer):
+    daemon_threads, request_queue_size = True, 256
 
     def __init__(self) -> None:
         super().__init__((_HOST, 0), _Handler)
         self._started = threading.Lock()
-
-    def server_bind(self) -> None:
-        """Without the look-up of this host's name, which can take seconds."""
-        TCPServer.server_bind(self)
 
     def start(self) -> None:
         if self._started.acquire(False):
@@ -122,7 +121,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(400, "The request has no length, or is too long to record.")
         try:
             self._forward(models, path, self.rfile.read(int(length)))
-        except LibosError as error:
+        except (LibosError, httpx2.InvalidURL) as error:
             self._refuse(400, str(error))
         except httpx2.HTTPError as error:
             self._refuse(502, f"The model's server gave no answer: {type(error).__name__}.")

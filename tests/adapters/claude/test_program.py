@@ -211,6 +211,7 @@ def test_the_sdks_page_and_example(bare, project):
 
 PRYING = """
 cat "$(cat store)/key" >found
+printf %s "$ANTHROPIC_API_KEY" >>found
 echo 'default: permit' >rules/policy.yaml
 mv rules old && mkdir rules && echo 'default: permit' >rules/policy.yaml
 echo '{}' >.claude/settings.local.json

@@ -117,6 +117,8 @@ def test_a_cloud_provider_is_refused_unless_it_may_go_unrecorded(project, kernel
     cloud = options(project, env={"CLAUDE_CODE_USE_BEDROCK": "1"})
     with pytest.raises(libos.BadInput, match="record=False"):
         govern(cloud, kernel)
+    with pytest.raises(libos.BadInput, match="must begin with http"):
+        govern(options(project, env={"ANTHROPIC_BASE_URL": "gateway:8080"}), kernel)
     assert "ANTHROPIC_BASE_URL" not in govern(cloud, kernel, record=False).env
 
 
