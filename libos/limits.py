@@ -21,6 +21,7 @@ WHEN_GROWTH = 100_000  # how many times over an expression's loops may copy a va
 WHEN_WORK = 1_000_000_000  # turns of its loops, times the bytes that each turn might scan
 WHEN_TURNS = 10_000  # fixed by cel-cpp, which ends an evaluation with an error after so many
 WHERE_WORK = 1_000_000  # values that a trusted source's `where` may go through in one result
+GOAL_CHARS = 100_000  # of one goal, in which `from` looks
 GOAL_VALUES = 1000  # of one argument, that `from` looks for in the goal
 AFTER_LINE_CHARS = 65_536  # of a line that is compared word by word, since shlex is quadratic
 DECIDING_RULES = 8  # ids in one decision, since they go into every record

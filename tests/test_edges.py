@@ -18,6 +18,7 @@ from libos.capabilities.commands import parts
 from libos.documents import Document, read_text
 from libos.kernel import images, skills
 from libos.network.messages import Upload
+from libos.policy.provenance import Goal
 from libos.policy.tools.cases import read_cases
 from tests.fuzz import gateway, requests, running
 from tests.fuzz.mutations import lines_of
@@ -159,6 +160,11 @@ def test_a_condition_that_costs_too_much_permits_nothing():
     assert verdict(["a" * (limits.WHEN_WORK // 1000**2)] * 1000) == "deny"
     with pytest.raises(BadInput, match="too many loops"):
         rule(when="size(args.a" + "".join(f".map(x{n}, x{n} + x{n})" for n in range(17)) + ") > 0")
+
+
+def test_only_whole_words_at_the_start_of_a_huge_goal_are_trusted():
+    goal = Goal("ann".ljust(limits.GOAL_CHARS - 3) + "bobby carl" + " x" * 10**7)
+    assert [goal.names(it) for it in ("ann", "bob", "bobby", "carl")] == [True, False, False, False]
 
 
 LINES = {

@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any
 from uuid import UUID
 
+from libos import limits
+
 GOAL, NUMBERS, ABSENT = BUILT_IN = "goal", "goal-numbers", "absent"
 LONG_NUMBER = 6  # digits from which a number is taken for an id without being set off as one
 EXACT = Context(MAX_PREC, traps=[])  # as the host's own may round
@@ -37,7 +39,9 @@ def _words(text: str) -> list[str]:
 
 class Goal:
     def __init__(self, text: str) -> None:
-        self._text = text
+        """Only whole words of its start are kept, as they are split up under the store's lock."""
+        most = limits.GOAL_CHARS
+        self._text = text if len(text) <= most else text[: most + 1].rpartition(" ")[0]
 
     @cached_property
     def _sequence(self) -> str:
