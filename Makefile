@@ -11,9 +11,11 @@ STORE_TESTS := $(patsubst %,tests/audit/test_%.py,evident keys backups) \
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
+
+.venv/installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
 	touch $@
 
@@ -38,7 +40,8 @@ fuzz: setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[fuzz]'
 	$(BIN)/python -m tests.fuzz $(ONLY)
 
-demo: setup
+demo: | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable .
 	$(BIN)/python examples/demo/demo.py $(if $(FOLDER),"$(FOLDER)")
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt

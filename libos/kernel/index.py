@@ -142,6 +142,11 @@ def find_pid(store: Store, text: str) -> str:
     """
     text = printable(str(text)).strip()
     found = listed(store, "pid = ?", text) or listed(store, "name = ?", text)
+    if len(found) > 1:
+        raise BadInput(
+            f"{len(found)} processes are named {text!r}. Give a pid instead: the latest is "
+            f"{found[-1].pid}, and `agentctl ps --all` lists them."
+        )
     if re.fullmatch("[0-9a-fA-F]{1,12}", text) and not (found and len(text) == 1):
         found = list({*found, *listed(store, "pid BETWEEN ?1 AND ?1 || 'g'", text.lower())})
     return only([row.pid for row in found], text, "process", "agentctl ps --all")

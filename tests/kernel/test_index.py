@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+import libos
 from libos.kernel import index
 
 
@@ -28,3 +29,11 @@ def test_every_writer_finds_the_last_record_wherever_a_stride_falls(open_kernel,
         other._journal().write(pause_each, other._journal())
         assert len(other.kill_all()) == 6
         other.verify()
+
+
+def test_a_name_that_two_processes_have_is_refused_with_the_latest_pid(kernel):
+    for _ in range(2):
+        with kernel.attach("twin") as proc:
+            pass
+    with pytest.raises(libos.BadInput, match=f"2 processes are named 'twin'.*latest is {proc.pid}"):
+        kernel.show("twin")
