@@ -26,7 +26,8 @@ MIGRATIONS = (
         OR DELETE OR TRUNCATE ON records EXECUTE FUNCTION refuse();
     CREATE TABLE head (one INTEGER PRIMARY KEY CHECK (one = 1), note BYTEA NOT NULL);
     -- It raises no error when another writer came first, as the server would log the statements.
-    CREATE FUNCTION follow(place BIGINT, seal BYTEA, added records[], signed BYTEA, rest TEXT)
+    CREATE FUNCTION follow(place BIGINT, seal BYTEA, rest TEXT, signed BYTEA, bytes BYTEA,
+            positions BIGINT[], befores BIGINT[], starts INT[], leaves INT[], payloads INT[])
         RETURNS BOOLEAN SET plan_cache_mode = force_generic_plan LANGUAGE plpgsql AS $$ BEGIN
             IF place IS NOT NULL THEN
                 LOCK TABLE turn IN EXCLUSIVE MODE;
@@ -34,7 +35,9 @@ MIGRATIONS = (
                     ORDER BY position DESC LIMIT 1) IS NOT TRUE THEN RETURN false;
                 END IF;
             END IF;
-            INSERT INTO records SELECT * FROM unnest(added);
+            INSERT INTO records SELECT a, b, substr(bytes, c + 48, d), substr(bytes, c, 32),
+                substr(bytes, c + 32, 16), substr(bytes, c + 48 + d, e)
+                FROM unnest(positions, befores, starts, leaves, payloads) it (a, b, c, d, e);
             IF signed IS NOT NULL THEN
                 INSERT INTO head VALUES (1, signed) ON CONFLICT (one) DO UPDATE SET note = signed;
             END IF;

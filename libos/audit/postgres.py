@@ -14,11 +14,9 @@ from itertools import count
 from typing import Any, TypeVar
 from unicodedata import combining, normalize
 
-import orjson
-
 from libos import limits
 from libos.audit.keys import sync_path
-from libos.audit.link import Link
+from libos.audit.link import Link, array
 from libos.audit.migrations import MIGRATIONS, migrate
 from libos.audit.server import Server, psycopg
 from libos.audit.store import DATABASE, Disconnected, Place, Store, Words
@@ -116,24 +114,21 @@ class PostgresStore(Store):
             self.close()
             raise
 
-    def _follow(self, end: tuple[int, bytes]) -> None:
+    def _follow(self, end: tuple[int, bytes], begin: bool) -> None:
         self._after = None
-        if not self._exchange(Link.follow, *end):
+        if not self._exchange(Link.follow, *end, begin):
             self._broken = True
             raise Overtaken(f"Another writer came first to the store at {self.place}.")
 
-    def _send(self) -> list[Any]:
-        """A transaction is only planned until something needs the server."""
-        if self._open and not self._begun:
-            self._begun = True
-            if self._after:
-                self._exchange(Link.run, b"BEGIN")
-                last = self._connected().waiting.pop()
-                self._follow(self._after)
-                self._connected().waiting.append(last)
-            else:
-                self._exchange(Link.ahead, _BEGIN[self.writing])
-        return self._exchange(Link.send)
+    def _send(self, sql: str = "", rows: Sequence[Sequence[Any]] = ()) -> list[Any]:
+        """All that waits, and then this. A transaction is only planned until it comes here."""
+        first = _BEGIN[self.writing] if self._open and not (self._begun or self._after) else b""
+        self._begun = self._open
+        if self._after:
+            self._follow(self._after, begin=True)
+        if sql:
+            self._connected().add(sql, rows)
+        return self._exchange(Link.send, first)
 
     def _fail(self, error: psycopg.Error) -> StoreError:
         """Closing is the one sure way to know what is prepared, and that nothing is held."""
@@ -160,8 +155,7 @@ class PostgresStore(Store):
         with self.lock:
             for _ in self.attempts():
                 try:
-                    self._connected().add(sql, rows)
-                    return self._send()
+                    return self._send(sql, rows)
                 except Disconnected:
                     if self._open:
                         raise
@@ -187,7 +181,12 @@ class PostgresStore(Store):
                 self._run(sql, sorted(blobs.items()))
 
     def put_records(self, rows: Sequence[Sequence[Any]]) -> None:
-        self._connected().records += rows
+        link = self._connected()
+        for row in rows:
+            link.records.append(row)
+            link.size += len(row[2]) + len(row[5] or b"")
+            if link.size > _MESSAGE_BYTES:
+                self._send()
 
     def put_head(self, note: bytes) -> None:
         self._connected().head = note
@@ -197,8 +196,7 @@ class PostgresStore(Store):
             FROM unnest(?1::BIGINT[], ?2::BIGINT[], ?3::TEXT[]) it (a, b, c)
             WHERE pid = ANY(?3) AND pid = c"""
         if rows:
-            columns = (orjson.dumps(it).decode()[1:-1] for it in zip(*rows, strict=True))
-            self.write(sql, [[f"{{{it}}}" for it in columns]])
+            self.write(sql, [[*map(array, zip(*rows, strict=True))]])
 
     def begin(self, write: bool) -> None:
         self._connected()
@@ -253,8 +251,7 @@ class PostgresStore(Store):
                 self._pins -= 1
                 self._outrun &= self._pins > 0
                 if self._link and not self._pins:
-                    self._link.add("SELECT pg_advisory_unlock_all()", [()])
-                    self._send()
+                    self._send("SELECT pg_advisory_unlock_all()", [()])
 
     def is_pinned_elsewhere(self) -> bool:
         return self.query(f"SELECT pg_try_advisory_xact_lock({_PIN})") != [(True,)]
@@ -271,7 +268,7 @@ class PostgresStore(Store):
         if self._announces:
             link.waiting.append(f"NOTIFY {self.server.schema}".encode())
         if self._after:
-            self._follow(self._after)
+            self._follow(self._after, begin=False)
         else:
             link.waiting.append(b"COMMIT")
             self._send()

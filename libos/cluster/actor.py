@@ -86,7 +86,7 @@ class NodeKernel:
                 await beating
             finally:
                 beating.cancel()
-            self._drained = placement.drained
+                self._drained = placement.drained
 
     async def _beat(self, placement: Placement, drained: bool, stop: asyncio.Event) -> None:
         try:

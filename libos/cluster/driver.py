@@ -93,8 +93,8 @@ def serve(kernel: Kernel, address: str, stopped: Callable[[], bool]) -> None:
                     del kernels[id]
                     lost[id] = time.monotonic() + limits.NODE_RETRY_SECONDS
         for actor, stopping in [(it, it.stop.remote()) for _, it, _ in kernels.values()]:
-            with suppress(ray.exceptions.RayError):
-                if ray.get(stopping):
+            with suppress(ray.exceptions.RayError):  # a frozen one stops when it thaws
+                if ray.get(stopping, timeout=3 * limits.LATE_OUTCOME_SECONDS):
                     ray.kill(actor)
     finally:
         ray.shutdown()

@@ -53,6 +53,7 @@ class Placement(Dispatcher):
         self._taking: list[Mapping[str, float]] = []
         self._prober = ThreadPoolExecutor(1, "libos-probe")
         self._probes: dict[Sandbox, Future[str]] = {}
+        self._probed = 0.0
 
     async def beat(self) -> None:
         now, before = time.monotonic(), self._waiting
@@ -122,9 +123,13 @@ class Placement(Dispatcher):
             sandbox = Sandbox(**spec["enclosure"].get("sandbox", {}))
             if sandbox not in self._probes:
                 self._probes[sandbox] = self._prober.submit(probe.check, sandbox)
+                self._probed = time.monotonic()
             if not self._probes[sandbox].done():
                 return self._pass(pid, 0)
             if error := self._probes[sandbox].exception():
+                if time.monotonic() - self._probed > limits.NODE_RETRY_SECONDS:
+                    del self._probes[sandbox]  # it may have been mended by now
+                    return self._pass(pid, 0)
                 return self._lack(state, "its sandbox", str(error))
         if ops & {"fs", "exec"} and _missing([spec["workspace"]]) and pid not in self._folderless:
             self._folderless.add(pid)  # a node that has its live paths too gets the first chance

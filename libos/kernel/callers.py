@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from libos import limits
+from libos.errors import StoreError
 from libos.kernel import gate, turns
 from libos.kernel.call import Call, current
 from libos.kernel.history import EXTERNAL
@@ -193,6 +194,10 @@ class OnLoop:
 
     def _deliver(self, batch: Batch) -> None:
         for job, done in batch:
+            if job.unsynced or not job.done:  # an interrupt got in the way
+                with suppress(ValueError):
+                    self._journal.queue.remove(job)
+                job.error = StoreError("Stopped before its record was durable.")
             if not done.done():
                 done.set_exception(job.error) if job.error else done.set_result(None)
         with self._lock:

@@ -8,6 +8,7 @@ lock is free again, so that a slow disk holds up only those who need it.
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import Any, TypeVar
 
 from libos.audit.log import Log
@@ -19,6 +20,7 @@ from libos.kernel.owners import Owners
 from libos.kernel.state import State
 
 T = TypeVar("T")
+_BUSY = "libos was called from a signal handler or finalizer while busy"
 
 
 class Job:
@@ -60,12 +62,14 @@ class Journal(Folds):
         self._watching: dict[str, Callable[[State], None]] = {}
         self._afterwards: list[Callable[[], object]] = []
         self._job: Any = None  # that is running
+        self._syncer = 0  # the thread that is in a sync
         self._news = object()
         ticker.journals.add(self)
 
     # Outside a job
 
     def write(self, function: Callable[[Any], T], argument: Any = None) -> T:
+        self._check_idle()
         job = Job(function, argument)
         self.queue.append(job)
         with self.store.lock:
@@ -75,6 +79,7 @@ class Journal(Folds):
 
     def read(self, function: Callable[[Any], T], argument: Any = None) -> T:
         """Run a job that appends nothing, without holding up writers in other OS processes."""
+        self._check_idle()
         job = Job(function, argument)
         with self.store.lock:
             self._transact([job], write=False, patient=True)
@@ -101,12 +106,14 @@ class Journal(Folds):
         """For a job that is `unsynced`. Whoever comes first syncs for all that have committed."""
         with self.store.syncing:
             if job.unsynced:
+                self._syncer = get_ident()
                 jobs = [self._unsynced.popleft() for _ in range(len(self._unsynced))]
                 try:
                     self.sync_seconds += typical * (self.store.sync() - self.sync_seconds) / 4
                 except BaseException as error:
                     self._fail(jobs, error)
                 finally:
+                    self._syncer = 0
                     for each in jobs:
                         each.unsynced = False
 
@@ -148,6 +155,7 @@ class Journal(Folds):
         return job
 
     def close(self) -> None:
+        self._check_idle()
         with self.store.lock:
             try:
                 if self.unsigned_since:
@@ -164,6 +172,11 @@ class Journal(Folds):
             held.clear()
         self.ticking, self.unsigned_since = False, None
 
+    def _check_idle(self) -> None:
+        """To take the store's lock in mid-sync could deadlock."""
+        if self._syncer and self._syncer == get_ident():
+            raise RuntimeError(_BUSY)
+
     def _finish(self, job: Job) -> Any:
         if job.unsynced:
             self.sync(job)
@@ -174,7 +187,7 @@ class Journal(Folds):
     def _transact(self, jobs: Sequence[Job], write: bool, patient: bool) -> bool:
         """Whether they are done, each with a result or an error."""
         if self._job:
-            raise RuntimeError("libos was called from a signal handler or finalizer while busy")
+            raise RuntimeError(_BUSY)
         log = self.log
         mark = log.mark()
         self._job = jobs[0]

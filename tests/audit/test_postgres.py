@@ -60,8 +60,9 @@ class Cutter:
         with suppress(OSError), client, socket.socket(socket.AF_UNIX) as server:
             server.connect(str(self._server))
             while data := (source := select.select([client, server], [], [])[0][0]).recv(1 << 20):
-                ends = b"COMMIT\0" in data or data.count(b"E\0\0\0\x09") == 1  # one Execute
-                commits = source is client and ends and b'"kind":' in data
+                alone = b"\0follow\0" in data and b'"kind":' in data
+                locked = data.endswith(b"COMMIT\0") and b"EXECUTE follow" in data
+                commits = source is client and (alone or locked)
                 self._commits += commits
                 cuts = commits and not self._commits % self._every
                 if self._delivered or not cuts:

@@ -306,3 +306,36 @@ async def test_an_outcome_lost_along_with_another_calls_intent_is_not_repeated(k
                 await proc.call("send")
         finally:
             frees[-1]()
+
+
+@pytest.mark.sqlite
+def test_an_interrupt_before_the_sync_lets_nothing_run(kernel, pay, paid, monkeypatch):
+    def interrupt(*_, **__):
+        del kernel._journal().sync
+        raise KeyboardInterrupt
+
+    with kernel.attach("a", [pay]) as proc, closing(asyncio.new_event_loop()) as loop:
+        kernel._journal().sync_seconds = 1e-6
+        monkeypatch.setattr(libos.limits, "TICK_SECONDS", 5)
+        time.sleep(0.05)  # or the timer might do the sync
+        kernel._journal().sync = interrupt
+        call = loop.create_task(proc.call("pay", to="ann", amount=1))
+        with pytest.raises(KeyboardInterrupt):
+            loop.run_until_complete(call)
+        with pytest.raises(libos.StoreError, match="before its record was durable"):
+            loop.run_until_complete(call)
+    assert paid == []
+
+
+@pytest.mark.sqlite
+def test_a_signal_handler_is_refused_in_mid_sync(kernel, pay, paid, monkeypatch):
+    def handler(descriptor, sync=os.fdatasync):
+        with pytest.raises(RuntimeError, match="signal handler"):
+            kernel.ps()
+        refused.append(sync(descriptor))
+
+    refused = []
+    with kernel.attach("a", [pay]) as proc, monkeypatch.context() as patch:
+        patch.setattr(os, "fdatasync", handler)
+        proc.call_sync("pay", to="ann", amount=1)
+    assert refused and len(paid) == 1
