@@ -45,7 +45,7 @@ class Source:
                     f"The image {self.name} was written or changed during this run, so it can't "
                     f"have `{keys[0]}`. It can be a `model:` or a `command:`, with tools by name."
                 )
-            self.loaded = Loaded(path, self.image.model_copy(update={"tools": []}), self._fault)
+            self.loaded = Loaded(path, self.image._replace(tools=[]), self._fault)
             return
         named = filter(None, (self.image.program, *self.image.tools))
         files = [file for each in named for file in images.files_of(path.parent, each)]
