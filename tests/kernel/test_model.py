@@ -4,6 +4,7 @@ import pytest
 
 import libos
 from tests.scripted_model import Say, ScriptedModel
+from tests.stores import alter
 
 GRANTS = [{"op": "model", "target": "openai:scripted"}]
 
@@ -27,6 +28,7 @@ async def test_each_message_is_stored_once_so_storage_grows_with_the_turns(open_
                 messages = await converse(proc, turns)
         sizes.append(sum(path.stat().st_size for path in home.glob("log.db*")))
     assert 1.8 < (sizes[2] - sizes[0]) / (sizes[1] - sizes[0]) < 2.2
+    alter(home, "PRAGMA secure_delete = ON; VACUUM")  # a moved row can leave a copy in its page
     stored = (home / "log.db").read_bytes()
     assert {stored.count(message["content"].encode()) for message in messages} == {1}
 
