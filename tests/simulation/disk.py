@@ -121,6 +121,8 @@ def install():
             return commit(store)
         disk.point("before commit")
         if fake.machine.now < disk.full_until:
+            if fake.machine.order.random() < 0.3:  # someone makes room at once
+                disk.full_until = fake.machine.now
             raise StoreError("The store can't be used: database or disk is full.")
         commit(store)
         disk.committed(store.query)
