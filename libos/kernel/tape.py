@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from libos import limits
@@ -39,8 +40,8 @@ class Tape:
     _paused = 0
 
     def __init__(self, state: State, steps: list[Step], ordered: bool = True) -> None:
-        self._state = state
-        self._lock = threading.Lock()
+        self._state, self._ordered = state, ordered
+        self._lock = threading.RLock()
         self._in_line = deque(steps)  # for as long as the calls come in the order of their steps
         self._unmet: dict[bytes, deque[Step]] = {}  # from then on
         self._requests = Ahead(state.records, (step.call for step in steps))
@@ -50,6 +51,7 @@ class Tape:
         self._pending = {step.number for step in due}
         self._alone = _alone(steps)
         self._turns: dict[int, Future[None]] = {}  # of the calls that have met a due step
+        self._optional: list[tuple[int, Future[None]]] = []  # and a loose one, by its order
         self._moves = 0  # due steps met and passed
         self._seen = steps[0].first if steps else 0  # the latest record that it has handed over
         self._holds: list[int] | None = None  # where each resume and pause ended
@@ -96,6 +98,9 @@ class Tape:
             return await self._wait_for_end(call, step, caller)
         if due and (turn := self._turns[step.number]) is not _NOW:
             await self._wait(call, turn, caller)
+        elif self._ordered and step.loose and not (step.raises or step.lent):
+            await self._wait(call, self._turn_after(step.order or 0), caller)
+            await caller.take_turn(self)
         if self.pause:
             self._show(call, step)
         if due and step.cancelled:  # the program will do that again
@@ -112,6 +117,14 @@ class Tape:
         self._seen = max(self._seen, at)
         self._pass(step)
         return True
+
+    def _turn_after(self, position: int) -> "Future[None]":
+        """A result that the program may not ask for holds up no other, but overtakes none."""
+        with self._lock:
+            turn = _turn(now=position < self.position)
+            self._optional += [] if turn.done() else [(position, turn)]
+            self._optional.sort(key=itemgetter(0))
+            return turn
 
     def _is_a_later_calls(self, call: Call, step: Step) -> bool:
         """A call that was cancelled while a resume or a pause held it back has no record.
@@ -200,6 +213,8 @@ class Tape:
             self._moves += 1
             while self._due and self._due[0].number not in self._pending:
                 self._due.popleft()
+            while self._optional and self._optional[0][0] < self.position:
+                self._optional.pop(0)[1].set_result(None)
             following = self._turns.get(self._due[0].number) if self._due else self._end
             if following and not following.done():
                 following.set_result(None)

@@ -59,6 +59,25 @@ async def test_equal_calls_keep_their_branches_when_one_branch_starts_late(kerne
     assert replayed == live
 
 
+async def test_a_resume_just_after_a_race_has_the_same_winner(kernel):
+    decided = asyncio.Event()
+
+    async def slow():
+        await decided.wait()
+
+    for _ in range(2):
+        proc = kernel.attach("a", [slow], resume=True)
+        calls = [asyncio.create_task(call) for call in (proc.call("slow"), proc.now())]
+        done, _ = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+        assert done == {calls[1]}
+        calls[0].cancel()
+        await asyncio.wait(calls)
+        decided.set()
+        while kernel.approvals():  # until its late outcome is on record
+            await asyncio.sleep(0.001)
+        proc.detach()
+
+
 @pytest.mark.parametrize("in_doubt", [False, True])
 async def test_a_call_cancelled_off_the_record_leaves_a_later_one_its_step(kernel, in_doubt):
     paid = []
