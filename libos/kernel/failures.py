@@ -31,6 +31,13 @@ def summary(error: BaseException) -> str:
     return printable(f"{type(error).__name__}: {error}".removesuffix(": ")[:MESSAGE_CHARS])
 
 
+def among(error: BaseException | None, kind: Any) -> BaseException | None:
+    """The error if it is of that kind, or else the first such one that a task group has wrapped."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, (among(each, kind) for each in error.exceptions)), None)
+    return error if isinstance(error, kind) else None
+
+
 def encode(error: Exception) -> tuple[str, list[Any]]:
     """The error's kind, and the arguments that make it again."""
     if isinstance(error, OSError) and error.errno:

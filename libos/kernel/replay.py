@@ -8,7 +8,7 @@ from typing import Any
 from libos.audit import pages
 from libos.audit.values import freeze
 from libos.errors import Diverged, StoreError
-from libos.kernel import index, lifecycle, tracking
+from libos.kernel import failures, index, lifecycle, tracking
 from libos.kernel.history import Step
 from libos.kernel.journal import Journal
 from libos.kernel.process import Process
@@ -73,8 +73,8 @@ async def replay(
     tape, was = run.journal.read(load)
     run.scope.tape, tape.pause = tape, pause
     _, result, error = await drive(process, program)
-    if isinstance(error, KeyboardInterrupt | StoreError):
-        raise error
+    if interruption := failures.among(error, StoreError | KeyboardInterrupt):
+        raise interruption
     finished = state.ended in ("done", "failed")
     if finished or not tape.played:  # else the record just stops, and so does the replay
         fields, now = lifecycle.ending(run, result, error)

@@ -10,7 +10,7 @@ from typing import Any
 from libos import limits
 from libos.audit.records import Leaf
 from libos.errors import Diverged, Stopped, StoreError
-from libos.kernel import lifecycle
+from libos.kernel import failures, lifecycle
 from libos.kernel.call import current
 from libos.kernel.history import EXTERNAL
 from libos.kernel.process import Process, Restart
@@ -37,7 +37,7 @@ async def drive(process: Process, program: Program) -> tuple[bool, Any, Any]:
             except (asyncio.CancelledError, GeneratorExit):
                 raise
             except BaseException as error:
-                if BaseExceptionGroup("", [error]).subgroup(Restart):
+                if failures.among(error, Restart):
                     continue
                 log.debug("program failed", exc_info=error, extra={"pid": run.pid})
                 return None, error
@@ -67,8 +67,8 @@ async def run_to_end(process: Process, program: Program, end: list[Leaf]) -> Non
     run = process.run
     try:
         ended, result, error = await drive(process, program)
-        if isinstance(error, StoreError | KeyboardInterrupt):
-            raise error
+        if interruption := failures.among(error, StoreError | KeyboardInterrupt):
+            raise interruption
         if isinstance(run.stopped, Diverged) or (ended and not run.stopped):
             end += lifecycle.ending(run, result, error)
     finally:

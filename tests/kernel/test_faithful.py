@@ -420,3 +420,21 @@ def test_a_session_retries_a_key_that_failed_but_not_one_that_was_rejected(caref
             with pytest.raises(libos.Denied, match="rejected"):
                 p.keyed("pay").call_sync("pay", to="x", amount=500)
     assert (attempts, paid) == ([attempts[0]] * 2, [])
+
+
+def test_a_full_disk_under_a_task_group_does_not_fail_the_process(kernel, image):
+    body = """
+        async def call():
+            if not os.path.exists("room"):
+                raise libos.StoreError("The disk is full.")
+
+        import os
+        async with asyncio.TaskGroup() as group:
+            group.create_task(call())
+    """
+    pid = kernel.start(image(body))
+    with pytest.raises(libos.StoreError):
+        kernel.resume(pid)
+    assert kernel.show(pid).state == "ready"
+    open("room", "x").close()
+    assert kernel.resume(pid).state == "done"
