@@ -91,7 +91,9 @@ class Streams:
         if not self._pending and not self._reading:
             self._close(self._input)
         if self._terminal and self._terminal.resized():
-            self._process.send_signal(signal.SIGWINCH)  # an engine's client passes the size on
+            # An engine's client passes the size on, and rootless podman's can be a child of it.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGWINCH)
         wanted = dict.fromkeys(self._outputs, select.POLLIN) | {ended: select.POLLIN}
         if self._pending:
             wanted[self._input] = wanted.get(self._input, 0) | select.POLLOUT
