@@ -69,9 +69,6 @@ class Image(NamedTuple):
     def settings(self) -> dict[str, Any]:
         return {key: value for key in settings.KEYS if (value := getattr(self, key)) is not None}
 
-    def model_copy(self, update: dict[str, Any]) -> "Image":
-        return self._replace(**update)
-
     def enclosure(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in enclosure.KEYS}
 
