@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 from libos import limits
-from libos.errors import Deferred, InvalidCall, LibosError
+from libos.errors import Deferred, InvalidCall, LibosError, StoreError
 from libos.kernel import approvals, gate, tallies, trees, turns
 from libos.kernel.call import Call, current
 from libos.kernel.callers import Caller
@@ -136,7 +136,11 @@ def _cancel(call: Call) -> None:
     call.cancelled = True
     if run.replaying or (run.stopped and not call.intent):
         return
-    with suppress(LibosError):  # the cancellation must reach the program whatever the store says
+    try:  # the cancellation must reach the program whatever the store says
         run.journal.write(gate.cancel, call)
         if call.intent and call.outcome is None and call not in run.performing:
             run.journal.write(gate.settle, call)  # admitted, but never handed over to be performed
+    except StoreError as error:  # no later step may go on record without it
+        run.stop(error)
+    except LibosError:
+        pass
