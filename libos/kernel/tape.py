@@ -6,12 +6,11 @@ order in which they were first seen, and nothing goes live until all of them hav
 
 import threading
 from asyncio import CancelledError
-from bisect import bisect
+from bisect import bisect, insort
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from libos import limits
@@ -41,21 +40,20 @@ class Tape:
 
     def __init__(self, state: State, steps: list[Step], ordered: bool = True) -> None:
         self._state, self._ordered = state, ordered
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._in_line = deque(steps)  # for as long as the calls come in the order of their steps
         self._unmet: dict[bytes, deque[Step]] = {}  # from then on
         self._requests = Ahead(state.records, (step.call for step in steps))
         self._outcomes = Ahead(state.records, (step.outcome for step in steps if step.outcome))
         due = [step for step in steps if ordered and step.order and not step.loose]
-        self._due = deque(sorted(due, key=lambda step: step.order or 0))
+        self._due = deque(sorted(due, key=_order))
         self._pending = {step.number for step in due}
         self._alone = _alone(steps)
         self._turns: dict[int, Future[None]] = {}  # of the calls that have met a due step
-        self._optional: list[tuple[int, Future[None]]] = []  # and a loose one, by its order
         self._moves = 0  # due steps met and passed
         self._seen = steps[0].first if steps else 0  # the latest record that it has handed over
         self._holds: list[int] | None = None  # where each resume and pause ended
-        self._strangers: list[Call] = []
+        self._held: dict[Call, Step | None] = {}  # the calls that wait for its end
         self._began = steps[0].time - steps[0].patience if steps else 0
         self._end = _turn(now=not due)
 
@@ -71,7 +69,7 @@ class Tape:
 
     async def play(self, call: Call, caller: "Caller") -> bool:
         """True if the call now has its recorded outcome, False if it may go live."""
-        if not (self._in_line or self._unmet or self._pending or call.run.replaying):
+        if not (self._in_line or self._unmet or self._pending or self._held or call.run.replaying):
             return False
         step = self._meet(call)
         try:
@@ -98,15 +96,14 @@ class Tape:
             return await self._wait_for_end(call, step, caller)
         if due and (turn := self._turns[step.number]) is not _NOW:
             await self._wait(call, turn, caller)
-        elif self._ordered and step.loose and not (step.raises or step.lent):
-            await self._wait(call, self._turn_after(step.order or 0), caller)
-            await caller.take_turn(self)
         if self.pause:
             self._show(call, step)
         if due and step.cancelled:  # the program will do that again
             await self._wait(call, _turn(now=False), caller)
         if getattr(caller.loop, "_ready", True) or not step.number % BREATH:
             await caller.idle(ADMIT_TICKS)
+        while due and (turn := self._overtaken(step)):
+            await self._wait(call, turn, caller)
         # Calls that commit at once never overlap on record, though the program made them so.
         if step.number not in self._alone or self._moves != entered or len(self._turns) > 1:
             await caller.idle(limits.SETTLE_TICKS)
@@ -117,14 +114,6 @@ class Tape:
         self._seen = max(self._seen, at)
         self._pass(step)
         return True
-
-    def _turn_after(self, position: int) -> "Future[None]":
-        """A result that the program may not ask for holds up no other, but overtakes none."""
-        with self._lock:
-            turn = _turn(now=position < self.position)
-            self._optional += [] if turn.done() else [(position, turn)]
-            self._optional.sort(key=itemgetter(0))
-            return turn
 
     def _is_a_later_calls(self, call: Call, step: Step) -> bool:
         """A call that was cancelled while a resume or a pause held it back has no record.
@@ -197,6 +186,8 @@ class Tape:
         if step is None:
             return None
         with self._lock:
+            if self._ordered and step.loose and step.outcome and not (step.raises or step.lent):
+                self._make_due(step)
             if step.number in self._pending:
                 self._moves += 1
                 self._turns[step.number] = _NOW if step is self._due[0] else _turn(now=False)
@@ -204,6 +195,21 @@ class Tape:
                 call.number = step.number
                 call.run.claimed.setdefault(step.number, call)
             return step
+
+    def _make_due(self, step: Step) -> None:
+        """The program need not ask for a loose result. Once it has, that takes its turn."""
+        if step.number not in self._pending:
+            insort(self._due, step, key=_order)
+            self._pending.add(step.number)
+            self._end = _turn(now=False) if self._end.done() else self._end
+
+    def _overtaken(self, step: Step) -> "Future[None] | None":
+        """A new turn, if an earlier result has become due since it got its own."""
+        with self._lock:
+            if step is self._due[0]:
+                return None
+            turn = self._turns[step.number] = _turn(now=False)
+            return turn
 
     def _pass(self, step: Step) -> None:
         with self._lock:
@@ -213,28 +219,33 @@ class Tape:
             self._moves += 1
             while self._due and self._due[0].number not in self._pending:
                 self._due.popleft()
-            while self._optional and self._optional[0][0] < self.position:
-                self._optional.pop(0)[1].set_result(None)
             following = self._turns.get(self._due[0].number) if self._due else self._end
             if following and not following.done():
                 following.set_result(None)
 
     async def _wait_for_end(self, call: Call, step: Step | None, caller: "Caller") -> bool:
-        if self.played and not call.run.replaying:
+        late = self.played and not call.run.replaying
+        if late and not (self._held and caller.loop):
             return False
-        if step is None:
-            self._strangers.append(call)
+        self._held[call] = step
         try:
-            await self._wait(call, self._end, caller)
-            await caller.idle(limits.SETTLE_TICKS)
+            if not late:
+                await self._wait(call, self._end, caller)
+                await caller.idle(limits.SETTLE_TICKS)
             if call.run.replaying:
                 if step and self.pause:
                     self._show(call, step)
                 await self._wait(call, _turn(now=False), caller)
+            # Equal calls meet their steps in the order in which they came, so they get them so.
+            while late and [*self._held][0] is not call:  # noqa: RUF015 (other threads change it)
+                await caller.idle(1)
         finally:
-            if step is None:
-                self._strangers.remove(call)
+            del self._held[call]
         return False
+
+    @property
+    def _strangers(self) -> list[Call]:
+        return [call for call, step in [*self._held.items()] if step is None]
 
     async def _wait(self, call: Call, turn: "Future[None]", caller: "Caller") -> None:
         """The program has diverged if it takes far longer over its next call than it once did."""
@@ -267,7 +278,7 @@ class Tape:
         return limits.STUCK_SECONDS + min(2 * before, limits.DIVERGENCE_SECONDS)
 
     def _divergence(self, waiting: Call, head: Step | None) -> Diverged:
-        call = self._strangers[0] if self._strangers else waiting
+        call = next(iter(self._strangers), waiting)
         now = describe(call.op, call.target, call.args)
         if head is None:
             return Diverged(f"The record has no more calls, but the program asked for:\n  {now}")
@@ -293,6 +304,10 @@ class Tape:
         )
         error.step = step.number
         return error
+
+
+def _order(step: Step) -> int:
+    return step.order or 0
 
 
 def _turn(now: bool) -> "Future[None]":

@@ -78,6 +78,47 @@ async def test_a_resume_just_after_a_race_has_the_same_winner(kernel):
         proc.detach()
 
 
+async def test_calls_that_a_resume_holds_back_go_live_in_the_order_they_came(kernel):
+    views = []
+
+    async def program(proc, goal):
+        async def second():
+            await proc.now()
+            return await proc.random()
+
+        views.append(await asyncio.gather(proc.random(), second()))
+
+    await (proc := kernel.attach("a", resume=True)).now()
+    proc.detach()
+    async with kernel.attach("a", resume=True) as proc:
+        await program(proc, "")
+    await kernel.replay_async(proc.pid, program)
+    assert views[0] == views[1]
+
+
+async def test_a_result_whose_cancellation_was_taken_back_keeps_its_place(kernel):
+    views = []
+
+    async def program(proc, goal):
+        async def note(call):
+            views[-1].append(await call)
+
+        views.append([])
+        await asyncio.gather(note(proc.sleep(0.02)), note(proc.now()), note(proc.random()))
+
+    proc = kernel.attach("a", resume=True)
+    going_down = asyncio.create_task(program(proc, ""))
+    while len(kernel.log(proc.pid)) < 3:
+        await asyncio.sleep(0)
+    going_down.cancel()
+    await asyncio.wait([going_down])
+    proc.detach()
+    async with kernel.attach("a", resume=True) as proc:
+        await program(proc, "")
+    await kernel.replay_async(proc.pid, program)
+    assert views[1] == views[2]
+
+
 @pytest.mark.parametrize("in_doubt", [False, True])
 async def test_a_call_cancelled_off_the_record_leaves_a_later_one_its_step(kernel, in_doubt):
     paid = []
