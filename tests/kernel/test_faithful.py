@@ -119,6 +119,21 @@ async def test_a_result_whose_cancellation_was_taken_back_keeps_its_place(kernel
     assert views[1] == views[2]
 
 
+async def test_a_cancellation_that_cannot_be_recorded_closes_the_gate(kernel):
+    def full():
+        raise libos.StoreError("The disk is full.")
+
+    proc = kernel.attach("a")
+    sleep = asyncio.create_task(proc.sleep(60))
+    await proc.now()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(proc.run.journal.store, "commit", full)
+        sleep.cancel()
+        await asyncio.wait([sleep])
+    with pytest.raises(libos.StoreError):
+        await proc.now()  # which a resume would come to only once the sleep had ended
+
+
 @pytest.mark.parametrize("in_doubt", [False, True])
 async def test_a_call_cancelled_off_the_record_leaves_a_later_one_its_step(kernel, in_doubt):
     paid = []
