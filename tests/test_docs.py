@@ -69,7 +69,7 @@ def test_the_python_examples(page, tmp_path, monkeypatch):
 def test_the_reference_has_every_key_of_an_image_and_kind_of_record():
     images.parse(Document(blocks("docs/reference.md", "yaml")[0], "example"))
     for page, names in (
-        ("reference", images.Image.model_fields),
+        ("reference", images.Image._fields),
         ("architecture", State.TRANSITIONS),
     ):
         text = (ROOT / f"docs/{page}.md").read_text()
