@@ -11,7 +11,7 @@ from libos.console.phrases import some
 from libos.console.visits import Visit, page
 from libos.console.waiting import waiting
 from libos.errors import LibosError
-from libos.kernel import listing
+from libos.kernel import inspector
 from libos.kernel.index import Row
 from libos.kernel.questions.terms import Reader
 
@@ -71,7 +71,7 @@ def problem(text: str) -> Html:
 
 
 def state_of(visit: Visit, row: Row) -> str:
-    return visit.read(lambda journal: listing.summary(journal, row).state)
+    return visit.read(lambda journal: inspector.summary(journal, row).state)
 
 
 def run(visit: Visit, row: Row, tab: str, *content: Any) -> Html:

@@ -26,7 +26,7 @@ from libos.console.markup import value as shown
 from libos.console.pages import frame
 from libos.console.phrases import SPENT
 from libos.console.visits import Visit, page
-from libos.kernel import listing, reports
+from libos.kernel import inspector, listing, reports
 from libos.kernel.index import Row
 from libos.kernel.journal import Journal
 from libos.kernel.protocol import Body
@@ -111,7 +111,7 @@ def _branch(visit: Visit, row: Row, depth: int, room: list[int]) -> list[list[An
         marks += [badge("invented past", "invented")] * bool(state.invented)
         marks += [badge(label, "label") for label in sorted(state.labels)]
         spent = _spent(*map(reports._unscaled, (account.spent, account.budget)))
-        now = badge(listing.summary(journal, row).state)
+        now = badge(inspector.summary(journal, row).state)
         return [h("div.name", indent(depth), h("div", name, marks)), now, f"{row.steps:,}", spent]
 
     rows = [[*visit.read(job), when(row.started), word(row.pid)]]
