@@ -9,7 +9,7 @@ from typing import Self
 
 from libos import limits
 from libos.errors import Deferred, Diverged, Stopped, StoreError
-from libos.kernel import lifecycle
+from libos.kernel import failures, lifecycle
 from libos.kernel.history import EXTERNAL
 from libos.kernel.process import Process
 from libos.kernel.run import Run
@@ -89,7 +89,7 @@ class Attached(Process):
                     break
                 time.sleep(TURN_SECONDS)
             interrupted = error is not None and (
-                isinstance(error, Deferred | Stopped | StoreError)
+                failures.among(error, Deferred | Stopped | StoreError)
                 or not isinstance(error, Exception)
             )
             if isinstance(run.stopped, Diverged) or (finish and not interrupted):
