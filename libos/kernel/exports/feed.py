@@ -33,9 +33,10 @@ def ranges(
                 raise BadInput(f"The cursor {cursor} can't be kept: {error.strerror}.") from None
             start = _load(journal, what, cursor) if cursor.exists() else 0
         while True:
-            size = journal.read(lambda _: journal.log.tree.size)
-            if start < size:
-                journal.store.sync()  # a power cut can take back what is only committed
+            with journal.store.lock:  # or a fork() could close the store before its sync
+                size = journal.read(lambda _: journal.log.tree.size)
+                if start < size:
+                    journal.store.sync()  # a power cut can take back what is only committed
             while start < size:
                 stop = min(size, start + limits.EXPORT_BATCH)
                 yield start, stop
