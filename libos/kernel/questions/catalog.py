@@ -222,7 +222,7 @@ def check(store: Store) -> None:
     try:
         with closing(sqlite3.connect("")) as copy, closing(_connect(None)) as fresh:
             uri, wait = f"{path.as_uri()}?mode=ro", limits.SEARCH_WAIT_SECONDS
-            with closing(sqlite3.connect(uri, wait, uri=True)) as db:
+            with closing(sqlite3.connect(uri, timeout=wait, uri=True)) as db:
                 db.backup(copy)
             schema = "SELECT sql FROM sqlite_schema"
             if not {*copy.execute(schema)} <= {*fresh.execute(schema)}:
