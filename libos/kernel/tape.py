@@ -102,8 +102,8 @@ class Tape:
             await self._wait(call, _turn(now=False), caller)
         if getattr(caller.loop, "_ready", True) or not step.number % BREATH:
             await caller.idle(ADMIT_TICKS)
-        while due and (turn := self._overtaken(step)):
-            await self._wait(call, turn, caller)
+        while due and (later := self._overtaken(step)):
+            await self._wait(call, later, caller)
         # Calls that commit at once never overlap on record, though the program made them so.
         if step.number not in self._alone or self._moves != entered or len(self._turns) > 1:
             await caller.idle(limits.SETTLE_TICKS)
