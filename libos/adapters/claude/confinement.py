@@ -59,6 +59,14 @@ def additions(kernel: Kernel, project: str, theirs: Mapping[str, Any], how_off: 
     return _lacking(ours, theirs)
 
 
+def check_prompts(theirs: Mapping[str, Any], where: object) -> None:
+    if theirs.get("autoAllowBashIfSandboxed") and theirs.get("enabled") is None:
+        raise BadInput(
+            f'{where}: with "autoAllowBashIfSandboxed", turning on the sandbox would let '
+            'commands run unasked. Remove that, or set "enabled" beside it yourself.'
+        )
+
+
 def _check_links(path: Path, project: Path) -> None:
     """The sandbox guards where a link leads, but not the link."""
     for each in (path, *path.parents):

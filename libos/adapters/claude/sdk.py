@@ -72,6 +72,7 @@ def govern(
     sandbox: Any = options.sandbox
     if not isinstance(options.tools, list) or any(map(_COMMANDS.match, options.tools)):
         how_off = 'leave Bash out of `tools`, or set sandbox={"enabled": False}'
+        confinement.check_prompts(sandbox or {}, "The option `sandbox`")
         added = confinement.additions(sessions.kernel, root, sandbox or {}, how_off)
         sandbox = confinement.with_added(sandbox or {}, added)
     return dataclasses.replace(options, hooks=hooks, env=variables, sandbox=sandbox)

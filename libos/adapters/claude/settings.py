@@ -50,6 +50,8 @@ def install(file: Path, command: str | None, seconds: int, policy: str | None = 
 def _confine(file: Path, settings: dict[str, Any], kernel: Kernel | None) -> None:
     how_off = f'put "sandbox": {{"enabled": false}} in {file}'
     try:
+        if kernel:
+            confinement.check_prompts(settings.get("sandbox", {}), file)
         earlier = settings.pop(_ADDED, {})
         theirs = confinement.without_added(settings.get("sandbox", {}), earlier)
         added = confinement.additions(kernel, ".", theirs, how_off) if kernel else {}

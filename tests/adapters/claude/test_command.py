@@ -126,11 +126,11 @@ def test_the_installer_keeps_what_is_there(tmp_path):
 
 
 def test_the_installer_adds_to_the_sandbox_only_what_is_not_said(tmp_path, home, monkeypatch):
-    theirs = {"autoAllowBashIfSandboxed": True, "filesystem": {"denyRead": ["~/notes"]}}
+    theirs = {"allowUnsandboxedCommands": True, "filesystem": {"denyRead": ["~/notes"]}}
     (file := tmp_path / "settings.json").write_text(json.dumps({"sandbox": theirs}))
     settings.install(file, "agentctl hook claude", 60)
     saved = json.loads(file.read_text())
-    assert saved["sandbox"]["enabled"] and saved["sandbox"]["autoAllowBashIfSandboxed"]
+    assert saved["sandbox"]["enabled"] and saved["sandbox"]["allowUnsandboxedCommands"]
     assert saved["sandbox"]["filesystem"]["denyRead"] == ["~/notes", str(home)]
     saved["sandbox"]["enabled"] = False
     file.write_text(json.dumps(saved))
@@ -149,6 +149,7 @@ def test_the_installer_adds_to_the_sandbox_only_what_is_not_said(tmp_path, home,
         "{,",
         "[]",
         '{"sandbox": true}',
+        '{"sandbox": {"autoAllowBashIfSandboxed": true}}',
         '{"hooks": [1]}',
         '{"a": 1, "a": 2}',
         '{"disableAllHooks": true}',
