@@ -6,21 +6,23 @@ import threading
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing, closing, contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from typing import Any, cast
 
 from libos.adapters.arguments import digest
 from libos.adapters.ledger import Ledger
-from libos.adapters.recording import recorder_for
+from libos.adapters.recording import recorder_for, recorders
 from libos.adapters.sessions import Context, Sessions
-from libos.adapters.threads import followed
-from libos.adapters.turns import Turn, active
+from libos.adapters.threads import followed, started_with
+from libos.adapters.turns import Turn, _active, active
 from libos.errors import Deferred
 from libos.kernel.attached import Attached
+from libos.kernel.call import current
 from libos.kernel.process import Process
 from libos.kernel.runner import late_outcomes
 
-_named: ContextVar[tuple[str, Context | None] | None] = followed("libos.named")
+# A thread may go on to run other conversations, whose own names this would override.
+_named: ContextVar[tuple[str, Context | None] | None] = followed("libos.named", to_threads=False)
 _given: ContextVar[Ledger | None] = followed("libos.given")
 _streams: dict[object, Ledger | None] = {}
 
@@ -28,11 +30,20 @@ _streams: dict[object, Ledger | None] = {}
 @contextmanager
 def conversation(id: str, context: Context | None = None) -> Iterator[None]:
     """Runs that start in this block belong to that conversation, whatever the framework says."""
-    token = _named.set((id, context))
+    tokens: list[Token[Any]] = [_named.set((id, context))]
+    if (turn := active()) and _is_apart(str(id), turn):
+        tokens += _active.set(None), recorders.set(None), current.set(None)
     try:
         yield
     finally:
-        _named.reset(token)
+        for token in tokens:
+            token.var.reset(token)
+
+
+def _is_apart(id: str, turn: Turn) -> bool:
+    """Whether this is a job that has outlived the turn, or a thread that now serves another."""
+    inherited = started_with.get({}).get(_active) is turn
+    return bool(turn.proc.run.stopped) or (inherited and id != turn.conversation)
 
 
 @contextmanager

@@ -23,19 +23,27 @@ class _Index:
     def __init__(self) -> None:
         self.turns: dict[str, dict[str, int]] = {}  # by key, each one's steps: 0 until it is read
         self.steps: set[int] = set()
-        self.latest, self._seen = "0.0", 0
+        self.latest, self._latest_read, self._seen = "0.0", "0.0", 0
+        self._unread: list[str] = []
 
-    def add(self, key: str, step: int = 0) -> None:
+    def add(self, key: str) -> None:
         self.latest = key.partition("/")[0]
-        steps = self.turns.setdefault(self.latest, {})
-        steps[key] = step or steps.get(key, 0)
+        self.turns.setdefault(self.latest, {}).setdefault(key, 0)
+        self._unread.append(key)
 
     def update(self, keys: dict[str, int]) -> None:
+        """A key that never got on record goes, or it could stand in for that of a call that ran."""
+        while self._unread:
+            key = self._unread.pop()
+            if (steps := self.turns.get(key.partition("/")[0], {})).get(key) == 0:
+                del steps[key]
         for key, step in added(keys, self._seen):
             self._seen += 1
             if "/" in key:
-                self.add(key, step)
+                self._latest_read = key.partition("/")[0]
+                self.turns.setdefault(self._latest_read, {})[key] = step
                 self.steps.add(step)
+        self.latest = self._latest_read
 
 
 _indexes: WeakKeyDictionary[object, _Index] = WeakKeyDictionary()
@@ -70,7 +78,7 @@ class Ledger:
         else:
             ended = next(n for n in count() if not self._has_ended(f"{name}.{n}"))
             prefix = f"{name}.{ended}"
-            if resumed and ended and prefix not in turns:
+            if resumed and ended and not turns.get(prefix):
                 prefix = f"{name}.{ended - 1}"  # another worker has resumed it to its end
         self._taken = set()
         earlier = turns.get(prefix, {}).copy()

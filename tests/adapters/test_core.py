@@ -1,8 +1,10 @@
 """Sessions, turns and keys, with no framework."""
 
+import contextlib
 import dataclasses
 import enum
 import os
+import queue
 import threading
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -319,6 +321,82 @@ def test_a_turn_follows_its_work_to_another_thread(governing, pay, paid, way):
         assert pool.submit(core.active).result() is None
     steps = [it for it in governing.log(turn.proc.pid) if it.op == "tool"]
     assert [(it.outcome, it.parent) for it in steps] == [("ok", None), ("denied", 1)] and not paid
+
+
+@pytest.mark.parametrize("daemon", [None, "argument", "attribute"])
+async def test_a_thread_is_followed_unless_it_was_made_a_daemon(governing, daemon):
+    def tool(_):
+        assert threading.current_thread().daemon
+        given = {"daemon": True} if daemon == "argument" else {}
+        thread = threading.Thread(target=lambda: seen.append(bool(core.active())), **given)
+        if daemon == "attribute":
+            thread.daemon = True
+        thread.start()
+        thread.join()
+
+    seen = []
+    async with Sessions(governing).turn("c") as turn:
+        await turn.call("delegate", {}, tool)
+    assert seen == [not daemon]
+
+
+def test_a_worker_that_one_conversation_has_started_keeps_others_apart(governing):
+    def serve():
+        for job in iter(jobs.get, None):
+            done.put(job())
+
+    def run():
+        with Sessions(governing).turn("bob") as turn:
+            return turn.conversation
+
+    def ask(job):
+        jobs.put(job)
+        return done.get(timeout=5)
+
+    @contextlib.contextmanager
+    def worker():
+        (thread := threading.Thread(target=serve)).start()
+        try:
+            yield
+        finally:
+            jobs.put(None)
+            thread.join()
+
+    jobs, done = queue.Queue(), queue.Queue()
+    with core.conversation("ann", {"tenant": "acme"}), worker():
+        assert ask(run) == "bob"
+    with Sessions(governing).turn("ann"), worker():
+        assert ask(core.conversation("cy")(run)) == "cy"
+        assert ask(core.conversation("ann")(run)) == ask(run) == "ann"  # as sub-agents
+
+
+def test_a_job_that_outlives_its_turn_can_name_a_conversation(governing, pay, paid):
+    def job():
+        over.wait()
+        with core.conversation("c"), Sessions(governing).turn() as turn:
+            call(turn, pay)
+
+    over = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        with Sessions(governing).turn("c"):
+            late = pool.submit(job)
+        over.set()
+        late.result()
+    assert len(paid) == 1
+
+
+def test_a_call_that_never_got_on_record_hides_none_that_ran(governing, pay, paid):
+    sessions, turns = Sessions(governing), []
+    unfinished(sessions, turns.append)
+
+    def again(turn):
+        with pytest.raises(libos.LibosError):
+            call(turns[0], pay, id="late")
+        call(turn, pay, id="a")
+
+    unfinished(sessions, again)
+    unfinished(sessions, lambda turn: call(turn, pay, id="b"))
+    assert len(paid) == 1
 
 
 def test_an_agent_for_each_request_opens_the_store_once(home, tmp_path):
