@@ -73,9 +73,6 @@ class Image(NamedTuple):
         return {key: getattr(self, key) for key in enclosure.KEYS}
 
 
-Image.model_fields = Image._fields  # type: ignore[attr-defined]
-
-
 def parse(document: Document) -> Image:
     if not isinstance(data := document.data, dict):
         raise document.error([((), _FORMS[dict] + ", but the file is empty" * (data is None))])
