@@ -3,7 +3,6 @@
 A power cut keeps the write-ahead file up to its last sync, and any number of the bytes after that.
 """
 
-import errno
 import os
 import sqlite3
 from contextlib import closing, suppress
@@ -31,7 +30,6 @@ class Disk:
         self.slowest = 0.0  # the longest that a row has waited for its sync, with no fault between
         self.troubled = 0.0  # when the latest fault ended
         self.full_until = 0.0
-        self.failing_sync = False
         self.connections = []
         self._synced = None, 0  # the salt that tells write-ahead files apart, and a length
 
@@ -43,9 +41,6 @@ class Disk:
 
     def sync(self, descriptor):
         self.point("before sync")
-        if self.failing_sync:
-            self.failing_sync = False
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
         stat, count = os.fstat(descriptor), len(self.rows)
         salt = os.pread(descriptor, 8, 16)
         fake.machine.park(self.latency)

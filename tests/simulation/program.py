@@ -42,7 +42,7 @@ class Player:
             if it.get("strict"):
                 raise
             seen = f"{type(error).__name__}: {error}"
-        world.program_sees(self.proc, it, seen)
+        world.program_sees(self.proc, it, seen, self.trace)
         self.trace.append([it["tag"], seen])
         return value
 

@@ -91,7 +91,7 @@ class Witness:
         self.traces[proc.run.pid].append(trace := [])
         return trace
 
-    def program_sees(self, proc, statement, seen):
+    def program_sees(self, proc, statement, seen, trace):
         tag, do = statement["tag"], statement["do"]
         if SECRET in seen:
             self.complain("Discreet", f"the program saw the secret at {tag}")
@@ -101,7 +101,8 @@ class Witness:
             self.complain("Confined", f"{do} reached {statement['path']}")
         if do == "tool":
             steps = self.world.model.processes[proc.run.pid].steps.values()
-            if not any(it.outcome and it.args.get("tag") == tag for it in steps):
+            ended = sum(bool(it.outcome) and it.args.get("tag") == tag for it in steps)
+            if ended <= sum(earlier == tag for earlier, _ in trace):
                 self.complain("Write-ahead", f"the program saw {tag} end before that was committed")
 
     def forget_after(self, count):

@@ -1,6 +1,7 @@
 """One run: nodes take up the seed's jobs while faults strike, until every job has ended."""
 
 import asyncio
+import errno
 import json
 import logging
 import os
@@ -137,8 +138,8 @@ class World:
         if fault == "full disk":
             disk.full_until = machine.now + self.rng.choice([1e-6, 0.003, 0.03])
         elif fault == "failed sync":
-            disk.failing_sync = True
-            self.node.doomed = True
+            self.node.doomed, disk.troubled = True, max(disk.troubled, machine.now)
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
         elif fault == "kill":
             machine.kill(self.node)
         else:
