@@ -40,6 +40,8 @@ class Plan(NamedTuple):
     since: str | None
     view: str
     movable: tuple[str, ...] = ()
+    guarded: str | None = None
+    """The branch's first tree, unless the policy lets git's objects show what is hidden."""
 
 
 class Site:
@@ -68,6 +70,7 @@ class Site:
                 plan.movable,
                 plan.since,
                 heaviest,
+                plan.guarded,
             )
         )
         self._own, self._scratch = stage.own, stage.scratch

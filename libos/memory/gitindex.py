@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from libos import limits
 _EXTENDED = _SKIP_WORKTREE = 0x4000  # in the first and second word of flags
 _OFFSETS = (b"EOIE", b"IEOT")
 _CACHES = (b"TREE", b"UNTR", b"FSMN", *_OFFSETS)
+_SUBMODULE = struct.pack(">I", 0o160000)  # as a mode
 _HASHES = {20: "sha1", 32: "sha256"}
 
 
@@ -31,21 +32,29 @@ def staged(data: bytes) -> bytes:
     return hashlib.sha256(b"staged" + b"".join(parts)).digest()
 
 
+def files(data: bytes) -> set[bytes] | None:
+    """The files and links that an index tracks. None if it doesn't tell, as a sparse one can't."""
+    if not (index := _parse(data)):
+        return None
+    names, size = set(), 0
+    for (at, _, _), name in zip(index.entries, _names(data, index), strict=True):
+        # A split index leaves out the names that its shared part has.
+        if name and data[at + 24 : at + 28] != _SUBMODULE:
+            size += len(name)
+            if size > limits.FILE_BYTES or not {b"", b".", b".."}.isdisjoint(name.split(b"/")):
+                return None
+            names.add(name)
+    return names
+
+
 def skipping(data: bytes, chosen: Callable[[bytes], bool], skip: bool) -> tuple[set[bytes], bytes]:
     """Sets or clears skip-worktree on the chosen names. Gives those it changed, and the index."""
     changed: set[bytes] = set()
     if not (index := _parse(data)):
         return changed, data
-    version, name, parts = 4 if index.version == 4 else 2, b"", []
-    for at, start, end in index.entries:
-        flags_at, rest, dropped = at + 40 + index.width, start, len(name)
-        if index.version == 4:
-            dropped = data[rest] & 0x7F
-            while data[rest] & 0x80:
-                rest += 1
-                dropped = min((dropped + 1) << 7 | data[rest] & 0x7F, len(name))
-            rest += 1
-        name = (name[: len(name) - dropped] + data[rest : end - 1])[: limits.PATH_BYTES]
+    version, parts = 4 if index.version == 4 else 2, []
+    for (at, start, end), name in zip(index.entries, _names(data, index), strict=True):
+        flags_at = at + 40 + index.width
         (flags,) = struct.unpack_from(">H", data, flags_at)
         more = int.from_bytes(data[flags_at + 2 : start], "big")
         if bool(more & _SKIP_WORKTREE) != skip and chosen(name):
@@ -60,6 +69,20 @@ def skipping(data: bytes, chosen: Callable[[bytes], bool], skip: bool) -> tuple[
     parts += [part for part in index.extensions if not part.startswith(_OFFSETS)]
     body = struct.pack(">4sII", b"DIRC", version, len(index.entries)) + b"".join(parts)
     return changed, body + hashlib.new(_HASHES[index.width], body).digest()
+
+
+def _names(data: bytes, index: _Index) -> Iterator[bytes]:
+    name = b""
+    for _, rest, end in index.entries:
+        dropped = len(name)
+        if index.version == 4:
+            dropped = data[rest] & 0x7F
+            while data[rest] & 0x80:
+                rest += 1
+                dropped = min((dropped + 1) << 7 | data[rest] & 0x7F, len(name))
+            rest += 1
+        name = (name[: len(name) - dropped] + data[rest : end - 1])[: limits.PATH_BYTES]
+        yield name
 
 
 def _parse(data: bytes) -> _Index | None:

@@ -19,8 +19,11 @@ from libos.memory.nodes import EMPTY, LIVE, Entry, held, is_folder, table_of
 from libos.memory.trees import Trees
 
 Hidden = Callable[[str, bool], bool]
+Withholds = Callable[[str], bool]
+"""Whether a folder is hidden all the same. Unlike those of `Hidden`, its answers are not kept."""
 Marks = dict[str, Any]
-"""By name: "hidden", "live", or the marks of a folder that is live or has marks beneath it."""
+"""By name: "hidden", "live", or the marks of a folder that is live, holds git's objects or has
+marks beneath it."""
 
 WORTH_SAVING = 200  # names judged in one scan
 
@@ -36,20 +39,24 @@ def mark(trees: Trees, hidden: Hidden, path: str, old: bytes, new: bytes, known:
             marks[name] = "hidden"
         elif after and is_folder(after):
             table, inner = (table_of(before), inner) if isinstance(inner, dict) else (EMPTY, {})
-            if (inner := mark(trees, hidden, child, table, after.digest, inner)) or after.live:
+            inner = mark(trees, hidden, child, table, after.digest, inner)
+            if inner or after.live or gitdata.owner_of_objects(child):
                 marks[name] = inner
     return marks
 
 
-def veil(trees: Trees, path: str, table: bytes, marks: Marks) -> list[Step]:
+def veil(trees: Trees, path: str, table: bytes, marks: Marks, withholds: Withholds) -> list[Step]:
     steps: list[Step] = []
     for name, inner in sorted(marks.items()):
-        if inner == "hidden":
-            steps.append((paths.join(path, name), None))
-        elif inner != "live" and (entry := trees.get(table, name)):
-            child = paths.join(path, name)
-            if beneath := veil(trees, child, entry.digest, inner):
-                steps += [(child, Entry("folder", entry.mode, time=entry.time)), *beneath]
+        if inner == "live":
+            continue
+        child = paths.join(path, name)
+        if inner == "hidden" or withholds(child):
+            steps.append((child, None))
+        elif (entry := trees.get(table, name)) and (
+            beneath := veil(trees, child, entry.digest, inner, withholds)
+        ):
+            steps += [(child, Entry("folder", entry.mode, time=entry.time)), *beneath]
     return steps
 
 
@@ -57,8 +64,15 @@ class Mask:
     """Takes one `lstat` per real folder that shows through, and lists those that have changed."""
 
     def __init__(
-        self, trees: Trees, folder: Path, shared: Path | None, hidden: Hidden, cache: Path
+        self,
+        trees: Trees,
+        folder: Path,
+        shared: Path | None,
+        hidden: Hidden,
+        withholds: Withholds,
+        cache: Path,
     ) -> None:
+        self._withholds = withholds
         self._trees, self._folder, self._shared, self._hidden = trees, folder, shared, hidden
         self._cache, self._known = cache, _remembered(cache)
         self._started, self._judged = time.time_ns(), 0
@@ -78,6 +92,9 @@ class Mask:
 
     def _scan(self, key: tuple[str, bytes, bool], marks: Marks) -> list[Step] | None:
         path, _, live = key
+        if self._withholds(path):
+            self.hid.append(path)
+            return None
         try:
             in_shared = self._shared and f"{path}/".startswith(".git/")
             found = os.lstat(f"{self._shared}{path[4:]}" if in_shared else path, dir_fd=self._top)

@@ -17,6 +17,7 @@ from libos.audit.store import Store
 from libos.errors import LibosError, SandboxError
 from libos.memory import disk, gitdata, mask, paths, private, statcache, tracking
 from libos.memory.checkout import check_out, create
+from libos.memory.gitobjects import Withheld
 from libos.memory.harvest import Harvest, Placed, stamp
 from libos.memory.layers import Layer, Layers
 from libos.memory.nodes import EMPTY, Entry, is_folder, table_of
@@ -59,6 +60,7 @@ class Stage:
     `movable` ("." for all but the live ones), and of those made `since` an earlier tree.
 
     With `heaviest`, entering it raises TooHeavy rather than write a layer of that weight.
+    With `guarded`, the branch's first tree, it lacks the git objects that are `Withheld`.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Stage:
         movable: Iterable[str] = (),
         since: str | None = None,
         heaviest: int | None = None,
+        guarded: str | None = None,
     ) -> None:
         self._store, self._folder, self._tree = store, Path(os.path.realpath(folder)), tree
         home = os.path.relpath(os.path.realpath(store.root), self._folder)
@@ -80,7 +83,8 @@ class Stage:
         # One layer can't lie inside another, as they would with the store in the workspace.
         apart = home.partition("/")[0] == ".."
         self._overlay = overlay and apart and EVERYTHING not in self._movable
-        self._since, self._heaviest = since, heaviest
+        self._since, self._heaviest, self._guarded = since, heaviest, guarded
+        self._guard: Withheld | None = None
         self._placed: Placed = {}
         self._copied_live = False
         self._using = ExitStack()
@@ -90,6 +94,8 @@ class Stage:
         self._marked: dict[str, set[bytes]] = {}
         self.mounts: list[Mount] = []
         self.hid: list[str] = []
+        self.withheld: dict[str, str] = {}
+        """The folders of git objects in `hid`, each with a hidden path that it has a copy of."""
         self.skipped: dict[str, str] = {}
         """After `collect`: each path whose result the branch can't hold, and why."""
 
@@ -208,7 +214,14 @@ class Stage:
             work.mkdir(0o700)
         self.mounts.append(Mount(at, source, True, tuple(lowers), work))
 
+    def _withholds(self, path: str) -> bool:
+        if cause := self._guard and self._guard.of_folder(path):
+            self.withheld[path] = cause
+        return bool(cause)
+
     def _lay(self, view: View) -> _Laid:
+        if first := self._guarded:
+            self._guard = Withheld(self._store, self._folder, first, self._hidden, self._view)
         shared = gitdata.shared_folder(self._folder)
         git = view.chain(".git")[-1] if shared else None
         if not is_folder(git) or self._hidden(".git", True):
@@ -218,9 +231,9 @@ class Stage:
         trees, table = view.trees, view.root.files
         layer, nearest = layers.of_table(table, self._heaviest)
         marks = self._marks(view, layers, layer, nearest)
-        veil = mask.veil(trees, ".", table, marks)
+        veil = mask.veil(trees, ".", table, marks, self._withholds)
         cache = _cache(self._store.home, self._folder, f"mask {self._view} {shared}")
-        real = mask.Mask(trees, self._folder, shared, self._hidden, cache)
+        real = mask.Mask(trees, self._folder, shared, self._hidden, self._withholds, cache)
         steps = real.steps(table, marks)
         self._keep_open(real.indexes)
         beneath = [] if steps is None else [*layers.of_whiteouts(steps), self._folder]
@@ -273,7 +286,8 @@ class Stage:
         except PermissionError:
             children = {}
         for child, entry in children.items():
-            if child.count("/") >= limits.FOLDER_DEPTH or self._hidden(child, is_folder(entry)):
+            unseen = self._hidden(child, is_folder(entry)) or self._withholds(child)
+            if unseen or child.count("/") >= limits.FOLDER_DEPTH:
                 self.hid.append(child)
                 continue
             yield child, entry

@@ -32,7 +32,7 @@ def note(
     with suppress(OSError):
         if entry := disk.look(folder, index):
             file = statcache.location(home, folder, f"staged {index}")
-            staged = _kept(file, entry, b"", lambda: gitindex.staged(disk.content(folder, index)))
+            staged = kept(file, entry, b"", lambda: gitindex.staged(disk.content(folder, index)))
     return {f"{index}\0{top}": Entry("file", digest=staged, live=True)}
 
 
@@ -68,11 +68,11 @@ def marked(view: View, index: str, top: str, hid: list[str]) -> tuple[set[bytes]
     with suppress(OSError):
         if (entry := view.find(index)).kind == "file":
             file = statcache.location(view.store.home, view.folder, f"marked {index}")
-            return _kept(file, entry, sha256(b"\0".join(names)).digest(), mark)
+            return kept(file, entry, sha256(b"\0".join(names)).digest(), mark)
     return None
 
 
-def _kept(file: Path, entry: Entry, question: bytes, answer: Callable[[], T]) -> T:
+def kept(file: Path, entry: Entry, question: bytes, answer: Callable[[], T]) -> T:
     """An index is parsed once for as long as it stays the same."""
     key, now = (*entry, question), time.time_ns()
     known: tuple[Any, T] | None = statcache.load(file)

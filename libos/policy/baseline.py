@@ -10,6 +10,14 @@ PRIVATE_NET = "baseline-private-net"
 GIT = "baseline-git"
 """A command's change is excused from this rule if its content shows that it is inert."""
 
+GIT_OBJECTS = "baseline-git-objects"
+"""It fires for a read with the argument `tracked`, which the kernel adds after a look at git's
+index. Where it is in force, a command doesn't get those objects either."""
+UNTRACK = (
+    "Untrack the file (`git rm --cached`) and purge it from the history, or accept that it can be "
+    f"read with `disable: [{GIT_OBJECTS}]` in the policy."
+)
+
 _FILES = ["fs.read", "fs.write"]
 _TEMPLATES = ("example", "sample", "template", "tmpl", "tpl", "dist")
 _CREDENTIALS = (
@@ -63,6 +71,14 @@ BASELINE: list[dict[str, Any]] = [
         + [f"**/*.git/**/{name}" for name in _GIT_PLANS.split()],
         "except": [f"{git}/{head}" for git in _GIT_FOLDERS for head in ("HEAD", "head")],
         "reason": "Git's hooks and configuration can run code on the user's machine.",
+    },
+    {
+        "id": GIT_OBJECTS,
+        "effect": "deny",
+        "op": "fs.read",
+        "target": "**/.git/**/objects/**",
+        "args": {"$keys": {"eq": "tracked"}},
+        "reason": f"This repository tracks a hidden file, which its objects hold. {UNTRACK}",
     },
     {
         "id": PRIVATE_NET,

@@ -50,6 +50,13 @@ def test_git_sees_a_clean_tree_commits_and_clones(serve, tmp_path_factory):
     assert outside("cd repo; cat greeting; git log --format=%s; git status -s") == "hello\nfirst\n"
 
 
+def test_a_committed_secret_is_not_shown_and_the_user_is_told_why():
+    outside(f"echo marker-41c > .env.test; {origins.COMMIT}")
+    done = agentctl("exec", "--", "sh", "-c", "git show HEAD:.env.test; true")
+    assert done.stdout == "" and "Hidden from it: .git/objects (Git won't work" in done.stderr
+    assert "tracks .env.test" in done.stderr and "disable: [baseline-git-objects]" in done.stderr
+
+
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder away")
 @pytest.mark.parametrize("owner", [":4321", "4321:4321"])
 def test_git_commits_in_a_folder_of_another_group_or_user(owner):

@@ -102,14 +102,34 @@ def test_live_files_are_as_they_are_now(attach, waiting, write):
 
 
 @needs_program("git")
-def test_the_index_in_which_hidden_files_are_marked_is_the_present_one(attach, waiting, write):
+def test_the_index_in_which_hidden_files_are_marked_is_the_present_one(
+    kernel, open_kernel, folder, waiting, write
+):
     write("x.key", MARKER)
     shell("git init -q; git add x.key")
-    with attach() as proc:
+    exposing = open_kernel(libos.Policy.parse(f"{POLICY}\ndisable: [baseline-git-objects]"))
+    with exposing.attach("a", grants=ANY, workspace=folder) as proc:
         run(proc)
         assert waiting()
         shell("git add a")
         assert run(proc, "git ls-files -t")[0] == "H a\nS x.key\n"
+
+
+@needs_program("git")
+def test_git_objects_go_and_come_back_as_a_hidden_file_is_tracked(attach, waiting, write):
+    write("x.key", MARKER)
+    shell("git init -q; git add a")
+    with attach() as proc:
+        run(proc)
+        ready = waiting()
+        shown, where = run(proc, "git show :a")
+        assert shown == "a" and where in ready
+        assert waiting()
+        shell("git add x.key")
+        assert run(proc, "git show :x.key; git show :a")[0] == ""
+        assert waiting()
+        shell("git rm -q --cached x.key")
+        assert run(proc, "git show :a")[0] == "a"
 
 
 def test_a_revoked_grant_and_a_lower_limit_hold_for_the_next_command(attach, kernel, waiting):

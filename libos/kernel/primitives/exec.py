@@ -22,10 +22,11 @@ from libos.kernel.changesets import ChangeSet
 from libos.kernel.failures import printable
 from libos.kernel.history import IDEMPOTENT
 from libos.kernel.primitives.commit import Commit
-from libos.kernel.primitives.fs import recordable
+from libos.kernel.primitives.fs import guarded, recordable
 from libos.kernel.situations import Weighing
 from libos.kernel.state import State
 from libos.memory.branch import Branch
+from libos.policy.baseline import UNTRACK
 
 if TYPE_CHECKING:
     from libos.kernel.egress import Egress
@@ -108,6 +109,7 @@ class ExecCall(Call):
                 raise InvalidCall(f"The working folder {state.cwd} is missing. Write a file in it.")
         self._tree, self._authority = state.tree, run.authority(state, account, None).frozen()
         self._labels, self._since = state.labels, _last_commands_tree(state)
+        self._guarded = guarded(state, self._authority)
         return commands.actions(args.get("argv", self.target), args)
 
     def annotate(self, actions: list[Action], notes: Leaf) -> None:
@@ -125,7 +127,7 @@ class ExecCall(Call):
         if run.workspace and self._tree:
             self._take_labels(Branch(run.journal.store, run.workspace, self._tree))
         view, movable = authority.view("command"), (*renamed_by(self.target),)
-        self._plan = plan = Plan(self._tree, self._since, view, movable)
+        self._plan = plan = Plan(self._tree, self._since, view, movable, self._guarded)
         egress = self._egress()
         spec = self._describe(egress)
         # Bubblewrap enters the working folder at once, and below the top that pins what it finds.
@@ -136,7 +138,8 @@ class ExecCall(Call):
             stack.push(site.held)
             stage = site.stage
             if stage and stage.hid and run.watch.hidden:
-                run.watch.hidden(stage.hid)
+                others = (path for path in stage.hid if path not in stage.withheld)
+                run.watch.hidden([*_withheld(stage), *others])
             try:
                 value = self._run(site, site.place(spec), egress)
             finally:
@@ -147,6 +150,7 @@ class ExecCall(Call):
         if stage:
             most = limits.EXEC_LISTED_PATHS
             value["hidden"] = [*map(printable, stage.hid[:most])]
+            value["notes"] += _withheld(stage)[:most]
             skipped = [*stage.skipped.items()][:most]
             value["notes"] += [printable(f"{path} was not kept: {why}") for path, why in skipped]
         self._spec = spec if usual and site.can_wait else None
@@ -313,6 +317,17 @@ class ExecCall(Call):
         if notes:
             self.deferred = ChangeSet(*notes["deferred"])
         return ExecResult(**value)
+
+
+def _withheld(stage: "Stage") -> list[str]:
+    """Each folder of git objects that is hidden, with why and what to do."""
+    return [
+        printable(
+            f"{path} (Git won't work: this repository tracks {cause}, which the process may not "
+            f"read, so its objects are hidden too. {UNTRACK})"
+        )
+        for path, cause in stage.withheld.items()
+    ]
 
 
 def _last_commands_tree(state: State) -> str | None:

@@ -10,11 +10,15 @@ from libos.kernel import labels, spares
 from libos.kernel.call import Call
 from libos.kernel.failures import printable
 from libos.kernel.history import INTERNAL
+from libos.kernel.judge import Authority
 from libos.kernel.run import Run
 from libos.kernel.state import State
+from libos.memory import gitdata
 from libos.memory.branch import Branch
+from libos.memory.gitobjects import Withheld
 from libos.memory.repositories import is_head
 from libos.memory.search import search
+from libos.policy.baseline import GIT_OBJECTS
 
 PathLike = str | os.PathLike[str]
 
@@ -38,6 +42,21 @@ class FileCall(Call):
         self.path = recordable(self.branch.resolve(_from(state.cwd, self.target), follow))
         self.held = state.labels
         self.authority = run.authority(state, run.journal.account(state), None).frozen()
+        self._guarded = guarded(state, self.authority)
+        self._withheld: Withheld | None = None
+
+    def _tracked(self, path: str) -> str | None:
+        """If `path` is among git's objects, a hidden file that they hold."""
+        if not (self._guarded and gitdata.holds(path)):
+            return None
+        if not self._withheld:
+            branch, veils, view = self.branch, self.authority.veils, self.authority.view("fs")
+            self._withheld = Withheld(branch.store, branch.folder, self._guarded, veils, view)
+        return self._withheld.cause(path)
+
+    def _read(self, path: str, args: dict[str, Any]) -> Action:
+        tracked = self._tracked(path)
+        return Action("fs.read", path, {**args, "tracked": printable(tracked)} if tracked else args)
 
     def annotate(self, actions: list[Action], notes: dict[str, Any]) -> None:
         super().annotate(actions, notes)
@@ -45,6 +64,11 @@ class FileCall(Call):
             notes["also"] = also(actions[1:])
         if self.folder:
             notes["folder"] = True
+
+
+def guarded(state: State, authority: Authority) -> str | None:
+    """The branch's first tree, unless the policy lets git's objects show what is hidden."""
+    return state.trees[0][1] if state.trees and authority.policy.rule(GIT_OBJECTS) else None
 
 
 def recordable(text: str) -> str:
@@ -70,7 +94,7 @@ class FileRead(FileCall):
     def actions(self, state: State) -> list[Action]:
         self._resolve(state)
         self.folder = self.args["do"] != "read" and self.branch.kind(self.path) == "folder"
-        return [Action(self.op, self.path, self.args)]
+        return [self._read(self.path, self.args)]
 
     def perform(self) -> Any:
         branch, path = self.branch, self.path
@@ -80,7 +104,7 @@ class FileRead(FileCall):
             shown = {
                 above + name: printable(name) + "/" * (kind == "folder")
                 for name, kind in branch.list(path)
-                if not hides(above + name, kind == "folder")
+                if not (hides(above + name, kind == "folder") or self._tracked(above + name))
             }
             # Whoever can add a file chooses its name. That of a labelled folder is the user's.
             named = [each for each, name in shown.items() if not name.endswith("/")]
@@ -94,7 +118,9 @@ class FileRead(FileCall):
             self.extras |= labels.marks(sourced, labels.stained(branch, path, veils))
         if self.args["do"] == "read":
             return branch.read(path)
-        files = branch.contents(path, lambda file: not (self.folder and veils(file, False)))
+        files = branch.contents(
+            path, lambda file: not (self.folder and (veils(file, False) or self._tracked(file)))
+        )
         found = search(files, self.args["pattern"])
         return [{**match, "path": printable(match["path"])} for match in found]
 
@@ -116,7 +142,7 @@ class FileWrite(FileCall):
         # An edit's errors tell what a file holds, and a move would carry it past a rule.
         read, remove, create = {"do": "read"}, {"do": "delete"}, {"do": "write"}
         if do == "edit":
-            return [*actions, Action("fs.read", self.path, read)]
+            return [*actions, self._read(self.path, read)]
         kind = self.branch.kind(self.path)
         files = [*self.branch.walk(self.path, live=True)] if kind else []
         actions += [self._change(path, remove) for path in files if path != self.path]
@@ -125,7 +151,7 @@ class FileWrite(FileCall):
                 _from(state.cwd, self.args["destination"]), follow=False
             )
             moved = dict.fromkeys([to, *(to + path.removeprefix(self.path) for path in files)])
-            actions += [Action("fs.read", path, read) for path in files]
+            actions += [self._read(path, read) for path in files]
             actions += [self._change(path, create) for path in moved]
         return actions
 
