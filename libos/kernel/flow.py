@@ -29,8 +29,12 @@ async def make(call: Call, caller: Caller) -> Any:
                 run.progress.note(call)
         else:
             while call.outcome is None:
+                while scope.sent_back and caller.loop and _is_behind_its_twin(call, scope):
+                    await caller.idle(1)
                 await caller.admit(call)
                 if call.parked:
+                    if not call.number:
+                        scope.sent_back[call] = None
                     await _wait(call, caller)
                 elif call.outcome is None:
                     run.performing.add(call)
@@ -55,8 +59,21 @@ async def make(call: Call, caller: Caller) -> Any:
         raise
     finally:
         scope.calls.discard(call)
+        if scope.sent_back:
+            scope.sent_back.pop(call, None)
         scope.moves += 1
         run.forget(call)
+
+
+def _is_behind_its_twin(call: Call, scope: Scope) -> bool:
+    """Equal calls meet their steps in the order in which they came, so they must get them so."""
+    for other in () if call.number else [*scope.sent_back]:
+        if other is call:
+            break
+        moving = not other.number and (other.parked is None or other.parked.done())
+        if moving and (other.op, other.target, other.frozen) == (call.op, call.target, call.frozen):
+            return True
+    return False
 
 
 def _nest(call: Call, parent: Call) -> Scope:

@@ -258,24 +258,26 @@ class Process(Extensions):
     @asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[None]:
         """`asyncio.timeout` on a recorded timer: a replay times out at the same point, at once."""
-        loop = asyncio.get_running_loop()
-        async with asyncio.timeout(None) as limit:
+        loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
 
-            async def expire() -> None:
-                try:
-                    await self.bare._make(Sleep(self.run, "timeout", {"seconds": seconds}))
-                finally:
-                    if not timer.cancelling():
-                        limit.reschedule(loop.time())
-
-            timer = loop.create_task(expire())
+        async def expire() -> None:
             try:
-                yield
+                await self.bare._make(Sleep(self.run, "timeout", {"seconds": seconds}))
             finally:
-                timer.cancel()
-                await asyncio.wait([timer])
-                if not timer.cancelled() and (error := timer.exception()):
-                    raise error
+                if not timer.cancelling():
+                    limit.reschedule(loop.time())
+
+        timer = loop.create_task(expire())
+        try:
+            async with limit:
+                try:
+                    yield
+                finally:
+                    timer.cancel()
+                    await asyncio.wait([timer])
+        finally:  # a timer that failed has ended the block too, but that is no timeout
+            if timer.done() and not timer.cancelled() and (error := timer.exception()):
+                raise error
 
 
 def _annotations(signature: inspect.Signature) -> dict[str, Any]:

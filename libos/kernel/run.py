@@ -56,6 +56,7 @@ class Scope:
     def __init__(self, tape: Tape | None = None) -> None:
         self.tape = tape
         self.calls: set[Call] = set()
+        self.sent_back: dict[Call, None] = {}  # by the gate, before they had a step
         self.moves = 0  # calls in and out, by which one can tell that it was not alone
 
 
