@@ -69,6 +69,8 @@ async def run_to_end(process: Process, program: Program, end: list[Leaf]) -> Non
         ended, result, error = await drive(process, program)
         if interruption := failures.among(error, StoreError | KeyboardInterrupt):
             raise interruption
+        if isinstance(run.stopped, StoreError):
+            raise run.stopped
         if isinstance(run.stopped, Diverged) or (ended and not run.stopped):
             end += lifecycle.ending(run, result, error)
     finally:

@@ -494,3 +494,12 @@ def test_a_full_disk_under_a_task_group_does_not_fail_the_process(kernel, image)
     assert kernel.show(pid).state == "ready"
     open("room", "x").close()
     assert kernel.resume(pid).state == "done"
+
+
+def test_a_run_that_the_store_has_stopped_says_so(kernel, image):
+    body = """
+        proc.run.stop(libos.StoreError("The disk is full."))
+        await asyncio.Event().wait()
+    """
+    with pytest.raises(libos.StoreError):
+        kernel.run(image(body))
