@@ -134,6 +134,35 @@ async def test_a_cancellation_that_cannot_be_recorded_closes_the_gate(kernel):
         await proc.now()  # which a resume would come to only once the sleep had ended
 
 
+async def test_equal_calls_that_a_pause_holds_back_keep_their_order(kernel):
+    views = []
+
+    async def program(proc, goal):
+        views.append(await asyncio.gather(*(proc.random() for _ in range(40))))
+
+    async with kernel.attach("a") as proc:
+        kernel.pause(proc.pid)
+        running = asyncio.create_task(program(proc, ""))
+        while len(proc.run.parked) < 40:
+            await asyncio.sleep(0.01)
+        kernel.unpause(proc.pid)
+        await running
+    await kernel.replay_async(proc.pid, program)
+    assert views[0] == views[1]
+
+
+async def test_a_timer_that_cannot_be_recorded_is_no_timeout(kernel):
+    def full():
+        raise libos.StoreError("The disk is full.")
+
+    proc = kernel.attach("a")
+    with pytest.MonkeyPatch.context() as monkeypatch, pytest.raises(libos.StoreError):
+        monkeypatch.setattr(proc.run.journal.store, "commit", full)
+        async with proc.timeout(60):
+            await asyncio.sleep(0)
+            await proc.now()
+
+
 @pytest.mark.parametrize("in_doubt", [False, True])
 async def test_a_call_cancelled_off_the_record_leaves_a_later_one_its_step(kernel, in_doubt):
     paid = []
