@@ -172,12 +172,16 @@ def settle(call: Call) -> None:
 def cancel(call: Call) -> None:
     run = call.run
     if (call.holds or run.claimed.get(call.number) is call) and not run.stopped:
-        leaf = {"kind": "cancel", "step": call.number, **call.abandoned()}
-        run.journal.append(run.state(), leaf)
+        state = run.state()
+        nonces = [step.nonce for step in state.steps[call.number - 1 : call.number]]
+        if call.holds and nonces != [call.step.nonce]:  # its request was never committed
+            call.intent = 0
+        else:
+            run.journal.append(state, {"kind": "cancel", "step": call.number, **call.abandoned()})
 
 
 def blocked(call: Call, state: State) -> bool:
-    if call.run.stopped or state.ended:
+    if call.run.stopped or state.ended or call.number > len(state.steps):  # or its commit failed
         return False
     step = state.steps[call.number - 1] if call.number else None
     if step and step.status is ENDED and (step.outcome is not None or call.holds):

@@ -119,6 +119,22 @@ async def test_a_result_whose_cancellation_was_taken_back_keeps_its_place(kernel
     assert views[1] == views[2]
 
 
+async def test_cancelling_a_call_whose_request_was_lost_records_nothing(kernel):
+    def full():
+        raise libos.StoreError("The disk is full.")
+
+    proc = kernel.attach("a")
+    sleep = asyncio.create_task(proc.sleep(60))
+    await asyncio.sleep(0)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(proc.run.journal.store, "commit", full)
+        proc.run.journal.drain()
+    sleep.cancel()
+    await asyncio.wait([sleep])
+    assert sleep.cancelled()
+    assert kernel.log(proc.pid) == []
+
+
 async def test_a_cancellation_that_cannot_be_recorded_closes_the_gate(kernel):
     def full():
         raise libos.StoreError("The disk is full.")
