@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import tempfile
+from functools import cache
 from pathlib import Path
 
 MODEL = "claude-sonnet-4-5"
@@ -13,6 +15,12 @@ QUIET = (
     "DISABLE_ERROR_REPORTING",
     "DISABLE_TELEMETRY",
 )
+
+
+@cache
+def short_folder(_):
+    """Its sandbox makes sockets there, and a socket's path has at most 108 bytes."""
+    return tempfile.TemporaryDirectory()
 
 
 def path():
@@ -27,7 +35,7 @@ def environment(folder):
     return dict.fromkeys(QUIET, "1") | {
         "PATH": "/usr/bin:/bin",
         "HOME": f"{folder}/home",
-        "TMPDIR": f"{folder}/tmp",
+        "TMPDIR": short_folder(folder).name,
         "XDG_RUNTIME_DIR": f"{folder}/tmp",
         "CLAUDE_CONFIG_DIR": f"{folder}/home/.claude",
         "LIBOS_HOME": os.environ["LIBOS_HOME"],
