@@ -196,6 +196,9 @@ class Call:
 
         return restore
 
+    def is_twin(self, other: "Call") -> bool:
+        return (other.op, other.target, other.frozen) == (self.op, self.target, self.frozen)
+
     def identity(self) -> bytes:
         return recorded.identity(self.op, self.target, self.args, self.key)
 

@@ -71,7 +71,7 @@ def _is_behind_its_twin(call: Call, scope: Scope) -> bool:
         if other is call:
             break
         moving = not other.number and (other.parked is None or other.parked.done())
-        if moving and (other.op, other.target, other.frozen) == (call.op, call.target, call.frozen):
+        if moving and call.is_twin(other):
             return True
     return False
 

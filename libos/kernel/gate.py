@@ -57,11 +57,9 @@ def admit(call: Call) -> None:
     if step and step.answer is not None and approvals.concludes(call, state, step):
         return _conclude(call, state)
 
-    if journal.now >= call.run.policy_due or step:
+    if journal.now >= call.run.policy_due or step or call.run.unready:
         call.run.reload_policy(state, at_once=step is not None)
-        counters = call.run.policy.counters
-        if counters and call.comes_back and tallies.is_far_behind(journal, counters):
-            call.unready, call.parked, call.run.policy_due = counters, Future(), 0
+        if _is_sent_back(call):
             return None
     actions, ruling = _rule(call, state, step)
     if call.crowded:
@@ -97,6 +95,18 @@ def admit(call: Call) -> None:
             call.run.prepare_children(call, state)
         if call.leaves:
             journal.make_durable()
+
+
+def _is_sent_back(call: Call) -> bool:
+    """To read its policy's windows with the lock free, or to stay behind a twin that does."""
+    run, counters = call.run, call.run.policy.counters
+    overtakes = call not in run.unready and any(map(call.is_twin, [*run.unready]))
+    if counters and call.comes_back and (overtakes or tallies.is_far_behind(run.journal, counters)):
+        call.unready, call.parked, run.policy_due = counters, Future(), 0
+        run.unready.add(call)
+        return True
+    run.unready.discard(call)
+    return False
 
 
 def label(call: Call, state: State, actions: list[Action], leaf: Leaf, runs: bool) -> None:

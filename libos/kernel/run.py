@@ -106,6 +106,7 @@ class Run:
         self.claimed: dict[int, Call] = {}  # by step
         self.unclaimed: set[int] = set()  # steps that may be open with no call waiting on them
         self.parked: set[Call] = set()
+        self.unready: set[Call] = set()  # sent back by the gate, until windows have been read
         self.performing: set[Call] = set()
         self.stopped: LibosError | None = None
         self.notify: Callable[[], object] = lambda: None  # it has been stopped
@@ -175,8 +176,9 @@ class Run:
         if self.claimed.get(call.number) is call and call not in self.performing:
             with self.journal.store.lock:
                 self.leave(call)
-        if self.parked:
+        if self.parked or self.unready:
             self.parked.discard(call)
+            self.unready.discard(call)
 
     def discreet(self, frozen: bytes) -> bytes:
         """A frozen value without any brokered secret, whichever tool or file it came from."""

@@ -11,6 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 import libos
+from libos.kernel import tallies
 
 
 async def record_and_replay(kernel, program, tools):
@@ -165,6 +166,20 @@ async def test_equal_calls_that_a_pause_holds_back_keep_their_order(kernel):
         await running
     await kernel.replay_async(proc.pid, program)
     assert views[0] == views[1]
+
+
+async def test_a_call_that_waits_for_a_window_is_not_overtaken_by_its_twin(monkeypatch):
+    async def program(proc, goal):
+        views.append(await asyncio.gather(proc.random(), proc.random()))
+
+    views, behind = [], iter([True])
+    monkeypatch.setattr(tallies, "is_far_behind", lambda *_: next(behind, False))
+    policy = libos.Policy.parse("rules: [{id: a, effect: deny, op: tool, over: {max: 9, per: 1h}}]")
+    async with libos.Kernel(policy) as kernel:
+        async with kernel.attach("a") as proc:
+            await program(proc, "")
+        await kernel.replay_async(proc.pid, program)
+    assert views[0] == views[1] and next(behind, None) is None
 
 
 async def test_a_timer_that_cannot_be_recorded_is_no_timeout(kernel):
