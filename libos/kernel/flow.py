@@ -1,6 +1,7 @@
 """A call from start to end: its record if it has one, or else the gate, then the effect."""
 
 from asyncio import CancelledError, _get_running_loop
+from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -29,12 +30,12 @@ async def make(call: Call, caller: Caller) -> Any:
                 run.progress.note(call)
         else:
             while call.outcome is None:
-                while scope.sent_back and caller.loop and _is_behind_its_twin(call, scope):
-                    await caller.idle(1)
+                while scope.sent_back and caller.loop and (twin := _twin_ahead(call, scope)):
+                    await caller.wait(twin)
                 await caller.admit(call)
+                if call.parked or scope.sent_back:
+                    _note_sent_back(call, scope, bool(call.parked and not call.number))
                 if call.parked:
-                    if not call.number:
-                        scope.sent_back[call] = None
                     await _wait(call, caller)
                 elif call.outcome is None:
                     run.performing.add(call)
@@ -60,20 +61,29 @@ async def make(call: Call, caller: Caller) -> Any:
     finally:
         scope.calls.discard(call)
         if scope.sent_back:
-            scope.sent_back.pop(call, None)
+            _note_sent_back(call, scope, False)
         scope.moves += 1
         run.forget(call)
 
 
-def _is_behind_its_twin(call: Call, scope: Scope) -> bool:
+def _twin_ahead(call: Call, scope: Scope) -> "Future[None] | None":
     """Equal calls meet their steps in the order in which they came, so they must get them so."""
-    for other in () if call.number else [*scope.sent_back]:
+    nearest = None
+    for other, back in () if call.number else [*scope.sent_back.items()]:
         if other is call:
             break
-        moving = not other.number and (other.parked is None or other.parked.done())
-        if moving and call.is_twin(other):
-            return True
-    return False
+        if (other.parked is None or other.parked.done()) and call.is_twin(other):
+            nearest = back
+    return nearest
+
+
+def _note_sent_back(call: Call, scope: Scope, again: bool) -> None:
+    """Either way it has been to the gate, which a twin may be waiting for."""
+    back = scope.sent_back.get(call) if again else scope.sent_back.pop(call, None)
+    if again:
+        scope.sent_back[call] = Future()
+    if back:
+        back.set_result(None)
 
 
 def _nest(call: Call, parent: Call) -> Scope:

@@ -1,6 +1,7 @@
 """One owner's hold on a process: what is loaded for it, and which of its calls are in flight."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,7 +57,8 @@ class Scope:
     def __init__(self, tape: Tape | None = None) -> None:
         self.tape = tape
         self.calls: set[Call] = set()
-        self.sent_back: dict[Call, None] = {}  # by the gate, before they had a step
+        self.sent_back: dict[Call, Future[None]] = {}
+        """By the gate, before they had a step. Each future is done when its call has been back."""
         self.moves = 0  # calls in and out, by which one can tell that it was not alone
 
 
