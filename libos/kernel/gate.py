@@ -215,7 +215,7 @@ def _rule(call: Call, state: State, step: Step | None) -> tuple[list[Action], Ru
         account = run.journal.account(state)
         authority = run.authority(state, account, step.uses if step else None)
         if weighing := run.policy.historic and Weighing(authority, actions, first=step is None):
-            authority.situation.again = step.time if step and step.uses is not None else 0
+            authority.situation.again = step.paid if step and step.uses is not None else 0
         if weighing and call.unsplit:  # each of its commands counts against those after it
             parts = [*(parts_of(actions[0]) or actions[:1]), *actions[1:]]
             ruling = judge.combine(parts, authority.in_turn, call.target)
@@ -299,7 +299,7 @@ def _charge(leaf: Leaf, ruling: Ruling, step: Step | None) -> None:
     if paid is None:
         leaf["charges"] = {"calls": 1}
     elif step:
-        leaf["again"] = step.time
+        leaf["again"] = step.paid
     if ruling.uses and (uses := [id for id in ruling.uses if id not in (paid or ())]):
         leaf["uses"] = uses
 

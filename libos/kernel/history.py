@@ -34,20 +34,8 @@ class Step:
     __slots__ = (
         *("answer", "approval", "call", "cancelled", "effect", "failed", "first", "identity"),
         *("loose", "nonce", "number", "op", "order", "outcome", "parent", "patience", "status"),
-        *(
-            "doubt",
-            "refused",
-            "time",
-            "uses",
-            "awaits",
-            "until",
-            "took",
-            "raises",
-            "lent",
-            "redeem",
-            "streams",
-            "heeded",
-        ),
+        *("doubt", "refused", "time", "uses", "awaits", "until", "took", "raises", "lent"),
+        *("redeem", "streams", "heeded", "paid"),
     )
 
     def __init__(self, position: int, leaf: Leaf, patience: int) -> None:
@@ -60,6 +48,7 @@ class Step:
         self.effect = READ
         self.status = OPEN
         self.uses: tuple[str, ...] | None = None  # set once it has been admitted, and so paid for
+        self.paid = 0  # when that was
         self.answer: int | None = None  # to what it waits for now
         self.approval: int | None = None
         self.outcome: int | None = None
@@ -147,6 +136,8 @@ class History:
             self.messages.append(position)
         step.refused = leaf["verdict"] != "permit" and "approval" not in leaf
         if not step.refused:
+            if step.uses is None:
+                step.paid = leaf["time"]
             step.uses = (*(step.uses or ()), *leaf.get("uses", ()))
             if step.parent and step.effect == EXTERNAL:
                 outer = self.steps[step.parent - 1]

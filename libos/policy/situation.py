@@ -41,7 +41,7 @@ class Situation:
     ) -> None:
         self.actor, self.labels, self.past = actor, labels, past
         self.windows, self.risk = windows, risk
-        self.again = again  # if this step has been admitted before, when it was first asked
+        self.again = again  # if this step has been admitted before, when it first was
         self.assume = assume  # True for the worst that any history could bring, False for the best
         self.pending: Mapping[tuple[str, Hashable], int] = NOTHING
         self.score = 0.0  # the risk, under the policy that is deciding

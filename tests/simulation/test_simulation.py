@@ -31,6 +31,11 @@ def test_a_few_runs_keep_every_promise():
 
 
 @pytest.mark.slow
+def test_a_forks_retry_counts_once_in_a_window_however_old_its_sources_step_is():
+    assert simulate("--seed", 41851)["broken"] == {}
+
+
+@pytest.mark.slow
 def test_many_runs_meet_every_fault_and_keep_every_promise():
     outcome = simulate("--from", 25, "--runs", 400)
     assert outcome["broken"] == {}

@@ -47,6 +47,8 @@ def test_a_shell_has_a_terminal_of_its_own(host, terminal):
         ended = host.result(process)
     finally:
         process.kill()
+        if select.select([master], [], [], 0)[0]:
+            print(os.read(master, 4096))  # for a failure's report
     assert ended.exit_code == 130
     assert b"42x" in ended.stdout
     assert termios.tcgetattr(slave) == modes
