@@ -1,8 +1,9 @@
 """What an adapter adds to each tool call of its framework, against a bare durable call.
 
 The frameworks are in the environments of the tests, so each is timed there, with the bare call.
-A bare call is slower after a framework's own work than in a loop of its own, and a row shows by
-how much: no adapter can add less than that.
+A bare call is slower after a framework's own work than in a loop of its own, and no adapter can
+add less than that. So the target is set against a bare call inside the framework's tool, and the
+next row has the one in a loop.
 """
 
 import json
@@ -35,12 +36,17 @@ def run(folder):
         env = os.environ | {"CREWAI_STORAGE_DIR": str(folder)}
         printed = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
         for load, times in json.loads(printed.splitlines()[-1]).items():
-            bare = times["bare"], "bare call", 1.5
-            yield within(f"{WORK[load]}: {name}", times["governed"], *bare)
-            if load != "large":
-                row = within("A bare call inside its tool, with no adapter", times["inside"], *bare)
-                yield row._replace(target="", result="")
+            yield from rows(name, load, times)
     yield _turns(folder)
+
+
+def rows(name, load, times):
+    work, added = f"{WORK[load]}: {name}", times["governed"]
+    if load == "large":
+        yield within(work, added, times["bare"], "bare call in a loop", 1.5)
+    else:
+        yield within(work, added, times["inside"], "bare call in its tool", 1.5)
+        yield within("The same", added, times["bare"], "bare call in a loop")
 
 
 def _turns(folder):
