@@ -198,6 +198,8 @@ class OnLoop:
                 with suppress(ValueError):
                     self._journal.queue.remove(job)
                 job.error = StoreError("Stopped before its record was durable.")
+            if job.error and job.function is gate.settle:  # which may not have had its turn
+                job.argument.run.performing.discard(job.argument)
             if not done.done():
                 done.set_exception(job.error) if job.error else done.set_result(None)
         with self._lock:

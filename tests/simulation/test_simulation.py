@@ -36,6 +36,11 @@ def test_a_forks_retry_counts_once_in_a_window_however_old_its_sources_step_is()
 
 
 @pytest.mark.slow
+def test_no_block_waits_for_a_late_outcome_that_a_full_disk_has_lost():
+    assert simulate("--seed", 49096)["broken"] == {}
+
+
+@pytest.mark.slow
 def test_many_runs_meet_every_fault_and_keep_every_promise():
     outcome = simulate("--from", 25, "--runs", 400)
     assert outcome["broken"] == {}
